@@ -1,0 +1,196 @@
+"""Join the user's Ray cluster or start a private one, and check that it can do what is asked."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from infra import NO_CHATTER, NO_OUTSIDE_CONTACT, console
+from infra.errors import UserError
+from infra.home import cache, in_job, local_home
+from infra.storage import PARTIAL, Location
+
+AUTOSCALER_WAIT_SECONDS = 900
+_QUIET = {"RAY_AIR_NEW_OUTPUT": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+
+
+def is_private() -> bool:
+    """Whether `connect` would start a Ray of its own."""
+    ray = sys.modules.get("ray")
+    connected = ray is not None and ray.is_initialized()
+    return not (connected or in_job() or os.environ.get("RAY_ADDRESS"))
+
+
+@contextmanager
+def connect() -> Iterator[None]:
+    """Be connected to Ray for the block. A connection that is already there is used and left open."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    private = is_private()
+    if private and "ray" not in sys.modules:
+        # Read at import. It makes Ray bind to loopback, and not look for a route to the outside.
+        with _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+            import ray
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    options = {"logging_level": logging.ERROR, "log_to_driver": False}
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    if private:
+        _start_private(options)
+    else:
+        _join(options)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray replaces it with a bare exit
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _start_private(options: dict) -> None:
+    import ray
+
+    # A Ray head asks three clouds' metadata addresses where it is, unless its home holds this file.
+    ray_home = cache() / "ray"
+    Location(ray_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = {"HOME": str(Path.home())}
+    os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ray_home / "auth_token"))
+    token = Location(os.environ["RAY_AUTH_TOKEN_PATH"])
+    if not token.exists():
+        with token.writing() as partial:
+            partial.touch(mode=0o600)
+            partial.write_text(uuid.uuid4().hex)
+    with _environment(HOME=str(ray_home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+        # The dashboard stays on: without it Ray Train cannot free the resources of a stopped run.
+        ray.init(address="local", include_dashboard=True, runtime_env={"env_vars": real_home}, **options)
+
+
+def _join(options: dict) -> None:
+    import ray
+
+    # A job's own runtime environment cannot be amended; there, workers get these when they import `infra`.
+    variables = {} if in_job() else {name: os.environ[name] for name in NO_OUTSIDE_CONTACT | NO_CHATTER}
+    try:
+        ray.init(runtime_env={"env_vars": variables} if variables else None, **options)
+    except ConnectionError as error:
+        raise UserError(
+            f"No Ray cluster answers at {os.environ.get('RAY_ADDRESS')} ({error}). Mend RAY_ADDRESS, or unset it."
+        ) from None
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def nodes() -> list[dict[str, float]]:
+    """The CPUs and GPUs of each node: of the cluster, or of this machine if no Ray is connected."""
+    import ray
+
+    if ray.is_initialized():
+        found = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return [{kind: resources.get(kind, 0) for kind in ("CPU", "GPU")} for resources in found]
+    import torch
+    from ray._private.utils import get_num_cpus  # what `ray.init` itself counts, container limits included
+
+    return [{"CPU": get_num_cpus(), "GPU": torch.cuda.device_count()}]
+
+
+def require(workers: int, each: Mapping[str, float], wait: float | None = None) -> None:
+    """Return once `workers` with `each` of CPU and GPU fit. Ray itself would wait for them without end."""
+    if wait is None:
+        wait = AUTOSCALER_WAIT_SECONDS if _autoscales() else 0
+    deadline, said = time.monotonic() + wait, False
+    while sum(_fitting(node, each) for node in nodes()) < workers:
+        totals = {kind: sum(node[kind] for node in nodes()) for kind in ("CPU", "GPU")}
+        gap = f"{workers} worker(s) need {_describe(each)} each, and Ray has {_describe(totals)}"
+        gap += f" on {len(nodes())} node(s)"
+        if is_private() or time.monotonic() >= deadline:
+            raise UserError(
+                f"{gap}. Lower --workers, --cpus_per_worker or --gpus_per_worker, "
+                "or give --wait SECONDS if the cluster is still growing."
+            )
+        if not said:
+            console.say(f"{gap}. Waiting up to {wait:g} s for the cluster to grow.")
+            _request([dict(each)] * workers)
+            said = True
+        time.sleep(1)
+    if said:
+        _request([])
+
+
+def _fitting(node: Mapping[str, float], each: Mapping[str, float]) -> int:
+    return int(min(node[kind] / amount + 1e-9 for kind, amount in each.items() if amount))
+
+
+def _describe(resources: Mapping[str, float]) -> str:
+    return " and ".join(f"{amount:g} {kind}" for kind, amount in resources.items())
+
+
+def _autoscales() -> bool:
+    if is_private():
+        return False
+    import ray
+
+    config = ray._private.state.state.get_cluster_config()
+    return bool(config and config.node_group_configs)
+
+
+def _request(bundles: list[dict[str, float]]) -> None:
+    if _autoscales():
+        from ray.autoscaler.sdk import request_resources
+
+        request_resources(bundles=[{kind: max(int(amount), 1) for kind, amount in b.items() if amount} for b in bundles])
+
+
+def require_shared(*places: Location) -> None:
+    """Refuse a local file or folder that some node cannot see. A folder that is not there yet is made."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    pins = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
+    if len(pins) == 1:
+        return
+    look = ray.remote(num_cpus=0)(lambda path: path.exists())
+    for place in places:
+        if place.is_remote:
+            continue
+        with _probe(place.path) as probe:
+            seen = ray.get([look.options(scheduling_strategy=pin).remote(probe) for pin in pins])
+        if not all(seen):
+            cure = "Point UNIRECO_HOME at" if place.path.is_relative_to(local_home()) else "Use"
+            raise UserError(
+                f"{seen.count(False)} of the cluster's {len(pins)} nodes cannot see {place}. "
+                f"{cure} a shared mount, or an s3:// or gs:// URI."
+            )
+
+
+@contextmanager
+def _probe(path: Path) -> Iterator[Path]:
+    """Something to look for at `path`: where possible a new file, as each node may have its own folder by that name."""
+    if not path.exists():
+        path.mkdir(parents=True)
+    if path.is_file() or not os.access(path, os.W_OK):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(dir=path, prefix=".", suffix=PARTIAL) as file:
+        yield Path(file.name)

@@ -1,0 +1,48 @@
+"""The ways a command can end that need a message and no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Failure(Exception):
+    """The work failed, and the message says all that there is to know."""
+
+    exit_code = 1
+
+
+class UserError(Failure, ValueError):
+    """A mistake that the user can mend. The message gives the cause and the cure."""
+
+    exit_code = 2
+
+
+class StorageError(Failure):
+    """The storage failed, whatever the data holds. Not an OSError, so that no decoder's handler swallows it."""
+
+
+class Stopped(Failure):
+    """Stopped and saved: the same command carries on."""
+
+    exit_code = 75
+
+
+def unknown(what: str, given: object, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`: with the nearest names, or with all if they are few."""
+    names = list(known)
+    if near := get_close_matches(str(given), names):
+        cure = f"Did you mean {' or '.join(near)}?"
+    elif len(names) <= 40:
+        cure = f"Choose from: {', '.join(names)}."
+    else:
+        cure = "Check its spelling."
+    return UserError(f"Unknown {what} {given!r}. {cure}")
+
+
+def check_format(stored: dict, newest: int, what: object) -> None:
+    """Refuse what a later release, or another program, has written."""
+    version = stored.get("format")
+    if version not in range(1, newest + 1):
+        raise UserError(
+            f"{what} has format version {version!r}, and this release reads versions up to {newest}. "
+            "If unireco wrote it, upgrade unireco."
+        )

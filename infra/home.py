@@ -1,0 +1,40 @@
+"""Where things go when the user has not said, and where they must not go."""
+
+import os
+from pathlib import Path
+
+from infra.errors import UserError
+from infra.storage import Location
+
+
+def home() -> Location:
+    """Holds the demo data, the runs that were given no folder, and the MLflow store."""
+    return Location(os.environ.get("UNIRECO_HOME") or "~/unireco")
+
+
+def local_home() -> Path:
+    """The home, for what only a real file system can hold."""
+    return Path("~/unireco").expanduser() if home().is_remote else home().path
+
+
+def cache() -> Path:
+    """Holds only what can be rebuilt."""
+    return Path(os.environ.get("UNIRECO_CACHE") or local_home() / "cache").expanduser().absolute()
+
+
+def in_job() -> bool:
+    """Whether this process was started by `ray job submit`."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def output(path: "str | os.PathLike[str] | Location") -> Location:
+    """The place that a user named for a command's output, if what is written there will last."""
+    place = Location(path)
+    if in_job() and not place.is_remote:
+        relative = not isinstance(path, Location) and not Path(path).expanduser().is_absolute()
+        if relative or "runtime_resources" in place.path.parts:
+            raise UserError(
+                f"{path} lies in the job's working folder, which Ray deletes. "
+                "Give an absolute path on a shared mount, or an s3:// or gs:// URI."
+            )
+    return place

@@ -1,0 +1,66 @@
+"""Run a function over planned pieces of work, on Ray Data or in this process."""
+
+import logging
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from infra import cluster
+from infra.errors import Failure
+
+Plan = TypeVar("Plan")
+Result = TypeVar("Result")
+
+
+def map_plans(
+    work: Callable[[Plan], Result],
+    plans: Sequence[Plan],
+    *,
+    local: bool = False,
+    actors: int = 0,
+    resources: dict[str, float] | None = None,
+) -> Iterator[Result]:
+    """Yield `work(plan)` for each plan, in any order. Plans and results are small; the work stores what is large.
+
+    Ray may run a plan twice, so the work must be safe to repeat. With `actors`, that many long-lived processes each
+    keep one copy of `work`, with whatever it loads. A Failure in the work is raised here as it was there.
+    """
+    if local or not plans:
+        yield from map(work, plans)
+        return
+    with cluster.connect():
+        import ray.data
+
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+        each = resources or {"CPU": 1}
+        options: dict[str, Any] = {"batch_size": 1, "num_cpus": each["CPU"], "num_gpus": each.get("GPU", 0)}
+        items = ray.data.from_items([{"plan": pickle.dumps(plan)} for plan in plans], override_num_blocks=len(plans))
+        if actors:
+            pool = ray.data.ActorPoolStrategy(size=min(actors, len(plans)))
+            results = items.map_batches(_Worker, fn_constructor_args=(work,), compute=pool, **options)
+        else:
+            worker = _Worker(work)
+            results = items.map_batches(lambda batch: worker(batch), **options)
+        for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+            for outcome in map(pickle.loads, batch["outcome"]):
+                if isinstance(outcome, Failure):
+                    raise outcome
+                yield outcome
+
+
+class _Worker:
+    def __init__(self, work: Callable) -> None:
+        self.work = work
+
+    def __call__(self, batch: dict) -> dict:
+        return {"outcome": [pickle.dumps(self._attempt(pickle.loads(plan))) for plan in batch["plan"]]}
+
+    def _attempt(self, plan: object) -> object:
+        try:
+            return self.work(plan)
+        except Failure as failure:  # Ray Data would wrap it beyond recognition
+            return failure

@@ -1,0 +1,232 @@
+"""Files and folders, on a disk or in an object store. Nothing half-written gets its final name."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from infra.errors import StorageError, UserError
+
+SCHEMES = ("s3", "gs")
+PARTIAL = ".partial"  # ends the name of a local file that is still being written
+PATIENCE_SECONDS = float(os.environ.get("UNIRECO_STORAGE_PATIENCE", "120"))
+_REFUSALS = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET", "Permission")
+
+T = TypeVar("T")
+
+
+class Location:
+    """An absolute path, or an s3:// or gs:// URI.
+
+    A missing file raises FileNotFoundError. Any other failure of the storage raises StorageError, and in an object
+    store only after it has been retried for PATIENCE_SECONDS.
+    """
+
+    __slots__ = ("uri",)
+    uri: str
+
+    def __init__(self, place: str | os.PathLike[str] | Location) -> None:
+        text = str(place)
+        scheme, found, rest = text.partition("://")
+        if not found or "/" in scheme:
+            self.uri = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111 (keeps symbolic links)
+        elif scheme not in SCHEMES:
+            raise UserError(f"{scheme}:// is not supported. Give a path, or an s3:// or gs:// URI.")
+        elif "@" in rest.partition("/")[0]:
+            raise UserError("A URI must not hold credentials, as it is logged. Put them in the environment.")
+        else:
+            self.uri = text.rstrip("/")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __repr__(self) -> str:
+        return f"Location({self.uri!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and self.uri == other.uri
+
+    def __lt__(self, other: Location) -> bool:
+        return self.uri < other.uri
+
+    def __hash__(self) -> int:
+        return hash(self.uri)
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(f"{self.uri.rstrip('/')}/{name}")
+
+    @property
+    def is_remote(self) -> bool:
+        return not self.uri.startswith("/")
+
+    @property
+    def path(self) -> Path:
+        """The path of a location that is not remote."""
+        assert not self.is_remote, self.uri
+        return Path(self.uri)
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Location:
+        return Location(self.uri.rpartition("/")[0] or "/")
+
+    def exists(self) -> bool:
+        return self._info().type != fs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self._info().type == fs.FileType.File
+
+    def is_dir(self) -> bool:
+        return self._info().type == fs.FileType.Directory
+
+    def size(self) -> int:
+        if (size := self._info().size) is None:
+            raise FileNotFoundError(self.uri)
+        return size
+
+    def children(self) -> list[Location]:
+        """The files and folders directly inside, sorted. A missing folder has none."""
+        return sorted(self / info.base_name for info in self._list(recursive=False))
+
+    def files(self, recursive: bool = True) -> dict[str, int]:
+        """The size of each file below, by its relative name, sorted."""
+        cut = len(self._key.rstrip("/")) + 1
+        return dict(sorted((info.path[cut:], info.size) for info in self._list(recursive) if info.is_file))
+
+    def open(self) -> pa.NativeFile:
+        """Open for random access. Reads from the open file are not retried."""
+        return self._try(lambda system: system.open_input_file(self._key))
+
+    def read_bytes(self) -> bytes:
+        def read(system: fs.FileSystem) -> bytes:
+            with system.open_input_file(self._key) as file:
+                return file.read()
+
+        return self._try(read)
+
+    def read_text(self) -> str:
+        try:
+            return self.read_bytes().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{self} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+
+    def read_json(self) -> Any:
+        try:
+            return json.loads(self.read_text())
+        except json.JSONDecodeError as error:
+            raise UserError(f"{self} is not valid JSON ({error}). Restore it, or write it again.") from None
+
+    def download(self, target: Path) -> None:
+        """Copy this file to a local path, without holding it in memory."""
+        with Location(target).writing() as partial:
+            self._try(lambda system: _copy(system, self._key, fs.LocalFileSystem(), str(partial)))
+
+    @contextmanager
+    def local_folder(self) -> Iterator[Path]:
+        """This folder on the local disk: itself, or a copy that lasts as long as the block."""
+        if not self.is_remote:
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory(prefix="unireco-") as copy:
+            for name in self.files():
+                (self / name).download(Path(copy, name))
+            yield Path(copy)
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield a local path to write to. It becomes this file, whole, only if the block ends well."""
+        folder = Path(tempfile.gettempdir()) if self.is_remote else self.path.parent
+        partial = folder / f".{uuid.uuid4().hex}{PARTIAL}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            yield partial
+            if self.is_remote:
+                self._try(lambda system: _copy(fs.LocalFileSystem(), str(partial), system, self._key))
+            else:
+                with partial.open("rb") as file:
+                    os.fsync(file.fileno())
+                partial.replace(self.path)
+        except OSError as error:
+            raise StorageError(f"Could not write {self}: {error.strerror or error}.") from error
+        finally:
+            if partial.exists():
+                partial.unlink()
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.writing() as partial:
+            partial.write_bytes(data)
+
+    def write_text(self, text: str) -> None:
+        self.write_bytes(text.encode())
+
+    def write_json(self, value: object) -> None:
+        self.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+    def remove(self) -> None:
+        """Delete this file, or this folder with all that is in it, if it is there."""
+        if self.is_file():
+            self._try(lambda system: system.delete_file(self._key))
+        elif self.is_remote:
+            for name in self.files():
+                (self / name).remove()
+        elif self.is_dir():
+            shutil.rmtree(self.path)
+
+    @property
+    def _key(self) -> str:
+        return self.uri.partition("://")[2] if self.is_remote else self.uri
+
+    def _info(self) -> fs.FileInfo:
+        return self._try(lambda system: system.get_file_info(self._key))
+
+    def _list(self, recursive: bool) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
+        return self._try(lambda system: system.get_file_info(selector))
+
+    def _try(self, action: Callable[[fs.FileSystem], T]) -> T:
+        scheme = self.uri.partition("://")[0] if self.is_remote else "file"
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
+        while True:
+            try:
+                return action(_file_system(scheme, os.getpid()))
+            except FileNotFoundError:
+                raise
+            except OSError as error:
+                if any(refusal in str(error) for refusal in _REFUSALS):
+                    raise UserError(f"{self} was refused: {error}. Check its name and your credentials.") from error
+                if not self.is_remote or time.monotonic() + pause > deadline:
+                    raise StorageError(f"The storage failed at {self}: {error}") from error
+            time.sleep(pause)
+            pause = min(2 * pause, 5)
+
+
+@cache
+def _file_system(scheme: str, process: int) -> fs.FileSystem:
+    """One for each process, since connections do not survive a fork."""
+    if scheme == "s3":
+        return fs.S3FileSystem(
+            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            connect_timeout=10,
+            request_timeout=30,
+        )
+    return fs.GcsFileSystem() if scheme == "gs" else fs.LocalFileSystem()
+
+
+def _copy(source: fs.FileSystem, source_key: str, target: fs.FileSystem, target_key: str) -> None:
+    with source.open_input_file(source_key) as reader, target.open_output_stream(target_key, None) as writer:
+        shutil.copyfileobj(reader, writer, 8 << 20)
