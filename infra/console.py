@@ -4,11 +4,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 SECONDS_BETWEEN_LINES = 20
 
 Report = Callable[..., None]
+_in_progress = ContextVar("in_progress", default=False)
 
 
 def say(text: str = "") -> None:
@@ -33,10 +35,23 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 
 @contextmanager
 def progress(title: str, total: int, start: int = 0) -> Iterator[Report]:
-    """Yield `report(done, note="")`. It draws a bar on a terminal, and writes a line now and then in a log."""
-    if not sys.stdout.isatty():
-        yield _Lines(title, total, start)
+    """Yield `report(done, note="")`. It draws a bar on a terminal, and writes a line now and then in a log.
+
+    Work inside other work that shows its progress shows none of its own.
+    """
+    if _in_progress.get():
+        yield lambda done, note="": None
         return
+    token = _in_progress.set(True)
+    try:
+        with (_bar if sys.stdout.isatty() else _lines)(title, total, start) as report:
+            yield report
+    finally:
+        _in_progress.reset(token)
+
+
+@contextmanager
+def _bar(title: str, total: int, start: int) -> Iterator[Report]:
     from rich import progress as bars
 
     columns = (
@@ -51,15 +66,16 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Report]:
         yield lambda done, note="": bar.update(task, completed=done, note=note)
 
 
-class _Lines:
-    def __init__(self, title: str, total: int, start: int) -> None:
-        self.title, self.total, self.start = title, total, start
-        self.began = self.printed = time.monotonic()
+@contextmanager
+def _lines(title: str, total: int, start: int) -> Iterator[Report]:
+    began = printed = time.monotonic()
 
-    def __call__(self, done: int, note: str = "") -> None:
+    def report(done: int, note: str = "") -> None:
+        nonlocal printed
         now = time.monotonic()
-        if now - self.printed < SECONDS_BETWEEN_LINES or done <= self.start:
-            return
-        self.printed = now
-        left = timedelta(seconds=round((now - self.began) / (done - self.start) * (self.total - done)))
-        say(f"{self.title} {done:,}/{self.total:,}, {left} left  {note}".rstrip())
+        if now - printed >= SECONDS_BETWEEN_LINES and done > start:
+            printed = now
+            left = timedelta(seconds=round((now - began) / (done - start) * (total - done)))
+            say(f"{title} {done:,}/{total:,}, {left} left  {note}".rstrip())
+
+    yield report

@@ -137,6 +137,16 @@ class Location:
             self._try(lambda system: _copy(system, self._key, fs.LocalFileSystem(), str(partial)))
 
     @contextmanager
+    def local_file(self) -> Iterator[Path]:
+        """This file on the local disk: itself, or a copy that lasts as long as the block."""
+        if not self.is_remote:
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory(prefix="unireco-") as folder:
+            self.download(Path(folder, self.name))
+            yield Path(folder, self.name)
+
+    @contextmanager
     def local_folder(self) -> Iterator[Path]:
         """This folder on the local disk: itself, or a copy that lasts as long as the block."""
         if not self.is_remote:

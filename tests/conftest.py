@@ -27,3 +27,45 @@ def real_data():
     if not (folder := os.environ.get("UNIRECO_TEST_DATA")):
         pytest.skip("UNIRECO_TEST_DATA does not name a folder of real data")
     return Path(folder).absolute()
+
+
+@pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    """The folder of a two-layer BERT that knows the words of `tiny`."""
+    import tiny
+
+    return tiny.write_text_encoder(tmp_path_factory.mktemp("text-encoder"))
+
+
+@pytest.fixture(scope="session")
+def captioned(tmp_path_factory):
+    """A data set of coloured shapes with three captions each and no classes: 48 train, 12 val, 12 test."""
+    import tiny
+
+    return tiny.make_set(tmp_path_factory.mktemp("captioned") / "captioned", captions=True, classes=False)
+
+
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory):
+    """A data set of coloured shapes with their colour as class and no captions: 48 train, 12 val, 12 test."""
+    import tiny
+
+    return tiny.make_set(tmp_path_factory.mktemp("labelled") / "labelled", captions=False, classes=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_config(text_encoder, captioned):
+    """`tiny_config({"loss.name": "unicl"}, out=...)` is a Config that trains locally in a second."""
+    import tiny
+
+    return lambda changes=(), **top: tiny.config(text_encoder, captioned).changed(dict(changes) | top)
+
+
+@pytest.fixture(scope="session")
+def trained(tiny_config, captioned, labelled, tmp_path_factory):
+    """The folder of a finished run on `captioned` and `labelled`. Tests must not change it."""
+    from trainer import train
+
+    out = tmp_path_factory.mktemp("trained") / "run"
+    train(tiny_config({"loss.name": "unicl"}, data=[captioned, labelled], steps=60, batch_size=16, out=out))
+    return out

@@ -1,0 +1,188 @@
+"""The five losses. docs/losses.md has their formulas.
+
+Each is a sum over the rows of the cosine matrix. So a worker can compute only the rows of its own samples, and a large
+batch can be taken a tile of rows at a time, by the same code.
+"""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from infra.errors import UserError, unknown
+from trainer import plugins
+
+MIN_NORM = 1e-7
+MIN_TAU, MAX_TAU = 0.01, 100.0
+TILE_ENTRIES = 2**23  # of the cosine matrix at a time: 32 MiB in fp32
+
+
+def unit(rows: Tensor) -> Tensor:
+    """The rows at length one, in fp32 or better."""
+    return F.normalize(rows.to(torch.promote_types(rows.dtype, torch.float32)), dim=-1, eps=MIN_NORM)
+
+
+class Loss(nn.Module):
+    """A loss over N (image, text, label) triplets. A negative label, or none, is a label of the triplet's own."""
+
+    label_aware = False
+
+    def forward(self, image: Tensor, text: Tensor, labels: Tensor | None = None) -> Tensor:
+        return torch.stack(list(self.parts(image, text, labels).values())).sum()
+
+    def parts(
+        self, image: Tensor, text: Tensor, labels: Tensor | None = None, rows: slice = slice(None)
+    ) -> dict[str, Tensor]:
+        """The named terms that `rows` add to the loss of the whole batch."""
+        if image.ndim != 2 or image.shape != text.shape:
+            raise ValueError(f"image and text must both be [N, D], not {list(image.shape)} and {list(text.shape)}")
+        size = len(image)
+        image, text, labels = unit(image), unit(text), self.matching_labels(labels, size, image.device)
+        start, stop, _ = rows.indices(size)
+        height = max(TILE_ENTRIES // size, 1)
+
+        def terms(tile: slice) -> dict[str, Tensor]:
+            with torch.autocast(image.device.type, enabled=False):
+                return self.terms(image, text, tile, labels[tile, None] == labels)
+
+        if stop - start <= height:
+            return terms(rows)
+        # No tile is kept: the backward pass makes each one again.
+        tiles = [slice(top, min(top + height, stop)) for top in range(start, stop, height)]
+        results = [checkpoint(terms, tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles]
+        return {name: torch.stack([result[name] for result in results]).sum() for name in results[0]}
+
+    def matching_labels(self, labels: Tensor | None, size: int, device: torch.device) -> Tensor:
+        """Labels that are equal exactly where this loss takes a pair as positive."""
+        own = -1 - torch.arange(size, device=device)
+        if labels is None or not self.label_aware:
+            return own
+        labels = torch.as_tensor(labels, device=device)
+        if labels.shape != own.shape:
+            raise ValueError(f"labels must be [{size}], not {list(labels.shape)}")
+        return torch.where(labels < 0, own, labels)
+
+    def terms(self, image: Tensor, text: Tensor, rows: slice, positive: Tensor) -> dict[str, Tensor]:
+        """The terms of `rows`. The inputs are the whole batch at unit length; `positive` is [rows, N]."""
+        raise NotImplementedError
+
+    def in_effect(self, size: int) -> dict[str, float]:
+        """The settings that act on a batch of this size, for the log."""
+        return {}
+
+
+class InfoNCE(Loss):
+    """Cross-entropy over the cosines at temperature τ, from images to texts and back."""
+
+    def __init__(self, tau: float = 0.07, learn_tau: bool = True, image_weight: float = 0.5) -> None:
+        super().__init__()
+        if not 0 < tau < math.inf:
+            raise UserError(f"tau must be above 0, not {tau}.")
+        if learn_tau and not MIN_TAU <= tau <= MAX_TAU:
+            raise UserError(f"A learned tau stays from {MIN_TAU} to {MAX_TAU:g}. For {tau}, set learn_tau to false.")
+        if not 0 <= image_weight <= 1:
+            raise UserError(f"image_weight must be from 0 to 1, not {image_weight}.")
+        self.first_tau, self.image_weight = tau, image_weight
+        self.log_change = nn.Parameter(torch.zeros(())) if learn_tau else None
+
+    def tau(self, dtype: torch.dtype) -> Tensor | float:
+        if self.log_change is None:
+            return self.first_tau
+        # Clamping the parameter and not the result keeps its gradient alive, so τ can leave its bound again.
+        low, high = (math.log(bound / self.first_tau) for bound in (MIN_TAU, MAX_TAU))
+        self.log_change.data.clamp_(min(low + 1e-6, 0), high)
+        return self.first_tau * self.log_change.to(dtype).exp()
+
+    def terms(self, image: Tensor, text: Tensor, rows: slice, positive: Tensor) -> dict[str, Tensor]:
+        tau, positives = self.tau(image.dtype), positive.sum(1)
+
+        def cross_entropy(queries: Tensor, keys: Tensor) -> Tensor:
+            logits = (queries[rows] / tau) @ keys.T
+            return (logits.logsumexp(1) - logits.where(positive, 0).sum(1) / positives).sum() / len(keys)
+
+        return {
+            "image_to_text": self.image_weight * cross_entropy(image, text),
+            "text_to_image": (1 - self.image_weight) * cross_entropy(text, image),
+        }
+
+    def in_effect(self, size: int) -> dict[str, float]:
+        with torch.no_grad():
+            return {"tau": float(self.tau(torch.float64))}
+
+
+class UniCL(InfoNCE):
+    """InfoNCE in which all triplets with one label are positives of each other."""
+
+    label_aware = True
+
+
+class ReCo(Loss):
+    """Pulls positive cosines to one, and pushes negative ones down only as far as zero."""
+
+    def __init__(self, lam: float = 0.6, reference_batch: int | None = 64) -> None:
+        super().__init__()
+        if not 0 <= lam < math.inf:
+            raise UserError(f"lam must be 0 or more, not {lam}.")
+        if reference_batch is not None and reference_batch < 2:
+            raise UserError(f"reference_batch must be 2 or more, or null, not {reference_batch}.")
+        self.lam, self.reference_batch = lam, reference_batch
+
+    def weight(self, size: int) -> float:
+        """λ, scaled so that a row's N − 1 negatives together weigh what they do at the reference batch."""
+        if self.reference_batch is None:
+            return self.lam
+        return self.lam * ((self.reference_batch - 1) / max(size - 1, 1))
+
+    def excess(self, cosines: Tensor) -> Tensor:
+        return cosines.relu()
+
+    def terms(self, image: Tensor, text: Tensor, rows: slice, positive: Tensor) -> dict[str, Tensor]:
+        cosines = image[rows] @ text.T
+        return {
+            "positive": ((1 - cosines).where(positive, 0).square().sum(1) / positive.sum(1)).sum(),
+            "negative": self.weight(len(text)) * self.excess(cosines.masked_fill(positive, 0)).square().sum(),
+        }
+
+    def in_effect(self, size: int) -> dict[str, float]:
+        return {"lam": self.weight(size)}
+
+
+class OC(ReCo):
+    """The orthogonality constraint that ReCo relaxes: negative cosines are pulled to zero from both sides."""
+
+    def excess(self, cosines: Tensor) -> Tensor:
+        return cosines
+
+
+class UniReCo(ReCo):
+    """ReCo in which all triplets with one label are positives of each other."""
+
+    label_aware = True
+
+
+LOSSES: dict[str, type[Loss]] = {"infonce": InfoNCE, "unicl": UniCL, "reco": ReCo, "oc": OC, "unireco": UniReCo}
+
+
+def default_options(name: str) -> dict[str, Any]:
+    """The options of one of our losses, with their defaults."""
+    if name not in LOSSES:
+        raise unknown("loss", name, LOSSES)
+    return {option: parameter.default for option, parameter in inspect.signature(LOSSES[name]).parameters.items()}
+
+
+def make_loss(name: str, **options: Any) -> nn.Module:
+    """A loss for any training loop: `make_loss("reco", lam=0.6)(image, text, labels)` is a scalar tensor.
+
+    It normalises its inputs, computes in fp32 or better, and gathers nothing across ranks. A learned τ is among its
+    parameters, so give those to the optimiser too. `name` can also be `module:Class`.
+    """
+    if plugins.is_plugin(name):
+        return plugins.find(name, options)(**options)
+    known = default_options(name)
+    if ignored := [option for option in options if option not in known]:
+        raise UserError(f"The loss {name} has no {' or '.join(ignored)}. Its options are {', '.join(known)}.")
+    return LOSSES[name](**options)

@@ -1,0 +1,1 @@
+"""The dual encoder: its towers, its inputs and its folder."""

@@ -1,0 +1,73 @@
+"""From texts to tensors that spend nothing on repeats and next to nothing on padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+ROW_MULTIPLE = 4
+
+
+class Tokens(NamedTuple):
+    """T distinct texts of at most L tokens: a text a row, and also packed several to a row into R rows."""
+
+    ids: Tensor  # [T, L]
+    mask: Tensor  # [T, L], false on padding
+    source: Tensor  # [R, L]: the place in ids.flatten() of each packed token, or -1 for padding
+    target: Tensor  # [T, L]: the place in source.flatten() of each token
+    inverse: Tensor  # [N]: which of the T texts each of the N given ones is
+    cut: Tensor  # how many of the N were too long
+
+    def to(self, device: torch.device) -> "Tokens":
+        return Tokens(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+class TextReader:
+    """A tokenizer that cuts at `max_tokens`, keeping the end token. It holds no weights, so loaders can have it."""
+
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(max_tokens)
+
+    def __call__(self, texts: Sequence[str], few_shapes: bool = False) -> Tokens:
+        """With `few_shapes`, sizes are rounded up so that a compiled model meets only a few."""
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        encodings = self.tokenizer.encode_batch_fast(list(numbers))
+        lengths = [len(encoding) for encoding in encodings]
+        count, width = (len(texts), self.max_tokens) if few_shapes else (len(numbers), max(*lengths, 1))
+        starts, rows = _pack(lengths, width)
+        if few_shapes:
+            rows += -rows % ROW_MULTIPLE
+
+        ids, target = np.zeros((2, count, width), np.int64)
+        mask = np.zeros((count, width), bool)
+        source = np.full(rows * width, -1)
+        for number, (encoding, length, start) in enumerate(zip(encodings, lengths, starts, strict=True)):
+            ids[number, :length] = encoding.ids
+            mask[number, :length] = True
+            target[number, :length] = start + np.arange(length)
+            source[start : start + length] = number * width + np.arange(length)
+        mask[:, 0] = True  # so that a filler row pools to a number
+        inverse = np.array([numbers[text] for text in texts])
+        cut = np.array([bool(encoding.overflowing) for encoding in encodings])[inverse].sum()
+        return Tokens(*map(torch.as_tensor, (ids, mask, source.reshape(rows, width), target, inverse, cut)))
+
+
+def _pack(lengths: Sequence[int], width: int) -> tuple[list[int], int]:
+    """Each text's start when the longest go first into the fullest row that takes them; and the number of rows."""
+    starts, rows = [0] * len(lengths), 0
+    rows_with_room: list[list[int]] = [[] for _ in range(width + 1)]
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        length = lengths[number]
+        room = next((room for room in range(length, width + 1) if rows_with_room[room]), None)
+        if room is None:
+            row, room, rows = rows, width, rows + 1
+        else:
+            row = rows_with_room[room].pop()
+        starts[number] = row * width + width - room
+        rows_with_room[room - length].append(row)
+    return starts, rows
