@@ -1,0 +1,122 @@
+"""A node's copies of remote shards: checksummed, bounded, and shared by all its processes."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from infra import home
+from infra.errors import UserError
+from infra.storage import Location
+
+DEFAULT_GIGABYTES = 20
+FETCHES_AT_ONCE = 4
+ATTEMPTS = 2
+
+
+class ShardCache:
+    """Shards under their SHA-256, so a copy can never be stale. The least recently used go first."""
+
+    def __init__(self) -> None:
+        self.folder = home.cache() / "shards"
+        self.limit = _limit()
+        self._fetchers = ThreadPoolExecutor(FETCHES_AT_ONCE, thread_name_prefix="shard-cache")
+        self._fetching: dict[str, Future] = {}
+
+    def read(self, shard: Location, sha256: str, offset: int, size: int) -> bytes:
+        while True:
+            try:
+                with self._path(sha256).open("rb", buffering=0) as file:
+                    os.utime(file.fileno())
+                    return os.pread(file.fileno(), size, offset)
+            except FileNotFoundError:  # not fetched yet, or evicted by another process
+                self._fetch(shard, sha256)
+
+    def prefetch(self, shard: Location, sha256: str) -> None:
+        """Fetch in the background. A failure is left for the read that needs the shard to meet."""
+        self._fetching = {key: future for key, future in self._fetching.items() if not future.done()}
+        if sha256 not in self._fetching and not self._path(sha256).exists():
+            self._fetching[sha256] = self._fetchers.submit(self._fetch, shard, sha256)
+
+    def discard(self, sha256: str) -> None:
+        self._path(sha256).unlink(missing_ok=True)
+
+    def _path(self, sha256: str) -> Path:
+        return self.folder / f"{sha256}.tar"
+
+    def _fetch(self, shard: Location, sha256: str) -> None:
+        # Shards share 256 locks, each with a folder to download into, which a killed fetch may have left dirty.
+        staging = self.folder / "fetching" / sha256[:2]
+        with _locked(staging):
+            if self._path(sha256).exists():
+                return
+            for leftover in staging.iterdir():
+                leftover.unlink()
+            copy = staging / "shard"
+            _download(shard, sha256, copy)
+            with _locked(self.folder):
+                self._make_room(copy.stat().st_size)
+                copy.replace(self._path(sha256))
+
+    def _make_room(self, needed: int) -> None:
+        copies = []
+        for path in self.folder.glob("*.tar"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                copies.append((status.st_mtime_ns, status.st_size, path))
+        excess = sum(size for _, size, _ in copies) + needed - self.limit
+        for _, size, path in sorted(copies):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= size
+
+
+def shard_cache() -> ShardCache:
+    return _shard_cache(os.getpid(), os.environ.get("UNIRECO_SHARD_CACHE_GB"), home.cache())
+
+
+@cache
+def _shard_cache(*_what_it_depends_on: object) -> ShardCache:
+    """One for each process, since threads do not survive a fork."""
+    return ShardCache()
+
+
+def _limit() -> float:
+    gigabytes = os.environ.get("UNIRECO_SHARD_CACHE_GB") or DEFAULT_GIGABYTES
+    try:
+        return float(gigabytes) * 1e9
+    except ValueError:
+        raise UserError(f"UNIRECO_SHARD_CACHE_GB is {gigabytes!r}. Set it to a number, such as 50.") from None
+
+
+def _download(shard: Location, sha256: str, copy: Path) -> None:
+    shard.size()  # a missing shard raises FileNotFoundError here, and a failure to write in `download`
+    for _ in range(ATTEMPTS):
+        shard.download(copy)
+        with copy.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
+                return
+        copy.unlink()
+    raise damaged(shard, "its checksum is not the manifest's")
+
+
+def damaged(file: Location, how: str) -> UserError:
+    return UserError(f"{file} is damaged: {how}. Restore it from a copy, or shard the data again into a new folder.")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other threads and processes out. The system lets go if this process is killed."""
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a loader was forked meanwhile

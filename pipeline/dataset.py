@@ -1,0 +1,180 @@
+"""Read a data set: any sample by its number, through the index."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from infra.errors import StorageError, UserError, check_format, unknown
+from infra.storage import Location
+from pipeline.cache import damaged, shard_cache
+from pipeline.tars import Sample, unpack
+
+__all__ = ["SPLITS", "DataSet", "Query", "Sample"]
+
+FORMAT = 1
+SPLITS = ("train", "val", "test")
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+REJECTED = "rejected.jsonl"
+QUERIES = "queries.jsonl"
+SHARDS = "shards"
+UNFINISHED = "unfinished"
+INDEX_SCHEMA = pa.schema(
+    {
+        "split": pa.string(),
+        "shard": pa.int32(),
+        "offset": pa.int64(),
+        "size": pa.int32(),
+        "crc32": pa.uint32(),
+        "id": pa.large_string(),
+        "group": pa.large_string(),
+        "classes": pa.list_(pa.string()),
+        "uncertain": pa.list_(pa.string()),
+        "texts": pa.int32(),
+        "images": pa.int32(),
+    },
+    metadata={"unireco": "index"},
+)
+
+
+@dataclass(frozen=True)
+class Query:
+    """A query of a retrieval benchmark: a class, with a text or a JPEG."""
+
+    class_id: str
+    text: str | None
+    image: bytes | None
+
+
+class DataSet:
+    """What `pipeline.shard` wrote, in a folder or an object store. It can be pickled, and used after a fork."""
+
+    def __init__(self, path: str | os.PathLike[str] | Location) -> None:
+        self.location = Location(path)
+        self.name = self.location.name
+        self.manifest = _read_manifest(self.location)
+        self.fingerprint: str = self.manifest["fingerprint"]
+        self.classes: dict[str, list[str]] = self.manifest["classes"]
+        self.dicom: str = self.manifest["settings"]["dicom"]
+        self._index: pa.Table | None = None
+        self._columns: dict[str, np.ndarray] = {}
+        self._shards = [self.location / SHARDS / shard["name"] for shard in self.manifest["shards"]]
+        self._check_sizes()
+
+    def __repr__(self) -> str:
+        return f"DataSet({self.location.uri!r})"
+
+    def __len__(self) -> int:
+        return self.manifest["kept"]
+
+    def __getstate__(self) -> dict:
+        return self.__dict__ | {"_index": None, "_columns": {}}  # read again where they are needed
+
+    @property
+    def index(self) -> pa.Table:
+        """A row for each sample, in the order of the shards. The row number is the sample's number."""
+        if self._index is None:
+            self._index = pq.ParquetFile(pa.BufferReader(self.read_file(INDEX))).read(use_threads=False)
+        return self._index
+
+    def column(self, name: str) -> np.ndarray:
+        """A numeric column of the index."""
+        if name not in self._columns:
+            self._columns[name] = self.index[name].to_numpy()
+        return self._columns[name]
+
+    def rows(self, split: str) -> np.ndarray:
+        """The numbers of the samples in "train", "val", "test" or "all", ascending."""
+        if split == "all":
+            return np.arange(len(self))
+        if split not in SPLITS:
+            raise unknown("split", split, [*SPLITS, "all"])
+        return np.flatnonzero(pc.equal(self.index["split"], split).to_numpy())
+
+    def read(self, row: int) -> Sample:
+        """One sample. Its bytes are checked, so a damaged shard is fetched again or named."""
+        number, offset, size, crc32 = (int(self.column(name)[row]) for name in ("shard", "offset", "size", "crc32"))
+        data = self._read_range(number, offset, size)
+        if zlib.crc32(data) != crc32 and self.location.is_remote:
+            shard_cache().discard(self.manifest["shards"][number]["sha256"])
+            data = self._read_range(number, offset, size)
+        if zlib.crc32(data) != crc32:
+            raise damaged(self._shards[number], f"the sample at byte {offset:,} is not as it was written")
+        return unpack(data)
+
+    def prefetch(self, rows: Sequence[int] | np.ndarray) -> None:
+        """If the data set is remote, start to fetch the shards of these samples, in this order."""
+        if self.location.is_remote:
+            for number in dict.fromkeys(self.column("shard")[np.asarray(rows, dtype=np.int64)].tolist()):
+                shard_cache().prefetch(self._shards[number], self.manifest["shards"][number]["sha256"])
+
+    def queries(self) -> list[Query]:
+        if QUERIES not in self.manifest["files"]:
+            return []
+        lines = map(json.loads, self.read_file(QUERIES).splitlines())
+        return [
+            Query(line["class"], line.get("text"), self.read_file(line["image"]) if "image" in line else None)
+            for line in lines
+        ]
+
+    def read_file(self, name: str) -> bytes:
+        """One of the manifest's `files`, checked against its checksum."""
+        file = self.location / name
+        try:
+            data = file.read_bytes()
+        except FileNotFoundError:
+            raise damaged(file, "it is missing") from None
+        if hashlib.sha256(data).hexdigest() != self.manifest["files"][name]:
+            raise damaged(file, "its checksum is not the manifest's")
+        return data
+
+    def _read_range(self, number: int, offset: int, size: int) -> bytes:
+        shard = self._shards[number]
+        try:
+            if shard.is_remote:
+                return shard_cache().read(shard, self.manifest["shards"][number]["sha256"], offset, size)
+            with shard.path.open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), size, offset)
+        except FileNotFoundError:
+            raise damaged(shard, "it is missing") from None
+        except OSError as error:
+            raise StorageError(f"Could not read {shard}: {error}.") from error
+
+    def _check_sizes(self) -> None:
+        sizes = (self.location / SHARDS).files(recursive=False)
+        for file, shard in zip(self._shards, self.manifest["shards"], strict=True):
+            if shard["name"] not in sizes:
+                raise damaged(file, "it is missing")
+            if sizes[shard["name"]] != shard["bytes"]:
+                raise damaged(file, f"it has {sizes[shard['name']]:,} bytes, not {shard['bytes']:,}")
+        if not (self.location / INDEX).is_file():
+            raise damaged(self.location / INDEX, "it is missing")
+
+
+def _read_manifest(folder: Location) -> dict:
+    if not (folder / MANIFEST).is_file():
+        if (folder / UNFINISHED).exists():
+            raise UserError(
+                f"The data set {folder} is unfinished: it has no {MANIFEST}. "
+                "Run its `python -m pipeline.shard` command again; it carries on where it stopped."
+            )
+        cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        raise UserError(
+            f"{folder} is not a data set: {cause}. Give the OUT of `python -m pipeline.shard SOURCE INPUT OUT`."
+        )
+    manifest = (folder / MANIFEST).read_json()
+    check_format(manifest if isinstance(manifest, dict) else {}, FORMAT, folder / MANIFEST)
+    for key in ("fingerprint", "read", "kept", "rejected", "samples", "classes", "settings", "shards", "files"):
+        if key not in manifest:
+            raise damaged(folder / MANIFEST, f"it has no {key!r}")
+    return manifest

@@ -1,0 +1,84 @@
+"""Cut delimited text into rows. A cell that starts with a quote is CSV-quoted; any other quote is text."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from pipeline.limits import MAX_ROW_BYTES
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+
+
+def bounded_lines(text: TextIO) -> Iterator[str | None]:
+    """Each line, or None in place of one that is too long to hold."""
+    while line := text.readline(MAX_ROW_BYTES):
+        if len(line) < MAX_ROW_BYTES:
+            yield line
+            continue
+        while line and not line.endswith("\n"):
+            line = text.readline(MAX_ROW_BYTES)
+        yield None
+
+
+def split_rows(lines: Iterable[str | None], delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row's first line number and its cells, which are None if it is too long."""
+    source = _Lines(lines)
+    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=True)
+    number = 1
+    while True:
+        source.begin_row()
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            cells = None
+        if not source.taken:
+            return
+        if cells is None or _swallowed_rows(source.taken, cells, delimiter):
+            # The quote opens no well-formed cell, so it is text, and the lines after it are rows of their own.
+            first = source.keep_first()
+            cells = None if first is None else _split_line(first, delimiter)
+        yield number, cells
+        number += len(source.taken)
+
+
+def _swallowed_rows(lines: list, cells: list[str], delimiter: str) -> bool:
+    """Whether a lone quote in a TSV has met another one, some whole rows further down."""
+    tabs = len(cells) - 1
+    return delimiter == "\t" and len(lines) > 1 and tabs > 0 and all(line.count("\t") == tabs for line in lines)
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    end = re.escape(delimiter)
+    cell = re.compile(rf' *"((?:[^"]|"")*+)" *{end}|([^{end}]*){end}')
+    return [quoted.replace('""', '"') or plain for quoted, plain in cell.findall(line.rstrip("\n") + delimiter)]
+
+
+class _Lines:
+    """Lines for `csv.reader`, of which those of the current row can be put back."""
+
+    def __init__(self, lines: Iterable[str | None]) -> None:
+        self.lines = iter(lines)
+        self.returned: deque[str | None] = deque()
+        self.begin_row()
+
+    def begin_row(self) -> None:
+        self.taken: list[str | None] = []
+        self.length = 0
+
+    def keep_first(self) -> str | None:
+        self.returned.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+        return self.taken[0]
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self.returned.popleft() if self.returned else next(self.lines)
+        self.taken.append(line)
+        self.length += len(line or "")
+        if line is None or self.length > MAX_ROW_BYTES:
+            raise csv.Error("too long")
+        return line

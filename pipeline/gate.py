@@ -1,0 +1,107 @@
+"""The one gate. Every record leaves it as a sample, decoded in full, or as a rejection with a reason."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from infra.storage import Location
+from pipeline.fetch import any_remote, fetch, read_ahead
+from pipeline.images import to_jpeg
+from pipeline.limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS, BadImage
+from pipeline.record import ImageRef, Reading, Record, Rejection
+from pipeline.settings import Settings
+
+
+@dataclass
+class Admitted:
+    record: Record
+    reading: Reading
+    images: dict[ImageRef, bytes]
+
+
+def screen(record: Record, settings: Settings) -> Rejection | None:
+    """What can be held against a record without opening a file."""
+    if not record.images:
+        return Rejection(record.id, "no image", "the source names no image for it")
+    try:
+        json.dumps([record.id, record.group, record.texts, record.classes], ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        return Rejection(ascii(record.id).strip("'"), "unreadable text", "it holds half of a surrogate pair")
+    if record.document is None:
+        return _screen_texts(record, _tidy(record.texts), settings)
+    return None
+
+
+def admit(records: list[Record], settings: Settings) -> Iterator[Admitted | Rejection]:
+    """Take records through the gate, in order. A failure of the storage is raised, never made a rejection."""
+    remote = any_remote(record.document.uri for record in records if record.document and record.document.uri)
+    readings = list(read_ahead(lambda record: _read(record, settings), records, remote=remote))
+    wanted = [record for record, reading in zip(records, readings, strict=True) if isinstance(reading, Reading)]
+    images = dict.fromkeys(image for record in wanted for image in record.images)
+    jpegs = {image: _convert(data, settings) for image, data in fetch(images)}
+
+    for record, reading in zip(records, readings, strict=True):
+        if isinstance(reading, Rejection):
+            yield reading
+            continue
+        good = {image: jpeg for image in record.images if isinstance(jpeg := jpegs[image], bytes)}
+        faults = [
+            Rejection(record.id, fault.reason, f"{image.name}: {fault.detail}", image.name)
+            for image in record.images
+            if isinstance(fault := jpegs[image], BadImage)
+        ]
+        if good:
+            yield from faults
+            yield Admitted(record, reading, good)
+        else:
+            yield Rejection(record.id, faults[0].reason, "; ".join(fault.detail for fault in faults))
+
+
+def _convert(data: bytes | BadImage, settings: Settings) -> bytes | BadImage:
+    if isinstance(data, BadImage):
+        return data
+    try:
+        return to_jpeg(data, size=settings.size, dicom=settings.dicom)
+    except BadImage as fault:
+        return BadImage(fault.reason, fault.detail)  # without the traceback, which would keep the file in memory
+
+
+def _read(record: Record, settings: Settings) -> Reading | Rejection:
+    document = record.document
+    if document is None:
+        texts = _tidy(record.texts)
+        return Reading(texts[0] if texts else "", texts)
+
+    text = document.text
+    if document.uri:
+        file = Location(document.uri)
+        try:
+            if file.size() > MAX_ROW_BYTES:
+                return Rejection(record.id, "text too long", f"{file.name} has over {MAX_ROW_BYTES:,} bytes")
+            text = file.read_bytes().decode("utf-8-sig")
+        except FileNotFoundError:
+            return Rejection(record.id, "missing file", f"{file.name}: there is no such file")
+        except UnicodeDecodeError:
+            return Rejection(record.id, "unreadable text", f"{file.name} is not UTF-8; save it as UTF-8")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        return _too_long(record, text)
+    whole, texts = document.parse(text)
+    texts = _tidy(texts)
+    return _screen_texts(record, texts, settings) or Reading(whole.strip(), texts)
+
+
+def _tidy(texts: list[str]) -> list[str]:
+    return [text.strip() for text in texts if text.strip()]
+
+
+def _screen_texts(record: Record, texts: list[str], settings: Settings) -> Rejection | None:
+    if not texts and record.classes is None and not settings.keep_bare:
+        return Rejection(record.id, "no text or class", "--keep_bare would keep it for embed and search")
+    longest = max([*texts, *(record.classes or [])], key=len, default="")
+    return _too_long(record, longest) if len(longest) > MAX_TEXT_CHARACTERS else None
+
+
+def _too_long(record: Record, text: str) -> Rejection:
+    return Rejection(
+        record.id, "text too long", f"it has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}"
+    )

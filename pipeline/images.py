@@ -1,0 +1,166 @@
+"""The one image decoder, for sharding and for inference."""
+
+from __future__ import annotations
+
+import io
+import os
+import warnings
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.dicom import decode_dicom, is_dicom
+from pipeline.limits import MAX_PIXELS, BadImage, check_file_size, check_pixels
+
+__all__ = ["DICOM_RECIPES", "BadImage", "load_image", "read_file", "to_jpeg"]
+
+DICOM_RECIPES = ("window", "equalize")
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+JPEG_QUALITY = 95
+RESAMPLING = Image.Resampling.HAMMING  # shrinks as sharply as bicubic, at the cost of bilinear
+STRIP_ROWS = 512
+
+
+def load_image(
+    source: bytes | str | os.PathLike[str] | Location | Image.Image,
+    *,
+    size: int | None = None,
+    dicom: str = "window",
+) -> Image.Image:
+    """Decode a picture or a DICOM file, by content: upright, "L" or "RGB", short side at most `size`.
+
+    Raises `BadImage` for anything wrong with the image itself, and lets a failure of the storage through.
+    """
+    if dicom not in DICOM_RECIPES:
+        raise UserError(f"Unknown DICOM choice {dicom!r}. Use one of: {', '.join(DICOM_RECIPES)}.")
+    if isinstance(source, bytes | Image.Image):
+        return _decode(source, size, dicom)[0]
+    try:
+        return _decode(read_file(Location(source)), size, dicom)[0]
+    except BadImage as error:
+        raise BadImage(error.reason, f"{source}: {error.detail}") from error
+
+
+def to_jpeg(data: bytes, *, size: int, dicom: str) -> bytes:
+    """An image file as a data set stores it: `load_image`'s pixels in a JPEG without metadata."""
+    image, is_clean_jpeg = _decode(data, size, dicom)
+    if is_clean_jpeg:
+        return data  # encoding it again would only lose detail
+    image.info = {}
+    buffer = io.BytesIO()
+    # Halving the colour resolution shows in a thumbnail, which training will enlarge.
+    image.save(buffer, "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4" if min(image.size) < 128 else "4:2:0")
+    return buffer.getvalue()
+
+
+def read_file(location: Location) -> bytes:
+    """A file's bytes, unless it is missing or too large."""
+    try:
+        check_file_size(location.size())
+        return location.read_bytes()
+    except FileNotFoundError as error:
+        raise BadImage("missing file", "there is no such file") from error
+
+
+def _decode(source: bytes | Image.Image, size: int | None, dicom: str) -> tuple[Image.Image, bool]:
+    """The picture, and whether `source` already is that very picture as a JPEG without metadata."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about odd EXIF and DICOM headers
+            if isinstance(source, Image.Image):
+                return _normalise(source.copy(), size), False
+            if not source:
+                raise BadImage("empty file", "it has 0 bytes")
+            if is_dicom(source):
+                return _normalise(decode_dicom(source, dicom), size), False
+            opened = Image.open(io.BytesIO(source), formats=FORMATS)
+            is_clean = _is_bare_jpeg(opened, source) and _fit(opened.size, size) == opened.size
+            return _normalise(opened, size), is_clean
+    except (BadImage, MemoryError, ImportError):
+        raise
+    except UnidentifiedImageError as error:
+        raise BadImage("not an image", "it is in no known image format") from error
+    except Image.DecompressionBombError as error:
+        raise BadImage("image too large", f"the limit is {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # decoders raise all kinds, and the bytes are in memory, so it is never the storage
+        reason = "truncated image" if "truncated" in str(error).lower() else "damaged image"
+        raise BadImage(reason, " ".join(str(error).split())[:300]) from error
+
+
+def _is_bare_jpeg(image: Image.Image, data: bytes) -> bool:
+    if image.format != "JPEG" or image.mode not in ("L", "RGB"):
+        return False
+    segments = getattr(image, "applist", [])
+    only_jfif = all(marker == "APP0" and len(content) == 14 for marker, content in segments)
+    return only_jfif and data.find(b"\xff\xd9") == len(data) - 2
+
+
+def _fit(shape: tuple[int, int], size: int | None) -> tuple[int, int]:
+    if size is None or min(shape) <= size:
+        return shape
+    scale = size / min(shape)
+    return round(shape[0] * scale), round(shape[1] * scale)
+
+
+def _normalise(image: Image.Image, size: int | None) -> Image.Image:
+    check_pixels(*image.size)
+    target = _fit(image.size, size)
+    # A JPEG decodes straight to a half, a quarter or an eighth of its size, which is most of the speed on films.
+    drafted = image.draft(None, target) if target != image.size else None
+    box = drafted[1] if drafted else None
+    image.load()
+    exif = image.getexif()  # after loading, which has turned a TIFF already
+    orientation = exif.get(ExifTags.Base.Orientation, 1)
+    if not drafted:
+        target = _fit(image.size, size)
+
+    image = _to_8_bits(image)
+    if image.size != target:
+        image = image.resize(target, RESAMPLING, box=box, reducing_gap=3.0)
+    if orientation != 1:
+        image.getexif()[ExifTags.Base.Orientation] = orientation
+        image = ImageOps.exif_transpose(image)
+    return image
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Any mode to "L" or "RGB", with whatever is transparent on white."""
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        return _stretch(image)
+    mode = "L" if _is_grey(image) else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    layered = image if image.mode == mode + "A" else image.convert(mode + "A")
+    flat = Image.new(mode, image.size, "white")
+    flat.paste(layered, mask=layered)
+    return flat
+
+
+def _is_grey(image: Image.Image) -> bool:
+    if image.mode in ("P", "PA"):
+        palette = image.getpalette() or []
+        return palette[0::3] == palette[1::3] == palette[2::3]
+    return image.mode in ("1", "L", "LA", "La")
+
+
+def _stretch(image: Image.Image) -> Image.Image:
+    """A deep image from its least value to its greatest, in strips, so that no float copy of it is held."""
+    pixels = np.asarray(image)
+    strips = [slice(top, top + STRIP_ROWS) for top in range(0, image.height, STRIP_ROWS)]
+    least, greatest = np.inf, -np.inf
+    for strip in strips:
+        finite = pixels[strip][np.isfinite(pixels[strip])]
+        if finite.size:
+            least, greatest = min(least, float(finite.min())), max(greatest, float(finite.max()))
+
+    levels = np.zeros(pixels.shape, np.uint8)
+    if greatest > least:
+        for strip in strips:
+            scaled = (pixels[strip].astype(np.float64) - least) * (255 / (greatest - least))
+            levels[strip] = np.rint(np.nan_to_num(scaled).clip(0, 255))
+    if "transparency" in image.info:
+        levels[pixels == image.info["transparency"]] = 255
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        levels = 255 - levels  # a TIFF in which zero is white; Pillow inverts only the 8-bit ones
+    return Image.fromarray(levels)

@@ -1,0 +1,188 @@
+"""Make a data set from a source: plan it here, write its shards on Ray Data, and finish it here."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from infra import cluster, console, home
+from infra.errors import UserError
+from infra.parallel import map_plans
+from infra.storage import Location
+from pipeline import output
+from pipeline.dataset import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
+from pipeline.fetch import any_remote, read_ahead
+from pipeline.images import BadImage, read_file, to_jpeg
+from pipeline.plan import Plan, make_plan
+from pipeline.record import BY_CHOICE, QueryRecord, Rejection
+from pipeline.settings import Settings
+from pipeline.sources import make_source
+from pipeline.sources.files import describe, folder_of
+from pipeline.summary import print_summary
+from pipeline.writer import Receipt, ShardWriter
+
+IMAGES_TO_LOOK_FOR = 2000
+
+
+def make_dataset(
+    source: str,
+    input: str | os.PathLike[str] | Location,
+    out: str | os.PathLike[str] | Location,
+    *,
+    local: bool = False,
+    size: int = 256,
+    shard_size: int | None = None,
+    val: float | None = None,
+    test: float | None = None,
+    max_rejected: float = 0.5,
+    keep_bare: bool = False,
+    dicom: str | None = None,
+    quiet: bool = False,
+    **source_options: Any,
+) -> DataSet:
+    """What `python -m pipeline.shard` does; each argument is the flag of that name. `quiet` prints only progress.
+
+    The same call again carries on from the finished shards or, if the data set is complete, just opens it.
+    """
+    reader = make_source(source, source_options)
+    settings = Settings(size, shard_size, val, test, keep_bare, dicom or reader.DICOM)
+    if not 0 <= max_rejected <= 1:
+        raise UserError(f"--max_rejected is {max_rejected}. Give a share from 0 to 1.")
+    origin, folder = Location(input), home.output(out)
+    stored = {"source": source, "input": origin.uri, **asdict(settings), **reader.options()}
+
+    if (folder / MANIFEST).is_file():
+        dataset = DataSet(folder)
+        output.require_same(folder, dataset.manifest["settings"], stored)
+        if not quiet:
+            console.say(f"{folder} is already complete. If the input has changed since, give another OUT.")
+        return dataset
+    output.require_free(folder, stored)
+    if not origin.exists():
+        raise UserError(f"{origin} does not exist. {describe(origin.parent)}")
+
+    contents = reader.read(origin)
+    if not quiet:
+        for note in contents.notes:
+            console.say(note)
+    plan = make_plan(contents, settings)
+    _check_plan(plan, origin, settings, max_rejected)
+    queries = output.query_files(_load_query(query, settings) for query in contents.queries)
+
+    with nullcontext() if local else cluster.connect():
+        if not local:
+            cluster.require(1, {"CPU": 1})
+            cluster.require_shared(origin, *reader.places(), folder)
+        output.claim(folder, stored)
+        shards, index, rejections = _write_shards(plan, ShardWriter(folder, settings, plan.classes), local)
+
+    output.write_rejections(folder, rejections)
+    if complaint := _too_many(rejections, len(index), max_rejected):
+        output.claim(folder, None)
+        raise UserError(f"{complaint} Each is listed in {folder / REJECTED}.")
+    reasons = _count_reasons(rejections)
+    facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": plan.classes}
+    output.finish(folder, shards, index, queries, facts | {"settings": stored})
+
+    dataset = DataSet(folder)
+    if not quiet:
+        print_summary(dataset)
+        console.say(f"Wrote {folder}. Next:")
+        console.say(f"  python -m pipeline.check {shlex.quote(folder.uri)}")
+        if dataset.manifest["samples"]["train"]:
+            console.say(f"  python -m trainer.run --data {shlex.quote(folder.uri)}")
+    return dataset
+
+
+def _write_shards(plan: Plan, writer: ShardWriter, local: bool) -> tuple[list[dict], pa.Table, list[Rejection]]:
+    """Run the plan. Returns the manifest's list of shards, the index and every rejection."""
+    planned = {shard.name: shard for shard in plan.shards}
+    results: dict[str, tuple[Receipt, pa.Table]] = {}
+    done = 0
+    with console.progress("Sharding", sum(shard.count for shard in plan.shards)) as report:
+        for receipt in map_plans(writer, plan.shards, local=local):
+            results[receipt.name] = receipt, pa.Table.from_pylist(receipt.rows, INDEX_SCHEMA)
+            receipt.rows = []
+            done += planned[receipt.name].count
+            report(done)
+    if reused := sum(receipt.reused for receipt, _ in results.values()):
+        console.say(f"Carried on: {reused:,} of {len(planned):,} shards were already written.")
+
+    # A shard that the gate emptied is kept if others follow it, so that a range of names in braces has no gap.
+    last_filled = {shard.split: shard.name for shard in plan.shards if len(results[shard.name][1])}
+    shards: list[dict] = []
+    tables, rejections = [INDEX_SCHEMA.empty_table()], list(plan.rejections)
+    for shard in plan.shards:
+        receipt, rows = results[shard.name]
+        rejections += receipt.rejections
+        if shard.name <= last_filled.get(shard.split, ""):
+            numbers = pa.array(np.full(len(rows), len(shards), np.int32))
+            tables.append(rows.set_column(INDEX_SCHEMA.get_field_index("shard"), "shard", numbers))
+            facts = {"samples": len(rows), "bytes": receipt.bytes, "sha256": receipt.sha256}
+            shards.append({"name": shard.name, "split": shard.split, **facts})
+    return shards, pa.concat_tables(tables).combine_chunks(), rejections
+
+
+def _check_plan(plan: Plan, origin: Location, settings: Settings, max_rejected: float) -> None:
+    """Fail now, before Ray starts or anything is written, if the job cannot succeed."""
+    planned = sum(shard.count for shard in plan.shards)
+    if not planned and not plan.rejections:
+        raise UserError(f"There are no samples in {origin}. {describe(folder_of(origin))}")
+    if complaint := _too_many(plan.rejections, planned, max_rejected):
+        raise UserError(complaint)
+
+    images = [record.images[0] for record in islice(_records(plan), IMAGES_TO_LOOK_FOR)]
+    uris = [image.uri for image in images]
+    if not any(read_ahead(lambda uri: Location(uri).is_file(), uris, remote=any_remote(uris))):
+        raise UserError(
+            f"Every sample would be rejected (missing file: {len(uris):,} of the {len(uris):,} looked for), "
+            f"such as {uris[0]}. {describe(Location(uris[0]).parent)} Give the right folder as INPUT or --images."
+        )
+
+    for split, amount in (("val", settings.val), ("test", settings.test)):
+        if amount is not None and split in plan.own_splits:
+            console.warn(f"--{split} has no effect: the source has its own {split} split.")
+    counted = [f"--{split}" for split in ("val", "test") if (getattr(settings, split) or 0) >= 1]
+    if counted and "train" in plan.own_splits and all(shard.split != "train" for shard in plan.shards):
+        raise UserError(f"None of the {planned:,} samples is left to train on. Lower {' or '.join(counted)}.")
+
+
+def _records(plan: Plan) -> Iterator:
+    for shard in plan.shards:
+        yield from shard.records()
+
+
+def _count_reasons(rejections: Sequence[Rejection]) -> Counter[str]:
+    return Counter(rejection.reason for rejection in rejections if rejection.image is None)
+
+
+def _too_many(rejections: Sequence[Rejection], kept: int, max_rejected: float) -> str | None:
+    """The complaint, if nothing is kept or too much is at fault."""
+    reasons = _count_reasons(rejections)
+    faults = Counter({reason: count for reason, count in reasons.items() if reason not in BY_CHOICE})
+    if kept and faults.total() <= max_rejected * (kept + faults.total()):
+        return None
+    commonest = (faults if kept else reasons).most_common(1)[0][0]
+    example = next(rejection for rejection in rejections if rejection.reason == commonest)
+    counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common())
+    cure = f"Mend that, or raise --max_rejected from {max_rejected:g}." if kept else "Mend that and run it again."
+    return (
+        f"{reasons.total():,} of {kept + reasons.total():,} samples are rejected ({counts}). "
+        f"The commonest reason is {commonest!r}, as for {example.id[:200]} ({example.detail[:300]}). {cure}"
+    )
+
+
+def _load_query(query: QueryRecord, settings: Settings) -> tuple[str, str | bytes]:
+    if query.image is None:
+        return query.class_id, query.text or ""
+    try:
+        return query.class_id, to_jpeg(read_file(Location(query.image.uri)), size=settings.size, dicom=settings.dicom)
+    except BadImage as fault:
+        raise UserError(f"The benchmark needs its query image {query.image.uri} ({fault}). Restore it.") from None

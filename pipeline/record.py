@@ -1,0 +1,92 @@
+"""What a source yields: records that refer to images and hold no pixels."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Reasons that are the user's or the source's choice and no fault of the data. --max_rejected does not count them.
+NOT_DOWNLOADED = "not in this partial copy"
+OTHER_VIEW = "no image of the chosen views"
+EXCLUDED_PATIENT = "excluded patient"
+NO_SPLIT = "in no split"
+BY_CHOICE = frozenset({NOT_DOWNLOADED, OTHER_VIEW, EXCLUDED_PATIENT, NO_SPLIT})
+
+
+class Span(NamedTuple):
+    """A member of a tar. In a gzipped one, the offset counts unpacked bytes."""
+
+    offset: int
+    size: int
+    gzipped: bool
+
+
+class Cell(NamedTuple):
+    """An image inside a Parquet file. If the cell holds no bytes, the image is the file `otherwise`."""
+
+    column: str
+    row_group: int
+    row: int
+    otherwise: str | None
+
+
+class ImageRef(NamedTuple):
+    """An image: the file at `uri`, or a part of it."""
+
+    name: str
+    uri: str
+    view: str | None = None
+    part: Span | Cell | None = None
+
+
+class Reading(NamedTuple):
+    """The texts of a sample, and the one text that stands for them all."""
+
+    whole: str
+    texts: list[str]
+
+
+class Document(NamedTuple):
+    """Text that is costly to fetch or to parse, and so is left to the workers: in the file at `uri`, or at hand."""
+
+    parse: Callable[[str], Reading]
+    uri: str | None = None
+    text: str = ""
+
+
+@dataclass
+class Record:
+    """A sample before the gate. `classes` is None if it was not labelled; `split` and `group`, if not known."""
+
+    id: str
+    images: list[ImageRef]
+    texts: list[str] = field(default_factory=list)
+    document: Document | None = None
+    classes: list[str] | None = None
+    uncertain: list[str] | None = None
+    group: str | None = None
+    split: str | None = None
+
+
+class Rejection(NamedTuple):
+    """A sample that is left out or, if `image` is set, only that image of a sample that is kept."""
+
+    id: str
+    reason: str
+    detail: str
+    image: str | None = None
+
+
+class QueryRecord(NamedTuple):
+    class_id: str
+    text: str | None = None
+    image: ImageRef | None = None
+
+
+@dataclass
+class Contents:
+    """What a source found. `classes` gives ids their names and order; other ids follow, sorted, named by themselves."""
+
+    records: Iterable[Record | Rejection]
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    queries: Sequence[QueryRecord] = ()
+    notes: Sequence[str] = ()  # what the source decided by itself, for the user to see

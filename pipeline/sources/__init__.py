@@ -1,0 +1,28 @@
+"""The layouts that `pipeline.shard` reads. A source only yields records; all that follows is shared."""
+
+from dataclasses import fields
+from typing import Any
+
+from infra.errors import unknown
+from pipeline.sources.base import Source
+from pipeline.sources.coco import Coco
+from pipeline.sources.flickr import Flickr
+from pipeline.sources.folder import Folder
+from pipeline.sources.table import Table
+
+SOURCES: dict[str, type[Source]] = {
+    "flickr": Flickr,
+    "coco": Coco,
+    "folder": Folder,
+    "table": Table,
+}
+
+
+def make_source(name: str, options: dict[str, Any]) -> Source:
+    if name not in SOURCES:
+        raise unknown("source", name, SOURCES)
+    known = [option.name for option in fields(SOURCES[name])]
+    for option in options:
+        if option not in known:
+            raise unknown(f"option of {name}", option, known)
+    return SOURCES[name](**options)

@@ -1,0 +1,139 @@
+"""Finding a source's files, and saying what was found instead."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.limits import BadImage
+from pipeline.output import CLAIM
+from pipeline.record import ImageRef
+from pipeline.splits import split_named
+
+# The last four are here so that such pictures are rejected with a reason, and not passed over in silence.
+IMAGE_EXTENSIONS = frozenset(
+    [
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "mpo",
+        "png",
+        "gif",
+        "bmp",
+        "ppm",
+        "pgm",
+        "pbm",
+        "tif",
+        "tiff",
+        "webp",
+        "jp2",
+        "j2k",
+        "avif",
+        "dcm",
+        "dicom",
+        "heic",
+        "heif",
+        "jxl",
+        "svg",
+    ]
+)
+NAMES_TO_LIST = 12
+
+
+def extension(name: str) -> str:
+    return posixpath.splitext(name)[1][1:].lower()
+
+
+def is_image_name(name: str) -> bool:
+    return extension(name) in IMAGE_EXTENSIONS
+
+
+def base_name(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def folder_of(origin: Location) -> Location:
+    return origin.parent if origin.is_file() else origin
+
+
+def list_files(folder: Location) -> list[str]:
+    """The relative names of the files below, sorted, but for hidden ones and a data set that is being written."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. {describe(folder.parent)}")
+    names = list(folder.files())
+    outputs = tuple(name.removesuffix(CLAIM) for name in names if name.endswith(f"/{CLAIM}"))
+    return [name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name) and not name.startswith(outputs)]
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names whose last part is `pattern`, in any letter case, the least deep first."""
+    wanted = re.compile(pattern, re.IGNORECASE)
+    return sorted((name for name in names if wanted.fullmatch(base_name(name))), key=lambda name: name.count("/"))
+
+
+def describe(folder: Location) -> str:
+    """A sentence on what is in a folder or, if there is no such folder, in the nearest one above."""
+    while not folder.is_dir() and folder.uri.count("/") > (2 if folder.is_remote else 1):
+        folder = folder.parent
+    children = [child for child in folder.children() if not child.name.startswith(".")] if folder.is_dir() else []
+    if not children:
+        return f"There is nothing in {folder}."
+    names = [child.name + "/" * child.is_dir() for child in children[:NAMES_TO_LIST]]
+    more = f" and {len(children) - len(names):,} more" if len(children) > len(names) else ""
+    return f"{folder} holds {', '.join(names)}{more}."
+
+
+def not_found(what: str, folder: Location, cure: str) -> UserError:
+    return UserError(f"Found no {what} in {folder}. {describe(folder)} {cure}")
+
+
+def split_of_file(name: str) -> str | None:
+    """The split that a relative name such as `data/train-00001.parquet` or `val/0.tar` tells."""
+    words = re.findall(r"[a-z]+", name.lower())
+    return next(filter(None, map(split_named, reversed(words))), None)
+
+
+def image_at(folder: Location, written: str, view: str | None = None) -> ImageRef:
+    """The image that a user's file names: by a path relative to `folder`, an absolute one, or a URI."""
+    name = written.strip().replace("\\", "/")
+    if not name or "\0" in name or len(name) > 2048 or max(len(part) for part in _bytes(name).split(b"/")) > 255:
+        raise BadImage("missing file", f"{name[:100]!r} cannot be a file's name")
+    if re.match(r"https?://", name, re.IGNORECASE):
+        raise BadImage("web address", "unireco downloads nothing; fetch the images first, with img2dataset for one")
+    try:
+        file = Location(name) if name.startswith("/") or "://" in name else folder / posixpath.normpath(name)
+    except UserError as error:
+        raise BadImage("missing file", str(error)) from None
+    inside = file.uri.startswith(f"{folder.uri}/")
+    return ImageRef(file.uri.removeprefix(f"{folder.uri}/") if inside else posixpath.normpath(name), file.uri, view)
+
+
+def _bytes(name: str) -> bytes:
+    try:
+        return name.encode()
+    except UnicodeEncodeError:
+        raise BadImage("missing file", f"{name[:100]!a} cannot be a file's name") from None
+
+
+class ImageTree:
+    """The images below a folder, found by the end of their path, since people move and rename what lies above."""
+
+    def __init__(self, folder: Location, names: Iterable[str] | None = None, parts: int = 1) -> None:
+        self.folder, self.parts = folder, parts
+        self.names: dict[str, str] = {}
+        for name in sorted(list_files(folder) if names is None else names, key=lambda name: name.count("/")):
+            if is_image_name(name):
+                self.names.setdefault(self._end(name), name)
+
+    def __contains__(self, name: str) -> bool:
+        return self._end(name) in self.names
+
+    def find(self, name: str, view: str | None = None) -> ImageRef:
+        """The image of this name. If there is none, a reference that the gate will reject as missing."""
+        found = self.names.get(self._end(name))
+        return ImageRef(name, (self.folder / found).uri, view) if found else image_at(self.folder, name, view)
+
+    def _end(self, name: str) -> str:
+        return "/".join(name.split("/")[-self.parts :]).lower()

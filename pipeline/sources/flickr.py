@@ -1,0 +1,117 @@
+"""Flickr8k and Flickr30K, in each of the forms in which they go around."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from infra.storage import Location
+from pipeline.limits import BadImage
+from pipeline.record import NO_SPLIT, Contents, Record, Rejection
+from pipeline.sources import coco
+from pipeline.sources.base import Source, place
+from pipeline.sources.files import ImageTree, extension, list_files, matching, not_found, split_of_file
+from pipeline.splits import most_held_out, split_named
+from pipeline.tables import TOO_LARGE, as_text, open_table, read_lines
+
+# Those with the published splits come first.
+CAPTION_FILES = (
+    r"dataset_flickr\w*\.json",
+    r"flickr_annotations\w*\.csv",
+    r"flickr\w*\.token\.txt|.*\.token",
+    r"results\.csv|captions\.(txt|csv)",
+)
+SPLIT_LISTS = r"(flickr\w*\.)?(train|dev|val|test)(images)?\.txt"
+TOKEN_LINE = re.compile(r"(?P<name>[^\t]+?)#\d+(?:[\t ](?P<caption>.*))?")
+# One line of Kaggle's results.csv lacks its second bar.
+BARRED_LINE = re.compile(r"(?P<name>[^|]+)\|\s*\d+\s*\|?(?P<caption>.*)")
+
+
+@dataclass
+class Flickr(Source):
+    """A folder with the photos and a caption file (token, Kaggle, Hugging Face or Karpathy), or that file."""
+
+    images: Location | None = place("the folder below which the photos are; unset: INPUT, or the caption file's")
+
+    def read(self, origin: Location) -> Contents:
+        root = origin.parent if origin.is_file() else origin
+        names = list_files(root)
+        found = [name for pattern in CAPTION_FILES for name in matching(names, pattern)]
+        if not found and not origin.is_file():
+            what = "Flickr8k.token.txt, *.token, results.csv, captions.txt or dataset_flickr*.json"
+            raise not_found(what, root, "Give the caption file as INPUT.")
+        file = origin if origin.is_file() else root / found[0]
+        photos = ImageTree(self.images) if self.images else ImageTree(root, names)
+        notes = [f"Captions: {file.name}."]
+        if extension(file.name) == "json":
+            return Contents(coco.read_json(file, photos), notes=notes)
+
+        splits: dict[str, str] = {}
+        for name in matching(names, SPLIT_LISTS):
+            split = split_of_file(name.lower().replace("images", "")) or "train"
+            for photo in (root / name).read_text().split():
+                photo = photo if extension(photo) else f"{photo}.jpg"
+                splits[photo] = most_held_out(split, splits.get(photo, split))
+        return Contents(_records(file, photos, splits), notes=notes)
+
+
+def _records(file: Location, photos: ImageTree, splits: dict[str, str]) -> Iterator[Record | Rejection]:
+    captions: dict[str, list[str]] = {}
+    for line in _read_captions(file):
+        if isinstance(line, Rejection):
+            yield line
+            continue
+        name, texts, split = line
+        captions.setdefault(name, []).extend(texts)
+        if split:
+            splits[name] = split
+    for name, texts in captions.items():
+        try:
+            image = photos.find(name)
+        except BadImage as fault:
+            yield Rejection(name[:200], fault.reason, fault.detail)
+            continue
+        if not splits or name in splits:
+            yield Record(name, [image], texts, split=splits.get(name))
+        elif name in photos:
+            yield Rejection(name, NO_SPLIT, "no split lists it")
+        else:
+            yield Rejection(name, "missing file", f"{name}: there is no such file")
+
+
+def _read_captions(file: Location) -> Iterator[tuple[str, list[str], str | None] | Rejection]:
+    """Each line's photo, captions and split."""
+    head = [line.strip() for line in islice(read_lines(file), 20) if line]
+    for layout in (TOKEN_LINE, BARRED_LINE):
+        if 2 * sum(bool(layout.fullmatch(line)) for line in head) >= max(sum(map(bool, head)), 1):
+            return _read_plain_lines(file, layout)
+    return _read_table(file)
+
+
+def _read_plain_lines(file: Location, layout: re.Pattern) -> Iterator[tuple[str, list[str], None] | Rejection]:
+    """These files know no quoting."""
+    for number, line in enumerate(read_lines(file), 1):
+        if line is None:
+            yield Rejection(f"{file.name}:{number}", *TOO_LARGE)
+        elif match := layout.fullmatch(line.strip()):
+            yield match["name"].strip(), [match["caption"] or ""], None
+        elif line.strip() and not line.lower().startswith("image_name"):
+            yield Rejection(f"{file.name}:{number}", "malformed row", f"it starts {line[:60]!r}")
+
+
+def _read_table(file: Location) -> Iterator[tuple[str, list[str], str | None] | Rejection]:
+    image_names, text_names = ("image", "filename", "image_name"), ("caption", "raw", "comment")
+    table = open_table(file, [*image_names, *text_names, "split"])
+    image, text, split = table.require(*image_names), table.require(*text_names), table.find("split")
+    for row in table.rows([image, text, split]):
+        where = f"{file.name}:{row.number}"
+        if row.fault:
+            yield Rejection(where, *row.fault)
+            continue
+        try:
+            texts = list(map(as_text, json.loads(row.text(text)))) if text.lower() == "raw" else [row.text(text)]
+        except (ValueError, TypeError):
+            yield Rejection(where, "malformed row", "`raw` is not a JSON list")
+            continue
+        yield row.text(image), texts, split_named(row.text(split))
