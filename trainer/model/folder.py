@@ -37,7 +37,7 @@ def load_model(
     with torch.random.fork_rng(devices=[]):  # the weights that are about to be replaced draw random numbers
         image = towers.rebuild(blueprint.image, towers.IMAGE_TOWERS)
         text = towers.rebuild(blueprint.text, towers.TEXT_TOWERS)
-        model = DualEncoder(blueprint, image, text, Tokenizer.from_str(_part(folder, TOKENIZER).read_text()))
+        model = DualEncoder(blueprint, image, text, _read_tokenizer(_part(folder, TOKENIZER)))
     load_weights(model, read_tensors(_part(folder, WEIGHTS)), folder)
     return model.to(device).eval()
 
@@ -103,11 +103,21 @@ def _read_blueprint(folder: Location) -> Blueprint:
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Give a run's model/ or best/."
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}. {hint}")
     stored = (folder / CONFIG).read_json()
+    if not isinstance(stored, dict) or not {"format", "blueprint"} & set(stored):
+        raise UserError(f"{folder} is not a model folder that unireco wrote. A CLIP checkpoint goes in model.init.")
     check_format(stored, FORMAT, folder / CONFIG)
     try:
         return Blueprint.from_dict(stored["blueprint"])
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / CONFIG} is damaged ({error}). Copy it again.") from None
+
+
+def _read_tokenizer(file: Location) -> Tokenizer:
+    text = file.read_text()
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(f"{file} is damaged ({error}). Copy it again.") from None
 
 
 def _part(folder: Location, name: str) -> Location:

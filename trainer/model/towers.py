@@ -17,8 +17,17 @@ from trainer import plugins
 from trainer.model.blueprint import Tower
 from trainer.model.tokens import Tokens
 
-# These take a mask for each pair of tokens, and explicit positions that start at the given number.
-FIRST_POSITION = {"bert": 0, "distilbert": 0, "roberta": 2, "xlm-roberta": 2}
+# These take a mask for each pair of tokens, and explicit positions, so several texts can share a row.
+PACKING_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
+NOT_ARCHITECTURE = (
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "id2label",
+    "label2id",
+    "model_type",
+    "transformers_version",
+)
 
 
 class TimmTower(nn.Module):
@@ -35,10 +44,10 @@ class TimmTower(nn.Module):
         from timm.models import group_parameters
 
         matcher = self.encoder.group_matcher(coarse=True)
-        stem, *layers = group_parameters(self.encoder, matcher, output_values=True).values()
+        stem, *layers = group_parameters(self.encoder, matcher).values()
         _check_count("model.frozen_image_layers", count, len(layers))
         for group in (stem, *layers[:count]):
-            yield from group
+            yield from map(self.encoder.get_parameter, group)
 
     def set_grad_checkpointing(self) -> None:
         self.encoder.set_grad_checkpointing()
@@ -50,8 +59,13 @@ class TransformersTower(nn.Module):
         if "add_pooling_layer" in inspect.signature(type(model)).parameters:
             model.pooler = None  # we pool for ourselves
         model.config.use_cache = False
-        self.packs = model.config.model_type in FIRST_POSITION and not getattr(model.config, "is_decoder", False)
+        self.packs = model.config.model_type in PACKING_TYPES and not getattr(model.config, "is_decoder", False)
         self.encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+        # RoBERTa and its kin count positions from the one after their padding token's number.
+        positions = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(positions, "padding_idx", None)
+        self.first_position = 0 if padding is None else padding + 1
+        self.context = max(getattr(model.config, "max_position_embeddings", 0) - self.first_position, 0) or None
 
     @classmethod
     def from_config(cls, model_type: str, options: dict[str, Any]) -> "TransformersTower":
@@ -60,7 +74,10 @@ class TransformersTower(nn.Module):
         return cls(AutoModel.from_config(AutoConfig.for_model(model_type, **options), dtype=torch.float32))
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        return self.encoder(input_ids=ids, attention_mask=mask.long()).last_hidden_state
+        inputs = {"input_ids": ids, "attention_mask": mask.long()}
+        if self.packs:  # or RoBERTa would skip the position of a "<pad>" in the text, here but not when packed
+            inputs["position_ids"] = torch.arange(ids.shape[1], device=ids.device)[None] + self.first_position
+        return self.encoder(**inputs).last_hidden_state
 
     def forward_packed(self, tokens: Tokens) -> Tensor:
         """What `forward` gives, computed on the packed rows, where each token attends only to its own text."""
@@ -69,7 +86,7 @@ class TransformersTower(nn.Module):
         states = self.encoder(
             input_ids=tokens.ids.flatten()[place],
             attention_mask=text[:, None, :, None] == text[:, None, None, :],
-            position_ids=place % width + FIRST_POSITION[self.encoder.config.model_type],
+            position_ids=place % width + self.first_position,
         ).last_hidden_state
         return states.flatten(0, 1).index_select(0, tokens.target.flatten()).unflatten(0, tokens.target.shape)
 
@@ -88,8 +105,17 @@ class TransformersTower(nn.Module):
         yield from layers[:count].parameters()
 
     def set_grad_checkpointing(self) -> None:
-        self.encoder.gradient_checkpointing_enable({"use_reentrant": False})
+        try:
+            self.encoder.activation_checkpointing_enable({"use_reentrant": False})
+        except ValueError as error:
+            raise UserError(f"{error} Set activation_checkpointing to false, and use micro_batch.") from None
         self.encoder.disable_input_require_grads()  # or a graph would be built through the frozen layers
+
+
+def describe(config: Any) -> Tower:
+    """The tower that a transformers configuration stands for."""
+    options = {key: value for key, value in config.to_dict().items() if key not in NOT_ARCHITECTURE}
+    return Tower("transformers", config.model_type, options)
 
 
 def _check_count(key: str, count: int, depth: int) -> None:

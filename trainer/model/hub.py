@@ -1,0 +1,63 @@
+"""Loading from the model hub, with one clear error and no long wait when it is out of reach."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from infra.errors import Failure, UserError
+
+SECONDS_TO_ANSWER = 5
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[None]:
+    """Around a library's load of `name`. With no hub in reach it reads the cache alone, and does not retry."""
+    from huggingface_hub import constants
+
+    is_local, was_offline = Path(name).exists(), constants.HF_HUB_OFFLINE
+    if not is_local and name.startswith(("/", ".", "~")):
+        raise UserError(f"{key} is {name}, which does not exist. Check the path.")
+    offline = was_offline or (not is_local and not _answers(constants.ENDPOINT))
+    constants.HF_HUB_OFFLINE = offline
+    try:
+        yield
+    except Failure:
+        raise
+    except (OSError, ValueError) as error:
+        if offline and not is_local:
+            raise UserError(
+                f"{key} {name!r} is not in the hub's cache, and the hub is out of reach. Check the name. Then run "
+                "the same command with --prepare on a machine that has internet and shares this one's HF_HOME."
+            ) from error
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"Cannot load {key} {name!r}: {cause}. Check the name.") from error
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+def tokenizer(key: str, name: str) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    with loading(key, name):
+        loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if set(loaded.get_vocab()) <= set(loaded.all_special_tokens):  # what transformers makes of no files
+            raise FileNotFoundError("it has no tokenizer files")
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise UserError(f"The tokenizer of {name} cannot be stored as a tokenizer.json. Choose another {key}.")
+    return loaded.backend_tokenizer
+
+
+@cache
+def _answers(endpoint: str) -> bool:
+    """Asked once, since the libraries would retry each of a dozen files for half a minute."""
+    from huggingface_hub import get_session
+
+    try:
+        get_session().head(endpoint, timeout=SECONDS_TO_ANSWER, follow_redirects=False)
+    except Exception:  # the classes are those of whichever HTTP library the hub's client uses
+        return False
+    return True
