@@ -119,6 +119,13 @@ class Location:
 
         return self._try(read)
 
+    def read_range(self, offset: int, size: int) -> bytes:
+        def read(system: fs.FileSystem) -> bytes:
+            with system.open_input_file(self._key) as file:
+                return file.read_at(size, offset)
+
+        return self._try(read)
+
     def read_text(self) -> str:
         try:
             return self.read_bytes().decode("utf-8-sig")

@@ -127,6 +127,13 @@ class DataSet:
             for line in lines
         ]
 
+    def groups(self) -> set[str]:
+        """Every group that a sample or a query image comes from."""
+        queries = self.read_file(QUERIES).splitlines() if QUERIES in self.manifest["files"] else []
+        return {*self.index["group"].unique().to_pylist(), *(json.loads(line).get("group") for line in queries)} - {
+            None
+        }
+
     def read_file(self, name: str) -> bytes:
         """One of the manifest's `files`, checked against its checksum."""
         file = self.location / name

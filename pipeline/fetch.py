@@ -46,18 +46,21 @@ def any_remote(uris: Iterable[str]) -> bool:
 
 
 @contextmanager
-def open_stream(file: Location, buffer: int = BUFFER_BYTES) -> Iterator[BinaryIO]:
+def open_stream(file: Location) -> Iterator[BinaryIO]:
     """A seekable file for other libraries to read, whose every failure is a StorageError, raised after retries."""
-    with io.BufferedReader(_Ranges(file), buffer) as stream:
+    with io.BufferedReader(_Ranges(file), BUFFER_BYTES) as stream:
         yield stream
+
+
+def is_gzipped(file: Location) -> bool:
+    return file.size() > len(GZIP_MAGIC) and file.read_range(0, len(GZIP_MAGIC)) == GZIP_MAGIC
 
 
 @contextmanager
 def open_unpacked(file: Location) -> Iterator[BinaryIO]:
     """As `open_stream`, and unpacked if it is gzipped."""
+    gzipped = is_gzipped(file)
     with open_stream(file) as stream:
-        gzipped = stream.read(2) == GZIP_MAGIC
-        stream.seek(0)
         try:
             yield gzip.GzipFile(fileobj=stream) if gzipped else stream  # type: ignore[misc]
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -19,9 +19,8 @@ from infra.storage import Location
 from pipeline import output
 from pipeline.dataset import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
 from pipeline.fetch import any_remote, read_ahead
-from pipeline.images import BadImage, read_file, to_jpeg
 from pipeline.plan import Plan, make_plan
-from pipeline.record import BY_CHOICE, QueryRecord, Rejection
+from pipeline.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
 from pipeline.settings import Settings
 from pipeline.sources import make_source
 from pipeline.sources.files import describe, folder_of
@@ -44,6 +43,7 @@ def make_dataset(
     max_rejected: float = 0.5,
     keep_bare: bool = False,
     dicom: str | None = None,
+    exclude_patients: Sequence[str | os.PathLike[str] | Location] | None = None,
     quiet: bool = False,
     **source_options: Any,
 ) -> DataSet:
@@ -57,6 +57,8 @@ def make_dataset(
         raise UserError(f"--max_rejected is {max_rejected}. Give a share from 0 to 1.")
     origin, folder = Location(input), home.output(out)
     stored = {"source": source, "input": origin.uri, **asdict(settings), **reader.options()}
+    others = [DataSet(path) for path in exclude_patients or []]
+    stored["exclude_patients"] = [other.fingerprint for other in others] or None
 
     if (folder / MANIFEST).is_file():
         dataset = DataSet(folder)
@@ -65,21 +67,25 @@ def make_dataset(
             console.say(f"{folder} is already complete. If the input has changed since, give another OUT.")
         return dataset
     output.require_free(folder, stored)
-    if not origin.exists():
-        raise UserError(f"{origin} does not exist. {describe(origin.parent)}")
+    inputs = reader.inputs(origin)
+    for each in inputs:
+        if not each.exists():
+            raise UserError(f"{each} does not exist. {describe(each.parent)}")
 
     contents = reader.read(origin)
     if not quiet:
         for note in contents.notes:
             console.say(note)
-    plan = make_plan(contents, settings)
+    plan = make_plan(contents, settings, {group for other in others for group in other.groups()})
+    if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
+        console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
     _check_plan(plan, origin, settings, max_rejected)
-    queries = output.query_files(_load_query(query, settings) for query in contents.queries)
+    queries = output.query_files(contents.queries, settings)
 
     with nullcontext() if local else cluster.connect():
         if not local:
             cluster.require(1, {"CPU": 1})
-            cluster.require_shared(origin, *reader.places(), folder)
+            cluster.require_shared(inputs[0], *reader.places(), folder)
         output.claim(folder, stored)
         shards, index, rejections = _write_shards(plan, ShardWriter(folder, settings, plan.classes), local)
 
@@ -147,14 +153,14 @@ def _check_plan(plan: Plan, origin: Location, settings: Settings, max_rejected: 
         )
 
     for split, amount in (("val", settings.val), ("test", settings.test)):
-        if amount is not None and split in plan.own_splits:
+        if amount and split in plan.own_splits:
             console.warn(f"--{split} has no effect: the source has its own {split} split.")
     counted = [f"--{split}" for split in ("val", "test") if (getattr(settings, split) or 0) >= 1]
     if counted and "train" in plan.own_splits and all(shard.split != "train" for shard in plan.shards):
         raise UserError(f"None of the {planned:,} samples is left to train on. Lower {' or '.join(counted)}.")
 
 
-def _records(plan: Plan) -> Iterator:
+def _records(plan: Plan) -> Iterator[Record]:
     for shard in plan.shards:
         yield from shard.records()
 
@@ -177,12 +183,3 @@ def _too_many(rejections: Sequence[Rejection], kept: int, max_rejected: float) -
         f"{reasons.total():,} of {kept + reasons.total():,} samples are rejected ({counts}). "
         f"The commonest reason is {commonest!r}, as for {example.id[:200]} ({example.detail[:300]}). {cure}"
     )
-
-
-def _load_query(query: QueryRecord, settings: Settings) -> tuple[str, str | bytes]:
-    if query.image is None:
-        return query.class_id, query.text or ""
-    try:
-        return query.class_id, to_jpeg(read_file(Location(query.image.uri)), size=settings.size, dicom=settings.dicom)
-    except BadImage as fault:
-        raise UserError(f"The benchmark needs its query image {query.image.uri} ({fault}). Restore it.") from None

@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 from infra.errors import UserError
 from infra.storage import PARTIAL, Location
 from pipeline.dataset import FORMAT, INDEX, INDEX_SCHEMA, MANIFEST, QUERIES, REJECTED, SHARDS, SPLITS, UNFINISHED
-from pipeline.record import Rejection
+from pipeline.images import BadImage, read_file, to_jpeg
+from pipeline.record import QueryRecord, Rejection
+from pipeline.settings import Settings
 
 CLAIM = f"{UNFINISHED}/settings.json"
 QUERY_IMAGES = "queries"
@@ -49,16 +51,19 @@ def write_rejections(out: Location, rejections: Iterable[Rejection]) -> None:
             file.write(json.dumps(line) + "\n")
 
 
-def query_files(queries: Iterable[tuple[str, str | bytes]]) -> dict[str, bytes]:
-    """The files that hold a benchmark's queries, each of which is a class with a text or a JPEG."""
+def query_files(queries: Iterable[QueryRecord], settings: Settings) -> dict[str, bytes]:
+    """The files that hold a benchmark's queries. Without one of them it would be another benchmark."""
     files, lines = {}, []
-    for number, (class_id, query) in enumerate(queries):
-        if isinstance(query, bytes):
-            name = f"{QUERY_IMAGES}/{number:06d}.jpg"
-            files[name] = query
-            lines.append({"class": class_id, "image": name})
-        else:
-            lines.append({"class": class_id, "text": query})
+    for number, query in enumerate(queries):
+        if query.image is None:
+            lines.append({"class": query.class_id, "text": query.text})
+            continue
+        name = f"{QUERY_IMAGES}/{number:06d}.jpg"
+        try:
+            files[name] = to_jpeg(read_file(Location(query.image.uri)), size=settings.size, dicom=settings.dicom)
+        except BadImage as fault:
+            raise UserError(f"The benchmark needs its query image {query.image.uri} ({fault}). Restore it.") from None
+        lines.append({"class": query.class_id, "image": name, "group": query.group})
     if lines:
         files[QUERIES] = "".join(json.dumps(line) + "\n" for line in lines).encode()
     return files

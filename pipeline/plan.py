@@ -5,14 +5,14 @@ import math
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from pipeline import gate, splits
 from pipeline.dataset import SPLITS
-from pipeline.record import Cell, Contents, Record, Rejection, Span
+from pipeline.record import EXCLUDED_PATIENT, Cell, Contents, Record, Rejection, Span
 from pipeline.settings import Settings
 
 SHARDS_WANTED = 32  # so that a small data set still keeps many workers busy
@@ -54,9 +54,9 @@ def key_of(sample_id: str) -> str:
     return hashlib.blake2b(sample_id.encode(), digest_size=10).hexdigest()
 
 
-def make_plan(contents: Contents, settings: Settings) -> Plan:
+def make_plan(contents: Contents, settings: Settings, excluded: Container[str] = ()) -> Plan:
     spellings = {name.casefold(): name for name in reversed(contents.classes)}
-    entries, rejections = _screen(contents.records, settings, spellings)
+    entries, rejections = _screen(contents.records, settings, excluded, spellings)
     own_splits = {entry.split for entry in entries}
 
     homes: dict[str, str] = {}
@@ -84,7 +84,7 @@ def make_plan(contents: Contents, settings: Settings) -> Plan:
 
 
 def _screen(
-    records: Iterable[Record | Rejection], settings: Settings, spellings: dict[str, str]
+    records: Iterable[Record | Rejection], settings: Settings, excluded: Container[str], spellings: dict[str, str]
 ) -> tuple[list[_Entry], list[Rejection]]:
     """Sort out what is plainly unusable. A class id takes the spelling in which it was first met."""
     entries: dict[str, _Entry] = {}
@@ -92,6 +92,10 @@ def _screen(
     for record in records:
         if isinstance(record, Rejection):
             rejections.append(record)
+        elif (record.group or record.id) in excluded:
+            rejections.append(
+                Rejection(record.id, EXCLUDED_PATIENT, f"{record.group or record.id} is in the other set")
+            )
         elif rejection := gate.screen(record, settings):
             rejections.append(rejection)
         elif (key := key_of(record.id)) in entries:

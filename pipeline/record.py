@@ -80,6 +80,7 @@ class QueryRecord(NamedTuple):
     class_id: str
     text: str | None = None
     image: ImageRef | None = None
+    group: str | None = None
 
 
 @dataclass

@@ -26,6 +26,7 @@ def main(argv: list[str]) -> None:
     add("--max_rejected", type=float, default=0.5, help="fail if more than this share of the samples is rejected")
     add("--keep_bare", action="store_true", help="keep images with neither text nor class, for embed and search")
     add("--dicom", choices=DICOM_RECIPES, help="DICOM to pixels; unset: equalize for mimic-cxr, otherwise window")
+    add("--exclude_patients", nargs="+", metavar="DATASET", help="leave out the groups that these data sets hold")
     add("--local", action="store_true", help="run in this process, without Ray")
     for option in fields(source) if source else ():
         add(f"--{option.name}", default=option.default, **option.metadata["flag"])

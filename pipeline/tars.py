@@ -42,6 +42,8 @@ def unpack(data: bytes) -> Sample:
     position = 0
     while position < len(data):
         size = int(data[position : position + BLOCK][_SIZE_FIELD], 8)
+        if size < 0:
+            raise ValueError("a member's size is negative")
         position += BLOCK
         contents.append(data[position : position + size])
         position += size + -size % BLOCK

@@ -5,16 +5,25 @@ from typing import Any
 
 from infra.errors import unknown
 from pipeline.sources.base import Source
+from pipeline.sources.chexpert import CheXpert, CheXpert8x200
 from pipeline.sources.coco import Coco
 from pipeline.sources.flickr import Flickr
 from pipeline.sources.folder import Folder
+from pipeline.sources.mimic import MimicCxr
+from pipeline.sources.openi import OpenI
 from pipeline.sources.table import Table
+from pipeline.sources.webdataset import WebDataset
 
 SOURCES: dict[str, type[Source]] = {
     "flickr": Flickr,
     "coco": Coco,
     "folder": Folder,
     "table": Table,
+    "webdataset": WebDataset,
+    "mimic-cxr": MimicCxr,
+    "chexpert": CheXpert,
+    "chexpert-8x200": CheXpert8x200,
+    "open-i": OpenI,
 }
 
 

@@ -39,6 +39,10 @@ class Source(ABC):
     def read(self, origin: Location) -> Contents:
         """Find the layout at `origin`, or raise a UserError that says what is there instead."""
 
+    def inputs(self, origin: Location) -> list[Location]:
+        """The files or folders that INPUT stands for."""
+        return [origin]
+
     def options(self) -> dict[str, Any]:
         """The options, as JSON holds them."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}

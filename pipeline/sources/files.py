@@ -11,34 +11,12 @@ from pipeline.output import CLAIM
 from pipeline.record import ImageRef
 from pipeline.splits import split_named
 
-# The last four are here so that such pictures are rejected with a reason, and not passed over in silence.
-IMAGE_EXTENSIONS = frozenset(
-    [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "mpo",
-        "png",
-        "gif",
-        "bmp",
-        "ppm",
-        "pgm",
-        "pbm",
-        "tif",
-        "tiff",
-        "webp",
-        "jp2",
-        "j2k",
-        "avif",
-        "dcm",
-        "dicom",
-        "heic",
-        "heif",
-        "jxl",
-        "svg",
-    ]
-)
+# Those of the last line are here to be rejected with a reason, and not passed over in silence.
+IMAGE_EXTENSIONS = {
+    *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "gif", "bmp", "ppm", "pgm", "pbm"),
+    *("tif", "tiff", "webp", "jp2", "j2k", "avif", "dcm", "dicom"),
+    *("heic", "heif", "jxl", "svg"),
+}
 NAMES_TO_LIST = 12
 
 
@@ -120,20 +98,22 @@ def _bytes(name: str) -> bytes:
 class ImageTree:
     """The images below a folder, found by the end of their path, since people move and rename what lies above."""
 
-    def __init__(self, folder: Location, names: Iterable[str] | None = None, parts: int = 1) -> None:
-        self.folder, self.parts = folder, parts
+    def __init__(self, folder: Location, names: Iterable[str] | None = None) -> None:
+        self.folder = folder
         self.names: dict[str, str] = {}
+        self.exact: set[str] = set()  # names that share their key with another
         for name in sorted(list_files(folder) if names is None else names, key=lambda name: name.count("/")):
-            if is_image_name(name):
-                self.names.setdefault(self._end(name), name)
+            if is_image_name(name) and self.names.setdefault(self.key(name), name) != name:
+                self.exact.add(name)
 
     def __contains__(self, name: str) -> bool:
-        return self._end(name) in self.names
+        return self.key(name) in self.names
 
     def find(self, name: str, view: str | None = None) -> ImageRef:
         """The image of this name. If there is none, a reference that the gate will reject as missing."""
-        found = self.names.get(self._end(name))
+        found = name if name in self.exact else self.names.get(self.key(name))
         return ImageRef(name, (self.folder / found).uri, view) if found else image_at(self.folder, name, view)
 
-    def _end(self, name: str) -> str:
-        return "/".join(name.split("/")[-self.parts :]).lower()
+    def key(self, name: str) -> str:
+        """The end of a path by which its image is known."""
+        return base_name(name).lower()

@@ -1,0 +1,151 @@
+"""CheXpert, with the reports of CheXpert Plus, and the 8×200 and 5×200 benchmarks. A sample is an image."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.record import NOT_DOWNLOADED, OTHER_VIEW, Contents, Document, QueryRecord, Record, Rejection
+from pipeline.sentences import read_prose
+from pipeline.sources.base import Source, place
+from pipeline.sources.chest import CLASSES, LabelColumns, choose_views, views_option
+from pipeline.sources.files import ImageTree, list_files, matching, not_found
+from pipeline.tables import Row, open_table, read_rows
+
+# Only this end of a path is the same in every release, and it is unique.
+PATH = re.compile(r"(?:^|/)(?P<id>(?:(?P<folder>[^/]+)/)?(?P<key>(?P<patient>patient\d+)/study\d+/[^/.]+)\.\w+)$")
+PATH_COLUMNS = ("Path", "path_to_image")
+PLUS_SECTIONS = ("section_findings", "section_impression")
+TABLES = {
+    "train": (r"train\.csv", r"train_visualCheXbert\.csv", r"train_cheXbert\.csv"),
+    "valid": (r"valid\.csv", r"val_labels\.csv"),
+    "test": (r"test_labels\.csv", r"test\.csv"),
+    "plus": (r"df_chexpert_plus.*\.csv",),
+    "plus labels": (r"impression_fixed\.json",),
+}
+LAYOUT = "It should hold train/patient00001/study1/view1_frontal.jpg and so on."
+
+
+@dataclass
+class CheXpert(Source):
+    """The folder with CheXpert's tables and images. The test set and Plus are used if they are below it."""
+
+    images: Location | None = place("the folder below which the images are; unset: INPUT")
+    train_labels: Location | None = place("a table to use in place of train.csv, such as train_cheXbert.csv")
+    reports: Location | None = place("CheXpert Plus's df_chexpert_plus_*.csv; unset: look in INPUT")
+    views: str = views_option()
+
+    def read(self, origin: Location) -> Contents:
+        names = list_files(origin)
+        found = {kind: [name for p in patterns for name in matching(names, p)] for kind, patterns in TABLES.items()}
+        tables = {kind: origin / matches[0] for kind, matches in found.items() if matches}
+        tables |= {kind: file for kind, file in (("train", self.train_labels), ("plus", self.reports)) if file}
+        if not tables:
+            raise not_found("train.csv, valid.csv or df_chexpert_plus_*.csv", origin, "Give their folder as INPUT.")
+        films = _Films(self.images or origin, None if self.images else names)
+        notes = [f"Tables: {', '.join(file.name for file in tables.values())}."]
+        if "test" not in tables:
+            notes.append("There is no test_labels.csv, so `valid` is the test split, and val is drawn from train.")
+        notes.append("To score on 8×200 or 5×200, which come from train, give that data set as --exclude_patients.")
+        labelled = set(tables) != {"plus"}
+        return Contents(self._records(tables, films), CLASSES if labelled else {}, notes=notes)
+
+    def _records(self, tables: dict[str, Location], films: "_Films") -> Iterator[Record | Rejection]:
+        splits = {"train": "train", "valid": "val" if "test" in tables else "test", "test": "test"}
+        records: dict[str, Record] = {}
+        # A later table adds what an earlier one lacks: images, labels or reports.
+        for kind in ("train", "valid", "test", "plus", "plus labels"):
+            for record in _read_table(tables[kind], films, kind == "plus") if kind in tables else ():
+                if isinstance(record, Rejection):
+                    yield record
+                    continue
+                record.split = splits.get(kind) or splits["valid" if record.id.startswith("val") else "train"]
+                known = records.setdefault(_parse(record.id)["key"], record)
+                known.document = known.document or record.document
+                if known.classes is None:
+                    known.classes, known.uncertain = record.classes, record.uncertain
+
+        for record in records.values():
+            if not choose_views(record.images, self.views):
+                yield Rejection(record.id, OTHER_VIEW, f"its view is {record.images[0].view}")
+            elif record.group not in films.patients:
+                yield Rejection(record.id, NOT_DOWNLOADED, "no image of its patient is there")
+            else:
+                yield record
+
+
+@dataclass
+class CheXpert8x200(Source):
+    """ConVIRT's folder with image-retrieval/ and text-retrieval/, or GLoRIA's 5×200 table. All of it is test."""
+
+    images: Location | None = place("CheXpert's folder; unset: INPUT")
+
+    def read(self, origin: Location) -> Contents:
+        root = origin.parent if origin.is_file() else origin
+        names = [] if origin.is_file() else list_files(root)
+        candidates = [origin] if origin.is_file() else [root / name for name in matching(names, r"candidate\.csv")]
+        if not candidates:
+            raise not_found("candidate.csv", root, "Give the folder with image-retrieval/ and text-retrieval/.")
+        films = _Films(self.images or root, None)
+
+        records = list(_read_table(candidates[0], films, is_plus=False))
+        queries = [query for name in matching(names, r"query\.csv") for query in _read_queries(root / name, films)]
+        used = {query.class_id for query in queries}
+        for record in records:
+            if isinstance(record, Record):
+                record.split = "test"
+                used.update([*(record.classes or []), *(record.uncertain or [])])
+        return Contents(records, {name: CLASSES[name] for name in CLASSES if name in used}, queries)
+
+
+class _Films(ImageTree):
+    def __init__(self, folder: Location, names: list[str] | None) -> None:
+        super().__init__(folder, names)
+        self.patients = {key.partition("/")[0] for key in self.names if key}
+        if not self.patients:
+            raise not_found("CheXpert images", folder, f"{LAYOUT} Give that folder as --images.")
+
+    def key(self, name: str) -> str:
+        """Without the extension, since Plus lists its PNG files as .jpg."""
+        return path["key"] if (path := PATH.search(name)) else ""
+
+
+def _parse(written: str) -> re.Match:
+    if (path := PATH.search(written.replace("\\", "/"))) is None:
+        raise UserError(f"{written[:100]!r} is not a path such as train/patient00001/study1/view1_frontal.jpg.")
+    return path
+
+
+def _read_table(file: Location, films: _Films, is_plus: bool) -> Iterator[Record | Rejection]:
+    table = open_table(file, [*PATH_COLUMNS, *CLASSES])
+    path_column, side, direction = table.require(*PATH_COLUMNS), table.find("Frontal/Lateral"), table.find("AP/PA")
+    sections = [table.require(name) for name in PLUS_SECTIONS] if is_plus else []
+    labels = None if is_plus else LabelColumns(table)
+
+    def record(row: Row) -> Record:
+        path = _parse(row.text(path_column))
+        view = row.text(direction) or row.text(side) or path["key"].rpartition("_")[2].capitalize()
+        report = "\n\n".join(map(row.text, sections)).strip()
+        classes, uncertain = labels.read(row) if labels else (None, None)
+        document = Document(read_prose, text=report) if report else None
+        return Record(path["id"], [films.find(path["id"], view)], [], document, classes, uncertain, path["patient"])
+
+    for row in table.rows([path_column, side, direction, *sections, *(labels.columns.values() if labels else [])]):
+        where = f"{file.name}:{row.number}"
+        try:
+            yield Rejection(where, *row.fault) if row.fault else record(row)
+        except UserError as fault:
+            yield Rejection(where, "malformed row", str(fault))
+
+
+def _read_queries(file: Location, films: _Films) -> Iterator[QueryRecord]:
+    labels = {label.casefold(): label for label in CLASSES}
+    for row in read_rows(file, ["Variable"], ["Text", "Path"]):
+        if (label := labels.get(row["Variable"].casefold())) is None:
+            raise UserError(f"{file} has a query for {row['Variable']!r}, which is no CheXpert label. Mend it.")
+        if row["Text"]:
+            yield QueryRecord(label, text=row["Text"])
+        else:
+            path = _parse(row["Path"])
+            yield QueryRecord(label, image=films.find(path["id"]), group=path["patient"])
