@@ -1,0 +1,109 @@
+"""From the classes in a data set's index to targets, by one recorded rule."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from infra.errors import unknown
+from pipeline.dataset import DataSet
+from trainer.evaluation import scores
+from trainer.evaluation.task import Split, Unsupported
+
+IGNORED = -1
+UNCERTAIN = {"ignore": IGNORED, "zeros": 0, "ones": 1}
+
+
+class Labelled(NamedTuple):
+    """The places of a split's labelled samples, and for each a class's number or a row of 1, 0 and IGNORED."""
+
+    places: np.ndarray
+    targets: np.ndarray
+
+
+class Labels:
+    """The classes that a task tells apart. They are `exclusive` if every labelled sample has exactly one."""
+
+    def __init__(self, dataset: DataSet, classes: Sequence[str] | None = None, uncertain: str = "ignore") -> None:
+        require_classes(dataset)
+        if uncertain not in UNCERTAIN:
+            raise unknown("--uncertain", uncertain, UNCERTAIN)
+        chosen = set(find_classes(dataset, classes) if classes else dataset.classes)
+        self.classes = sorted(chosen)
+        self.uncertain = uncertain
+        counts = pc.unique(pc.list_value_length(dataset.index["classes"])).drop_null().to_pylist()
+        self.exclusive = counts == [1] and not len(pc.list_flatten(dataset.index["uncertain"]))
+        self.metric = "accuracy" if self.exclusive else "auc"
+
+    def of(self, split: Split) -> Labelled:
+        """The split's targets, if they tell any classes apart."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        given = split.column("classes")
+        if self.exclusive:
+            places = [place for place, classes in enumerate(given) if classes and classes[0] in numbers]
+            targets = np.array([numbers[given[place][0]] for place in places], dtype=np.int64)
+        else:
+            places = [place for place, classes in enumerate(given) if classes is not None]
+            doubted = split.column("uncertain")
+            targets = np.zeros((len(places), len(numbers)), np.int8)
+            for target, place in zip(targets, places, strict=True):
+                for names, value in ((given[place], 1), (doubted[place] or [], UNCERTAIN[self.uncertain])):
+                    target[[numbers[name] for name in names if name in numbers]] = value
+
+        cure = "Choose another --split or other --classes, or shard more labelled samples."
+        if not places:
+            raise Unsupported(f"No sample of {split} is labelled with these classes. {cure}")
+        if self.exclusive and len(set(targets.tolist())) == 1:
+            raise Unsupported(f"{split} has only one class, {self.classes[targets[0]]!r}, and needs two. {cure}")
+        if len(self.undefined(targets)) == len(self.classes):
+            raise Unsupported(f"No class has both positive and negative samples in {split}. {cure}")
+        return Labelled(np.array(places), targets)
+
+    def undefined(self, targets: np.ndarray) -> list[str]:
+        """The classes that these targets cannot score."""
+        if self.exclusive:
+            defined = np.bincount(targets, minlength=len(self.classes)) > 0
+        else:
+            defined = (targets == 1).any(0) & (targets == 0).any(0)
+        return [name for name, known in zip(self.classes, defined, strict=True) if not known]
+
+    def measure(self, predictions: np.ndarray, targets: np.ndarray) -> scores.Measure:
+        return (scores.accuracy if self.exclusive else scores.auc)(predictions, targets, self.classes)
+
+    def protocol(self, targets: np.ndarray) -> dict[str, Any]:
+        if self.exclusive:
+            rule = {"labels": "one a sample; top-1 accuracy", "ties": "a tie for first place is a miss"}
+        else:
+            rule = {
+                "labels": "several a sample; a class that is not mentioned is negative; the mean AUC of the classes",
+                "uncertain": self.uncertain,
+                "ties": "a tie counts half",
+            }
+        return rule | {"classes": self.classes, "undefined": self.undefined(targets)}
+
+
+def require_classes(dataset: DataSet) -> None:
+    if not dataset.classes:
+        raise Unsupported(
+            f"{dataset.location} has no classes. Give a labelled data set, or score its texts with the task retrieval."
+        )
+
+
+def find_classes(dataset: DataSet, wanted: Iterable[str]) -> list[str]:
+    """The ids of classes, each given by its id or by a name that only it has, in any letter case."""
+    owners: dict[str, set[str]] = {}
+    for class_id, names in dataset.classes.items():
+        for name in names:
+            owners.setdefault(name.casefold(), set()).add(class_id)
+    owners |= {class_id.casefold(): {class_id} for class_id in dataset.classes}
+
+    found = []
+    for name in wanted:
+        ids = sorted(owners.get(name.strip().casefold(), ()))
+        if not ids:
+            raise unknown(f"class of {dataset.name}", name, dataset.classes)
+        if len(ids) > 1:
+            raise Unsupported(f"Several classes are named {name!r}. Give one of their ids: {', '.join(ids)}.")
+        found.append(ids[0])
+    return found

@@ -1,0 +1,72 @@
+"""Ranks by cosine, in bounded memory, with ties counted against the model.
+
+A matrix product rounds differently at different places in the matrix, which would break ties by row order. So unit
+vectors are rounded to multiples of 2**-24, which is about float32's own precision, and multiplied in float64. Every
+product and partial sum is then a multiple of 2**-48 below 2, which float64 holds exactly, in any order of summing.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infra.errors import UserError
+
+GRID = 2.0**24
+NUDGE = 2.0**-50  # less than the gap between two cosines, and still exact
+TILE_ENTRIES = 2**22  # of the cosine matrix at a time: 32 MiB
+
+
+def exact(vectors: Tensor) -> Tensor:
+    """The vectors at unit length and on the grid, so that their products are exact."""
+    require_finite(vectors)
+    rows = vectors.to(torch.float64, copy=True)
+    return rows.div_(rows.norm(dim=1, keepdim=True).clamp_(min=1e-30)).mul_(GRID).round_().div_(GRID)
+
+
+def require_finite(outputs: Tensor) -> None:
+    if broken := int((~outputs.isfinite().all(1)).sum()):
+        raise UserError(
+            f"The model gives NaN or infinity for {broken:,} of {len(outputs):,} inputs, so it cannot be scored. "
+            "Its training diverged or its weights are damaged: train again with a lower learning rate."
+        )
+
+
+def tiles(queries: Tensor, gallery: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The cosines of `exact` vectors, some rows at a time. Each tile is overwritten by the next."""
+    height = max(TILE_ENTRIES // len(gallery), 1)
+    space = queries.new_empty(min(height, len(queries)), len(gallery))
+    for top in range(0, len(queries), height):
+        some = queries[top : top + height]
+        yield slice(top, top + len(some)), torch.mm(some, gallery.T, out=space[: len(some)])
+
+
+def ranks(left: Tensor, right: Tensor, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each left vector, how many wrong right ones come before its best match; and the same from the right.
+
+    `pairs` [P, 2] lists the matches, each once. Every vector must have one.
+    """
+    left, right = exact(left), exact(right)
+    parts = torch.from_numpy(pairs).split(max(TILE_ENTRIES // left.shape[1], 1))
+    matches = torch.cat([(left[part[:, 0]] * right[part[:, 1]]).sum(1) for part in parts]).numpy()
+
+    def best_matches(owners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        best = np.full(count, -np.inf)
+        np.maximum.at(best, owners, matches)
+        return best, np.bincount(owners[matches == best[owners]], minlength=count)
+
+    left_best, left_right = best_matches(pairs[:, 0], len(left))
+    right_best, right_right = best_matches(pairs[:, 1], len(right))
+    left_ranks, right_ranks = -left_right, -right_right  # the best matches are about to be counted too
+    for rows, tile in tiles(left, right):
+        cosines = tile.numpy()
+        left_ranks[rows] += (cosines >= left_best[rows, None]).sum(1, dtype=np.int32)
+        right_ranks += (cosines >= right_best).sum(0, dtype=np.int32)
+    return left_ranks, right_ranks
+
+
+def top_hits(cosines: Tensor, relevant: Tensor, count: int) -> Tensor:
+    """Whether each of a row's `count` nearest items is relevant. Among equals, the irrelevant come first."""
+    nearest = (cosines - NUDGE * relevant.double()).topk(min(count, cosines.shape[1])).indices
+    return relevant.gather(1, nearest)

@@ -1,0 +1,70 @@
+"""The scores of a model in training. Only val splits are read."""
+
+from contextlib import suppress
+from statistics import fmean
+
+import numpy as np
+
+from infra.errors import UserError
+from pipeline.dataset import DataSet
+from trainer.config import Config, DataConfig
+from trainer.evaluation.precision import Precision
+from trainer.evaluation.retrieval import Retrieval
+from trainer.evaluation.task import FrozenTask, Split, Unsupported
+from trainer.evaluation.zero_shot import ZeroShot
+from trainer.features import Features
+
+SCORE = "val/score"
+IN_SCORE = ("mean_recall", "zero_shot/accuracy", "zero_shot/auc")
+
+
+class Validator:
+    """Every task that each val split supports. `names` are the metrics that `score` gives; there may be none."""
+
+    def __init__(self, config: Config) -> None:
+        entries = config.data if config.val.data is None else config.val.data
+        found = {entry.name: _tasks(entry, config.val.max_samples) for entry in entries}
+        self.tasks = {name: tasks for name, tasks in found.items() if tasks}
+
+        names = [f"{name}/val/{metric}" for name, tasks in self.tasks.items() for t in tasks for metric in t.names]
+        self.names = [SCORE, *names] if names else []
+        trained_on = {entry.path for entry in config.data}
+        for entry in entries:
+            if entry.name not in self.tasks and entry.path not in trained_on:
+                raise UserError(
+                    f"{entry.path} is in val.data but has no val split with texts or with two classes, and training "
+                    "never reads a test split. Shard it again with a val split, or drop it from val.data."
+                )
+        if config.val.metric not in (SCORE, *self.names):
+            known = f"Choose from: {', '.join(self.names)}." if self.names else "No data set has a val split to score."
+            raise UserError(f"val.metric {config.val.metric!r} is not a score of this run. {known}")
+
+    def score(self, features: Features) -> dict[str, float]:
+        scores, means = {}, []
+        for name, tasks in self.tasks.items():
+            split = tasks[0].split
+            images = features.images(split.dataset, split.rows)
+            own = {}
+            for task in tasks:
+                metrics = task.score(features, images).metrics()
+                own |= {metric: metrics[metric] for metric in task.names}
+            scores |= {f"{name}/val/{metric}": value for metric, value in own.items()}
+            means.append(fmean([own[metric] for metric in IN_SCORE if metric in own] or [own["mean_precision"]]))
+        return {SCORE: fmean(means)} | scores if means else {}
+
+
+def _tasks(entry: DataConfig, max_samples: int) -> list[FrozenTask]:
+    dataset = DataSet(entry.path)
+    rows = dataset.rows("val")
+    if len(rows) > max_samples:  # the same ones for every seed, so that runs compare
+        rows = np.sort(np.random.default_rng(0).choice(rows, max_samples, replace=False))
+    split = Split(dataset, "val", rows)
+
+    tasks: list[FrozenTask] = []
+    with suppress(Unsupported):
+        tasks.append(Retrieval(split))
+    with suppress(Unsupported):
+        tasks.append(ZeroShot(split, entry.prompts))
+    with suppress(Unsupported):
+        tasks.append(Precision(split))
+    return tasks
