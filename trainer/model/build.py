@@ -1,5 +1,6 @@
 """A model at the start of training, from its settings. This is the only place that downloads."""
 
+import re
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -8,12 +9,13 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from infra.errors import UserError, unknown
+from infra.storage import Location
 from trainer import plugins
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model import hub, towers
+from trainer.model import clip, hub, open_clip, towers
 from trainer.model.blueprint import Blueprint, Tower
 from trainer.model.dual import DualEncoder
-from trainer.model.folder import load_model
+from trainer.model.folder import CONFIG, load_model
 from trainer.model.pictures import Preprocess
 from trainer.model.tokens import TextReader
 
@@ -35,8 +37,22 @@ def build_model(config: ModelConfig, inputs: InputsConfig, dicom: str = "window"
 
 
 def open_model(name: str, *, trust_code: bool = False) -> DualEncoder:
-    """Anything that `model.init` takes."""
-    return load_model(name, trust_code=trust_code)
+    """Anything that `model.init` takes: a model folder, or a CLIP of transformers or open_clip."""
+    name = str(name)
+    if name.startswith((open_clip.PREFIX, open_clip.HUB_PREFIX, open_clip.FOLDER_PREFIX)):
+        return open_clip.read(name)
+    place = Location(name)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not place.parent.exists():  # on the hub, and not a mistyped path
+        return clip.from_transformers(name)
+    if place.is_file():
+        raise UserError(f"{place} is a file. Give a model's folder or, for open_clip, open_clip:ARCHITECTURE:{place}.")
+    if (place / open_clip.CONFIG).is_file():
+        with place.local_folder() as folder:
+            return open_clip.read(f"{open_clip.FOLDER_PREFIX}{folder}")
+    if (place / CONFIG).is_file() and "model_type" in (place / CONFIG).read_json():
+        with place.local_folder() as folder:
+            return clip.from_transformers(str(folder))
+    return load_model(place, trust_code=trust_code)
 
 
 def freeze(model: DualEncoder, config: ModelConfig) -> None:
@@ -113,9 +129,7 @@ def _text_tower(config: ModelConfig) -> tuple[Tower, nn.Module, Tokenizer]:
         return tower, module, hub.tokenizer("model.text", name)
 
     from transformers import AutoConfig, AutoModel
-    from transformers.utils import logging
 
-    logging.disable_progress_bar()
     with hub.loading("model.text", config.text):
         settings = AutoConfig.from_pretrained(config.text, trust_remote_code=False)
     for key, value in config.text_options.items():

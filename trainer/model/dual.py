@@ -90,7 +90,8 @@ class DualEncoder(nn.Module):
         return self.pool(states, tokens.mask).index_select(0, tokens.inverse)
 
     def pool(self, states: Tensor, mask: Tensor) -> Tensor:
-        return POOLINGS[self.blueprint.text_pooling](states, mask)
+        """A user's tower may have pooled already."""
+        return states if states.ndim == 2 else POOLINGS[self.blueprint.text_pooling](states, mask)
 
     def train(self, mode: bool = True) -> Self:
         """Frozen layers stay as they are at inference: no dropout, and no new batch statistics."""

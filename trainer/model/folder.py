@@ -101,7 +101,8 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: objec
 def _read_blueprint(folder: Location) -> Blueprint:
     if not (folder / CONFIG).is_file():
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Give a run's model/ or best/."
-        raise UserError(f"{folder} is not a model folder: it has no {CONFIG}. {hint}")
+        cause = f"it has no {CONFIG}" if folder.exists() else "it does not exist"
+        raise UserError(f"{folder} is not a model folder: {cause}. {hint}")
     stored = (folder / CONFIG).read_json()
     if not isinstance(stored, dict) or not {"format", "blueprint"} & set(stored):
         raise UserError(f"{folder} is not a model folder that unireco wrote. A CLIP checkpoint goes in model.init.")

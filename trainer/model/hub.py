@@ -17,10 +17,12 @@ SECONDS_TO_ANSWER = 5
 def loading(key: str, name: str) -> Iterator[None]:
     """Around a library's load of `name`. With no hub in reach it reads the cache alone, and does not retry."""
     from huggingface_hub import constants
+    from transformers.utils import logging
 
+    logging.disable_progress_bar()
     is_local, was_offline = Path(name).exists(), constants.HF_HUB_OFFLINE
     if not is_local and name.startswith(("/", ".", "~")):
-        raise UserError(f"{key} is {name}, which does not exist. Check the path.")
+        raise UserError(f"Cannot load {key} {name}: it does not exist. Check the path.")
     offline = was_offline or (not is_local and not _answers(constants.ENDPOINT))
     constants.HF_HUB_OFFLINE = offline
     try:
@@ -30,11 +32,10 @@ def loading(key: str, name: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         if offline and not is_local:
             raise UserError(
-                f"{key} {name!r} is not in the hub's cache, and the hub is out of reach. Check the name. Then run "
-                "the same command with --prepare on a machine that has internet and shares this one's HF_HOME."
+                f"Cannot load {key} {name!r}: it is not cached, and the hub is out of reach. Check the name, then "
+                "run the training command with --prepare on a machine that has internet and shares this HF_HOME."
             ) from error
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(f"Cannot load {key} {name!r}: {cause}. Check the name.") from error
+        raise UserError(f"Cannot load {key} {name!r}: {_cause(error)}. Check the name.") from error
     finally:
         constants.HF_HUB_OFFLINE = was_offline
 
@@ -49,6 +50,16 @@ def tokenizer(key: str, name: str) -> Tokenizer:
     if not hasattr(loaded, "backend_tokenizer"):
         raise UserError(f"The tokenizer of {name} cannot be stored as a tokenizer.json. Choose another {key}.")
     return loaded.backend_tokenizer
+
+
+def _cause(error: BaseException) -> str:
+    """The libraries report some of the hub's refusals as a broken connection."""
+    link: BaseException | None = error
+    while link:
+        if getattr(getattr(link, "response", None), "status_code", None) in (401, 403, 404):
+            return "the hub lacks it, or wants a login for it"
+        link = link.__cause__
+    return str(error).strip().partition("\n")[0].rstrip(".:")
 
 
 @cache

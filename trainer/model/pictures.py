@@ -1,5 +1,6 @@
 """From pictures of any shape to the square batch of bytes that a model takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Preprocess:
     std: list[float]
     interpolation: str = "bicubic"
     dicom: str = "window"
+    crop_rounding: str = "even"  # of a margin that ends in half a pixel: "even" as torchvision, "down" as transformers
 
     def square(self, picture: Image.Image, box: Box | None = None) -> Image.Image:
         """The picture, or the part of it in `box`, at the model's size."""
@@ -29,11 +31,12 @@ class Preprocess:
             return ImageOps.pad(picture, shape, method)
         if self.resize == "squash" or box:
             return picture.resize(shape, method)
-        # Resize and then crop, rounding as torchvision does, so that imported models see their own pixels.
+        # Resize and then crop, rounding as their libraries do, so that imported models see their own pixels.
         width, height = (self.size * side // min(picture.size) for side in picture.size)
         if max(width, height) > 16 * self.size:  # a thin strip, nearly all of which would be resized in vain
             return ImageOps.fit(picture, shape, method)
-        left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+        whole = math.floor if self.crop_rounding == "down" else round
+        left, top = whole((width - self.size) / 2), whole((height - self.size) / 2)
         return picture.resize((width, height), method).crop((left, top, left + self.size, top + self.size))
 
 

@@ -1,8 +1,8 @@
 """The encoders, as the dual encoder sees them.
 
 An image tower maps normalised pixels [N, 3, H, W] to [N, width]. A text tower maps (ids, mask), both [N, L], to
-[N, L, width]. Either may have `lower_layers(count)`, which names the parameters to freeze, and
-`set_grad_checkpointing()`.
+[N, L, width], or to [N, width] if it pools by itself. Either may have `lower_layers(count)`, which names the
+parameters to freeze, and `set_grad_checkpointing()`.
 """
 
 import inspect
