@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from infra import NO_CHATTER, NO_OUTSIDE_CONTACT, console
 from infra.errors import UserError
@@ -18,7 +19,7 @@ from infra.home import cache, in_job, local_home
 from infra.storage import PARTIAL, Location
 
 AUTOSCALER_WAIT_SECONDS = 900
-_QUIET = {"RAY_AIR_NEW_OUTPUT": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 
 
 def is_private() -> bool:
@@ -31,15 +32,7 @@ def is_private() -> bool:
 @contextmanager
 def connect() -> Iterator[None]:
     """Be connected to Ray for the block. A connection that is already there is used and left open."""
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)
-    private = is_private()
-    if private and "ray" not in sys.modules:
-        # Read at import. It makes Ray bind to loopback, and not look for a route to the outside.
-        with _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
-            import ray
-    import ray
-
+    private, ray = is_private(), _import_ray()
     if ray.is_initialized():
         yield
         return
@@ -55,6 +48,15 @@ def connect() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _import_ray() -> ModuleType:
+    """Ray reads these at import. The last makes a private one bind to loopback, and seek no route to the outside."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    with _environment(**{"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if is_private() else {}):
+        import ray
+    return ray
 
 
 def _start_private(options: dict) -> None:
@@ -104,8 +106,7 @@ def _environment(**values: str) -> Iterator[None]:
 
 def nodes() -> list[dict[str, float]]:
     """The CPUs and GPUs of each node: of the cluster, or of this machine if no Ray is connected."""
-    import ray
-
+    ray = _import_ray()
     if ray.is_initialized():
         found = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return [{kind: resources.get(kind, 0) for kind in ("CPU", "GPU")} for resources in found]
@@ -120,7 +121,7 @@ def require(workers: int, each: Mapping[str, float], wait: float | None = None) 
     if wait is None:
         wait = AUTOSCALER_WAIT_SECONDS if _autoscales() else 0
     deadline, said = time.monotonic() + wait, False
-    while sum(_fitting(node, each) for node in nodes()) < workers:
+    while room_for(each) < workers:
         totals = {kind: sum(node[kind] for node in nodes()) for kind in ("CPU", "GPU")}
         gap = f"{workers} worker(s) need {_describe(each)} each, and Ray has {_describe(totals)}"
         gap += f" on {len(nodes())} node(s)"
@@ -138,8 +139,9 @@ def require(workers: int, each: Mapping[str, float], wait: float | None = None) 
         _request([])
 
 
-def _fitting(node: Mapping[str, float], each: Mapping[str, float]) -> int:
-    return int(min(node[kind] / amount + 1e-9 for kind, amount in each.items() if amount))
+def room_for(each: Mapping[str, float]) -> int:
+    """How many workers of this size the nodes hold."""
+    return sum(int(min(node[kind] / amount for kind, amount in each.items() if amount) + 1e-9) for node in nodes())
 
 
 def _describe(resources: Mapping[str, float]) -> str:
@@ -159,7 +161,9 @@ def _request(bundles: list[dict[str, float]]) -> None:
     if _autoscales():
         from ray.autoscaler.sdk import request_resources
 
-        request_resources(bundles=[{kind: max(int(amount), 1) for kind, amount in b.items() if amount} for b in bundles])
+        request_resources(
+            bundles=[{kind: max(int(amount), 1) for kind, amount in b.items() if amount} for b in bundles]
+        )
 
 
 def require_shared(*places: Location) -> None:

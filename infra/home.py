@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from infra import console
 from infra.errors import UserError
 from infra.storage import Location
 
@@ -38,3 +39,11 @@ def output(path: "str | os.PathLike[str] | Location") -> Location:
                 "Give an absolute path on a shared mount, or an s3:// or gs:// URI."
             )
     return place
+
+
+def warn_if_fleeting(place: Location, what: str, cure: str) -> None:
+    """In a submitted job, what is not on a mount of its own goes away with the pod or the node."""
+    if in_job() and not place.is_remote:
+        path = place.path.resolve()
+        if not any(folder.is_mount() for folder in (path, *path.parents[:-1])):
+            console.warn(f"{what} {place} is on this node's own disk, and will vanish with the pod or node. {cure}")

@@ -204,6 +204,10 @@ class Location:
         elif self.is_dir():
             shutil.rmtree(self.path)
 
+    def arrow(self) -> tuple[fs.FileSystem, str]:
+        """The file system and the path within it, for libraries that take those."""
+        return _file_system(self.uri.partition("://")[0] if self.is_remote else "file", os.getpid()), self._key
+
     @property
     def _key(self) -> str:
         return self.uri.partition("://")[2] if self.is_remote else self.uri
@@ -216,11 +220,10 @@ class Location:
         return self._try(lambda system: system.get_file_info(selector))
 
     def _try(self, action: Callable[[fs.FileSystem], T]) -> T:
-        scheme = self.uri.partition("://")[0] if self.is_remote else "file"
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
         while True:
             try:
-                return action(_file_system(scheme, os.getpid()))
+                return action(self.arrow()[0])
             except FileNotFoundError:
                 raise
             except OSError as error:

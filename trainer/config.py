@@ -90,7 +90,7 @@ class DataConfig(_Group):
     @classmethod
     def list_of(cls, given: Any) -> list[Self]:
         entries = []
-        for entry in given if isinstance(given, list | tuple) else [given]:
+        for entry in given if isinstance(given, list | tuple) else filter(None, [given]):
             if isinstance(entry, Mapping) and "path" not in entry:
                 raise UserError(f"The data entry {dict(entry)} needs a path.")
             entries.append(cls.of(entry) if isinstance(entry, cls | Mapping) else cls(str(entry)))

@@ -1,0 +1,210 @@
+"""Mirror runs to MLflow. What is on disk is the truth, so an outage loses nothing and stops nothing."""
+
+import hashlib
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from infra import console
+from infra.mlflow_store import Store, without_credentials
+from infra.storage import Location
+
+ID_TAG = "unireco.id"
+SECONDS_BETWEEN_PASSES = 5
+PATIENCE_SECONDS = 20  # at the end, for a store that does not answer
+METRICS_A_REQUEST, LONGEST_VALUE, LONGEST_NAME = 1000, 5000, 200
+
+
+@dataclass
+class Run:
+    """A run as MLflow should show it."""
+
+    id: str  # ours; it finds the MLflow run again, from any machine
+    name: str
+    params: Mapping[str, Any] = field(default_factory=dict)  # settings that can never change
+    tags: Mapping[str, Any] = field(default_factory=dict)  # those that can
+    lines: Sequence[Mapping[str, float]] = ()  # each with a "step", ascending
+    status: str = "RUNNING"  # or FINISHED, KILLED, FAILED
+    files: Mapping[str, Location] = field(default_factory=dict)  # by their names in MLflow; sent when it is not running
+    parent: str | None = None  # the id of a run that comes earlier in the list
+
+
+@dataclass
+class _Sent:
+    run_id: str
+    step: int
+    tags: dict[str, str]
+    status: str = ""
+
+
+class Mirror:
+    """While the block runs, a thread keeps MLflow up to date with what `runs()` returns. It never raises."""
+
+    def __init__(self, runs: Callable[[], Iterable[Run]]) -> None:
+        import mlflow  # noqa: F401 (importing beside the main thread's imports could deadlock)
+
+        self.runs, self.store = runs, Store.from_environment()
+        self.complete = False  # after the block: whether MLflow has everything
+        self._sent: dict[str, _Sent] = {}
+        self._client: Any = None
+        self._warned = False
+        self._closing = threading.Event()
+        self._heard: float | None = time.monotonic()  # when the store last answered; None during slow, sure work
+        self._thread = threading.Thread(target=self._follow, name="unireco-mirror", daemon=True)
+
+    def __enter__(self) -> Self:
+        self.store.warn_if_fleeting()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        closed = time.monotonic()
+        while self._thread.is_alive():
+            self._thread.join(0.1)
+            if (heard := self._heard) and time.monotonic() - max(heard, closed) > PATIENCE_SECONDS:
+                self._warn("it does not answer")
+                return
+
+    def _follow(self) -> None:
+        while not self._closing.is_set():
+            self._pass()
+            self._closing.wait(SECONDS_BETWEEN_PASSES)
+        self.complete = self._pass()
+
+    def _pass(self) -> bool:
+        try:
+            if self._client is None:
+                with self._patiently():
+                    self.store.create()
+                self._client, self._experiment = self.store.open()
+            for run in self.runs():
+                self._send(run)
+        except Exception as error:  # MLflow raises every kind, and none may reach training
+            self._sent.clear()  # a request may have arrived although its answer did not
+            self._warn(_cause(error))
+            return False
+        return True
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            console.warn(
+                f"MLflow at {self.store} is not up to date ({cause}). Nothing is lost: it catches up by itself, "
+                "or when you run the same command again with the same --out."
+            )
+
+    def _send(self, run: Run) -> None:
+        from mlflow.entities import RunTag
+
+        sent = self._sent.get(run.id) or self._find_or_create(run)
+        self._sent[run.id] = sent
+        if tags := {key: value for key, value in _texts(run.tags).items() if sent.tags.get(key) != value}:
+            self._client.log_batch(sent.run_id, tags=[RunTag(*tag) for tag in tags.items()])
+            sent.tags |= tags
+        for lines in _requests([line for line in run.lines if line["step"] > sent.step]):
+            self._client.log_batch(sent.run_id, metrics=[metric for line in lines for metric in _metrics(line)])
+            sent.step, self._heard = int(lines[-1]["step"]), time.monotonic()
+        if run.status != sent.status:
+            if run.status == "RUNNING":
+                self._client.update_run(sent.run_id, status=run.status)
+            else:
+                self._send_files(run, sent)
+                self._client.set_terminated(sent.run_id, run.status)
+            sent.status = run.status
+        self._heard = time.monotonic()
+
+    def _find_or_create(self, run: Run) -> _Sent:
+        from mlflow.entities import Param
+
+        found = _find(self._client, self._experiment, run.id)
+        if found is None:
+            tags = {ID_TAG: run.id} | ({"mlflow.parentRunId": self._sent[run.parent].run_id} if run.parent else {})
+            found = self._client.create_run(self._experiment, tags=tags, run_name=run.name)
+        params = [Param(key, value) for key, value in _texts(run.params).items() if key not in found.data.params]
+        self._client.log_batch(found.info.run_id, params=params)
+        status = "" if found.info.status == "RUNNING" else found.info.status
+        return _Sent(found.info.run_id, int(found.data.metrics.get("step", -1)), dict(found.data.tags), status)
+
+    def _send_files(self, run: Run, sent: _Sent) -> None:
+        with self._patiently():
+            for name, place in run.files.items():
+                _upload(self._client, sent.run_id, place, name)
+
+    @contextmanager
+    def _patiently(self) -> Iterator[None]:
+        self._heard = None
+        try:
+            yield
+        finally:
+            self._heard = time.monotonic()
+
+
+def add_to_run(run_id: str, metrics: Mapping[str, float], files: Location | None, folder_name: str) -> None:
+    """Add later scores and files to a run, if the store has it."""
+    store = Store.from_environment()
+    if store.file and not store.file.exists():
+        return
+    try:
+        client, experiment = store.open()
+        if found := _find(client, experiment, run_id):
+            step = found.data.metrics.get("step", 0)
+            client.log_batch(found.info.run_id, metrics=_metrics({"step": step, **metrics})[1:])
+            if files:
+                _upload(client, found.info.run_id, files, folder_name)
+    except Exception as error:
+        console.warn(f"These scores are not in MLflow at {store} ({_cause(error)}). Run the command again to add them.")
+
+
+def legal(name: str) -> str:
+    """A name that MLflow takes. One that had to change gets a tag from its hash, so that two never become one."""
+    parts = (re.sub(r"[^\w\-. ]+", "_", part).strip("_. ") or "_" for part in name.split("/"))
+    clean = "/".join(parts)[:LONGEST_NAME]
+    return name if clean == name else f"{clean}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def _cause(error: Exception) -> str:
+    return without_credentials(str(error)).strip().partition("\n")[0][:160]
+
+
+def _find(client: Any, experiment: str, run_id: str) -> Any:
+    found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{legal(run_id)}'", order_by=["start_time"])
+    return found[0] if found else None
+
+
+def _texts(values: Mapping[str, Any]) -> dict[str, str]:
+    return {legal(key): str(value)[:LONGEST_VALUE] for key, value in values.items()}
+
+
+def _metrics(line: Mapping[str, float]) -> list[Any]:
+    """`step` is sent as a metric too: its latest value tells a later mirror where to carry on."""
+    from mlflow.entities import Metric
+
+    now = int(time.time() * 1000)
+    return [Metric(legal(name), float(value), now, int(line["step"])) for name, value in line.items()]
+
+
+def _requests(lines: Sequence[Mapping[str, float]]) -> Iterator[list[Mapping[str, float]]]:
+    """Whole lines, as many as one request holds, so that a step is never half sent."""
+    request: list[Mapping[str, float]] = []
+    for line in lines:
+        if request and sum(map(len, request)) + len(line) > METRICS_A_REQUEST:
+            yield request
+            request = []
+        request.append(line)
+    if request:
+        yield request
+
+
+def _upload(client: Any, run_id: str, place: Location, name: str) -> None:
+    """A file goes into the folder that `name` lies in; a folder becomes `name`."""
+    if place.is_dir():
+        with place.local_folder() as folder:
+            client.log_artifacts(run_id, str(folder), name)
+    elif place.is_file():
+        with place.local_file() as file:
+            client.log_artifact(run_id, str(file), name.rpartition("/")[0] or None)

@@ -1,0 +1,62 @@
+"""The optimiser, its schedule, and its state as plain tensors."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config import OptimConfig
+
+OPTIMISERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
+
+
+def make_optimiser(
+    config: OptimConfig, encoders: Iterable[nn.Parameter], heads: Iterable[nn.Parameter]
+) -> torch.optim.Optimizer:
+    """Only matrices decay: norms, biases and τ have fewer than two dimensions."""
+    groups = []
+    for parameters, lr in ((encoders, config.lr), (heads, config.lr if config.head_lr is None else config.head_lr)):
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        for decays in (True, False):
+            if members := [parameter for parameter in trained if (parameter.ndim >= 2) == decays]:
+                groups.append({"params": members, "lr": lr, "peak": lr, "weight_decay": config.weight_decay * decays})
+    return OPTIMISERS[config.name](groups, fused=True)  # type: ignore[operator]
+
+
+def warmup_steps(config: OptimConfig, steps: int) -> int:
+    return math.ceil(config.warmup * steps)
+
+
+def schedule(config: OptimConfig, step: int, steps: int) -> float:
+    """The share of the peak rate at `step`, counted from 1. No step has a rate of zero."""
+    rising = warmup_steps(config, steps)
+    if step <= rising:
+        return step / rising
+    return (1 + math.cos(math.pi * (step - rising - 1) / (steps - rising))) / 2
+
+
+def set_rate(optimiser: torch.optim.Optimizer, share: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = share * group["peak"]
+
+
+def state_of(optimiser: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+    """The state by parameter name, which does not depend on how parameters are grouped."""
+    return {
+        f"{name}/{key}": value
+        for name, parameter in parameters.items()
+        for key, value in optimiser.state.get(parameter, {}).items()
+    }
+
+
+def restore(
+    optimiser: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], state: Mapping[str, Tensor]
+) -> None:
+    for full_name, value in state.items():
+        name, _, key = full_name.rpartition("/")
+        parameter = parameters[name]
+        # Fused kernels walk a parameter and its moments in memory order, so their layouts must be the same.
+        like = torch.empty_like(value, device=parameter.device) if key == "step" else torch.empty_like(parameter)
+        optimiser.state[parameter][key] = like.copy_(value)

@@ -1,0 +1,19 @@
+epochs: 5
+batch_size: 64
+model:
+  image: resnet18.a1_in1k
+  text: sentence-transformers/all-MiniLM-L6-v2
+  head: linear
+  dim: 512
+  frozen_image_layers: 3
+  frozen_text_layers: 4
+inputs:
+  image_size: 128
+  augment: none
+  max_tokens: 64
+loss:
+  name: reco
+  lam: 0.3
+optim:
+  lr: 1.0e-4
+  head_lr: 2.0e-3
