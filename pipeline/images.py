@@ -75,7 +75,7 @@ def _decode(source: bytes | Image.Image, size: int | None, dicom: str) -> tuple[
             if is_dicom(source):
                 return _normalise(decode_dicom(source, dicom), size), False
             opened = Image.open(io.BytesIO(source), formats=FORMATS)
-            is_clean = _is_bare_jpeg(opened, source) and _fit(opened.size, size) == opened.size
+            is_clean = _fit(opened.size, size) == opened.size and _is_bare_jpeg(opened, source)
             return _normalise(opened, size), is_clean
     except (BadImage, MemoryError, ImportError):
         raise

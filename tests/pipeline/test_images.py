@@ -1,0 +1,198 @@
+import io
+import pickle
+import struct
+import zlib
+
+import numpy as np
+import pydicom
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from layouts import dicom, encode, picture
+from PIL import Image
+
+from pipeline.images import BadImage, load_image, to_jpeg
+
+RAMP = np.tile(np.linspace(0, 1, 256), (4, 1))
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
+
+
+def pixels(source, **options):
+    return np.asarray(load_image(source, **options)).astype(int)
+
+
+def distance(first, second):
+    return np.abs(first - second).mean()
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ((RAMP * 65535).astype(np.uint16), "PNG"),
+        ((RAMP * 4095).astype(np.uint16), "PNG"),
+        ((RAMP * 4095).astype(">u2"), "TIFF"),
+        ((RAMP * 9000 - 4000).astype(np.int32), "TIFF"),
+        ((RAMP * 0.5 - 3).astype(np.float32), "TIFF"),
+    ],
+)
+def test_a_deep_ramp_runs_from_black_to_white(values, kind):
+    assert np.abs(pixels(encode(Image.fromarray(values), kind)) - RAMP * 255).max() <= 1
+
+
+def test_a_constant_or_partly_undefined_deep_image_decodes():
+    assert pixels(encode(Image.fromarray(np.full((2, 2), 7, np.uint16)), "PNG")).tolist() == [[0, 0], [0, 0]]
+    values = np.array([[np.nan, 1, 3, np.inf]], np.float32)
+    assert pixels(encode(Image.fromarray(values), "TIFF")).tolist() == [[0, 0, 255, 255]]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("size", [None, 20])
+def test_exif_orientation_6_is_made_upright(kind, size):
+    upright = Image.new("L", (80, 160))
+    upright.paste(255, (0, 0, 80, 40))
+    exif = Image.Exif()
+    exif[274] = 6
+    data = encode(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif)
+    for source in (data, Image.open(io.BytesIO(data)), to_jpeg(data, size=256, dicom="window")):
+        image = pixels(source, size=size)
+        assert image.shape[:2] == ((40, 20) if size else (160, 80))
+        assert image[:8].mean() > 240 and image[-8:].mean() < 15
+
+
+def test_transparency_is_blended_onto_white():
+    assert pixels(encode(Image.new("RGBA", (2, 2), (255, 0, 0, 128)), "PNG"))[0, 0].tolist() == [255, 127, 127]
+    assert pixels(encode(Image.new("LA", (2, 2), (0, 0)), "PNG"))[0, 0] == 255
+    assert pixels(encode(Image.new("RGB", (2, 2), "red").quantize(), "GIF", transparency=0)).min() == 255
+
+
+def test_cmyk_keeps_its_colours_and_grey_stays_grey():
+    assert distance(pixels(encode(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG")), [255, 0, 0]) < 2
+    assert load_image(picture(mode="L", kind="GIF")).mode == load_image(picture(mode="1", kind="PNG")).mode == "L"
+
+
+def test_a_file_is_read_by_its_content(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encode(NOISE, "PNG"))
+    assert np.array_equal(pixels(tmp_path / "a.jpg"), NOISE)
+    with pytest.raises(BadImage, match=r"missing file: .*b\.jpg") as caught:
+        load_image(tmp_path / "b.jpg")
+    assert pickle.loads(pickle.dumps(caught.value)).reason == "missing file"
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 100), st.sampled_from(["JPEG", "PNG"]))
+def test_the_short_side_is_at_most_size_and_never_enlarged(width, height, size, kind):
+    image = load_image(to_jpeg(picture(size=(width, height), kind=kind), size=size, dicom="window"))
+    scale = min(1, size / min(width, height))
+    assert min(image.size) == min(width, height, size)
+    assert image.size == pytest.approx((width * scale, height * scale), abs=0.51)
+
+
+def test_quick_decoding_of_a_large_jpeg_matches_full_decoding():
+    data = encode(NOISE.resize((1001, 803), Image.Resampling.BICUBIC), "JPEG", quality=95)
+    assert distance(pixels(data, size=100), pixels(Image.open(io.BytesIO(data)), size=100)) < 6
+
+
+def test_a_clean_small_jpeg_is_stored_as_it_is_and_metadata_never_is():
+    assert to_jpeg(picture(), size=256, dicom="window") == picture()
+    exif = Image.Exif()
+    exif[315] = "Secret"
+    for data in (picture(exif=exif), picture(comment="Secret"), picture() + b"Secret\xff\xd9"):
+        assert b"Secret" in data and b"Secret" not in to_jpeg(data, size=256, dicom="window")
+
+
+def test_monochrome1_is_rescaled_then_windowed_then_inverted():
+    stored = (RAMP * 1000).astype(np.uint16)
+    rescale = {"RescaleSlope": 2, "RescaleIntercept": -100, "WindowWidth": 801}
+    plain = pixels(dicom(stored, WindowCenter=[500.5, 0], **rescale))
+    assert np.abs(plain - ((2.0 * stored - 100 - 100) / 800).clip(0, 1) * 255).max() <= 1
+    for shape in ({}, {"PresentationLUTShape": "INVERSE"}):
+        twin = pixels(dicom(1000 - stored, "MONOCHROME1", WindowCenter=1300.5, **rescale, **shape))
+        assert np.abs(twin - plain).max() <= 1
+
+
+def test_a_window_wider_than_the_pixels_is_not_stretched():
+    grey = pixels(dicom((RAMP * 200 - 100).astype(np.int16), WindowCenter=0, WindowWidth=400))
+    assert (grey.min(), grey.max()) == (64, 192)
+
+
+def test_a_voi_table_is_applied():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [3, 10, 8])
+    table.add_new("LUTData", "US", [0, 200, 255])
+    data = dicom(np.array([[0, 11, 12, 266]], np.uint16), VOILUTSequence=[table])
+    assert pixels(data).tolist() == [[0, 200, 255, 255]]
+
+
+@pytest.mark.parametrize("preamble", [True, False])
+def test_dicom_without_a_window_is_stretched_only_if_deep(preamble):
+    assert distance(pixels(dicom((RAMP * 900 + 50).astype(np.uint16), preamble=preamble)), RAMP * 255) < 1
+    assert pixels(dicom(np.array([[50, 60]], np.uint8), preamble=preamble)).tolist() == [[50, 60]]
+
+
+def test_equalize_ignores_the_window_and_flattens_the_histogram():
+    data = dicom(np.array([[0, 100, 200, 4000]], np.uint16), "MONOCHROME1", WindowCenter=1, WindowWidth=2)
+    assert pixels(data, dicom="equalize").tolist() == [[255, 170, 85, 0]]
+
+
+def test_the_first_of_three_frames_is_not_taken_for_colour():
+    frames = np.stack([np.full((4, 3), value, np.uint8) for value in (9, 99, 199)])
+    assert np.array_equal(pixels(dicom(frames)), frames[0])
+
+
+def png_header(width, height):
+    def chunk(name, data):
+        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+        + chunk(b"IDAT", b"")
+    )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        png_header(11_000, 11_000),
+        png_header(60_000, 60_000),
+        png_header(70_000, 1),
+        dicom(np.zeros((2, 2), np.uint16), Rows=60_000, Columns=60_000),
+    ],
+)
+def test_too_many_pixels_are_refused_from_the_header(data):
+    with pytest.raises(BadImage, match="image too large"):
+        load_image(data)
+
+
+@given(st.sampled_from(["JPEG", "PNG", "TIFF", "GIF", "DICOM"]), st.integers(0, 700), st.binary(max_size=6))
+def test_damage_gives_a_picture_or_a_bad_image(kind, position, junk):
+    data = dicom((RAMP * 99).astype(np.uint16)) if kind == "DICOM" else encode(NOISE, kind)
+    try:
+        assert load_image(data[:position] + junk + data[position + 3 :], size=16).mode in ("L", "RGB")
+    except BadImage as fault:
+        assert fault.reason and fault.detail
+
+
+def test_real_odd_images(real_data):
+    images = {file.name: pixels(file) for file in (real_data / "odd-images").glob("*") if "LICENSE" not in file.name}
+    for name, image in images.items():
+        assert image.std() > 5, name
+        if name.startswith("hopper") and "gray" not in name:
+            assert distance(image, images["hopper.jpg"]) < 12, name
+    assert np.array_equal(images["16bit.MM.cropped.tif"], images["16bit.cropped.jp2"])
+    assert distance(images["i_trns.png"], images["l_trns.png"]) < 15
+
+
+def test_real_dicom_files(real_data):
+    images, faults = {}, {}
+    for file in (real_data / "dicom").glob("*.dcm"):
+        try:
+            images[file.stem] = pixels(file, size=128)
+        except BadImage as fault:
+            faults[file.stem] = fault.reason
+    assert faults.pop("rtplan") == "DICOM without pixels"
+    assert set(faults) <= {"JLSL_16_15_1_1F", "JPEG-LL", "JPGExtended", "JPGLosslessP14SV1_1s_1f_8b"}
+    assert set(faults.values()) <= {"missing DICOM codec"}
+    for twin in ("RLE", "big_endian", "jpeg_2k_lossless"):
+        assert np.array_equal(images[f"emri_small_{twin}"], images["emri_small"])
+    chest = images["RG1_J2KI"]
+    assert chest[35:50, 30:45].mean() < chest[-25:, 55:75].mean()  # a lung is darker than the spine

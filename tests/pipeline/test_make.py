@@ -1,0 +1,248 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+from collections import Counter
+
+import layouts
+import numpy as np
+import pydicom
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from layouts import (
+    as_csv,
+    contents,
+    dicom,
+    encode,
+    picture,
+    pictures,
+    reasons,
+    rejections,
+    samples,
+    splits,
+    stock,
+    write,
+)
+from PIL import Image
+
+from infra.errors import UserError
+from pipeline import DataSet, make
+from pipeline import shard as command
+from pipeline.limits import MAX_FILE_BYTES
+from pipeline.sources import SOURCES
+from pipeline.splits import draw
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_stock_webdataset_reads_every_sample_of_each_source(tmp_path, raw, source, capsys):
+    command.main([source, str(layouts.LAYOUTS[source](raw)), str(tmp_path / "out"), "--local", "--shard_size", "2"])
+    assert "python -m pipeline.check" in capsys.readouterr().out
+    dataset = DataSet(tmp_path / "out")
+    theirs, manifest = stock(dataset), dataset.manifest
+    assert len(theirs) == manifest["kept"] == manifest["read"] - len(reasons(dataset)) > 0
+    assert sum(json.loads((tmp_path / "out/shards/sizes.json").read_text()).values()) == len(theirs)
+    for name, sample in samples(dataset).items():
+        assert (theirs[name]["jpg"], theirs[name]["json"]["texts"]) == (sample.images[0], sample.texts)
+        if "cls" in theirs[name]:
+            assert [list(dataset.classes)[int(theirs[name]["cls"])]] == sample.classes
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_wrong_root_fails_early_and_lists_what_is_there(tmp_path, raw, shard, source):
+    write(raw, {"notes/plan.md": "x"})
+    with pytest.raises(UserError, match="holds notes/"):
+        shard(source, raw, tmp_path / "out")
+    with pytest.raises(UserError, match=r"does not exist.*holds notes/"):
+        shard(source, raw / "typo", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--size", "0"], "--size"),
+        (["--shard_size", "0"], "--shard_size"),
+        (["--val", "1.5"], "--val"),
+        (["--val", "0.6", "--test", "0.6"], "add up"),
+        (["--val", "100"], "left to train on"),
+        (["--max_rejected", "50"], "--max_rejected"),
+        (["--views", "frontal"], "--views"),
+    ],
+)
+def test_a_bad_flag_is_named(tmp_path, raw, flags, message):
+    with pytest.raises(UserError, match=message):
+        command.main(["folder", str(layouts.folder(raw)), str(tmp_path / "out"), "--local", *flags])
+
+
+def without_codec():
+    header = pydicom.dcmread(io.BytesIO(dicom(np.zeros((2, 2), np.uint16))))
+    header.file_meta.TransferSyntaxUID = pydicom.uid.HTJ2K
+    header.PixelData = pydicom.encaps.encapsulate([b"xx"])
+    buffer = io.BytesIO()
+    header.save_as(buffer)
+    return buffer.getvalue()
+
+
+def test_each_bad_image_is_rejected_with_its_own_reason(raw, shard):
+    noise = encode(Image.effect_noise((200, 200), 50), "JPEG")
+    files = {"half.jpg": noise[: len(noise) // 2], "empty.jpg": b"", "page.jpg": "<html>", "huge.jpg": b""}
+    files |= {"plan.dcm": dicom(None), "codec.dcm": without_codec(), "good.jpg": None}
+    write(raw, files | {"t.csv": as_csv(("image", "text"), *((name, "x") for name in [*files, "gone.jpg"]))})
+    os.truncate(raw / "huge.jpg", MAX_FILE_BYTES + 1)
+    dataset = shard("table", raw / "t.csv", max_rejected=0.9, shard_size=1)
+    expected = {
+        "half.jpg": "truncated image",
+        "empty.jpg": "empty file",
+        "page.jpg": "not an image",
+        "huge.jpg": "file too large",
+        "plan.dcm": "DICOM without pixels",
+        "codec.dcm": "missing DICOM codec",
+        "gone.jpg": "missing file",
+    }
+    assert reasons(dataset) == expected and list(stock(dataset)) == ["good.jpg"]
+    assert any("pip install pylibjpeg pylibjpeg-openjpeg" in line["detail"] for line in rejections(dataset))
+    names = [each["name"] for each in dataset.manifest["shards"]]
+    assert names == [f"train-{number:06d}.tar" for number in range(len(names))]
+
+
+def test_dots_and_repeated_names_give_whole_samples(raw, shard):
+    write(raw, pictures("a.b.jpg", "cat/1.jpg", "dog/1.jpg") | {"a.b.txt": "Dots"})
+    found = stock(shard("folder", raw))
+    assert {name: (sample["jpg"], sample["txt"]) for name, sample in found.items()} == {
+        "a.b.jpg": (picture("a.b.jpg"), b"Dots"),
+        "cat/1.jpg": (picture("cat/1.jpg"), b"cat"),
+        "dog/1.jpg": (picture("dog/1.jpg"), b"dog"),
+    }
+
+
+def test_classes_are_shuffled_across_shards(raw, shard):
+    index = shard("folder", layouts.folder(raw, each=30), shard_size=15).index.to_pylist()
+    assert len({(row["shard"], *row["classes"]) for row in index}) == 8
+
+
+@given(st.dictionaries(st.text(min_size=1), st.integers(1, 4), max_size=60), st.floats(0, 0.49), st.floats(0, 0.49))
+def test_a_groups_split_depends_on_its_hash_alone(groups, val, test):
+    together = draw(Counter(groups), {"val": val, "test": test})
+    for group in groups:
+        assert draw(Counter([group]), {"val": val, "test": test}).get(group) == together.get(group)
+
+
+def test_drawn_splits_have_the_size_asked_for():
+    groups = Counter(map(str, range(60_000)))
+    assert Counter(draw(groups, {"val": None, "test": 70}).values()) == {"val": 5000, "test": 70}
+    drawn = Counter(draw(groups, {"val": 0, "test": 0.2}).values())
+    assert drawn == {"test": pytest.approx(12_000, rel=0.03)}
+
+
+def test_a_patient_is_in_one_split(raw, shard):
+    rows = [(f"{n}.jpg", "x", n // 3, "test" if n == 0 else "train") for n in range(60)]
+    write(raw, pictures(*(row[0] for row in rows)) | {"t.csv": as_csv(("image", "text", "patient", "split"), *rows)})
+    dataset = shard("table", raw / "t.csv", val=0.4)
+    assert reasons(dataset) == {"1.jpg": "group in two splits", "2.jpg": "group in two splits"}
+    homes = {(row["group"], row["split"]) for row in dataset.index.to_pylist()}
+    assert len(homes) == 20 and ("0", "test") in homes and dataset.manifest["samples"]["val"]
+
+
+def test_the_order_of_rows_does_not_change_the_shards(raw, shard):
+    header, *lines = layouts.table(raw).read_text().splitlines()
+    write(raw, {"back.csv": "\n".join([header, *reversed(lines)])})
+    assert shard("table", raw / "back.csv").fingerprint == shard("table", raw / "table.csv").fingerprint
+
+
+KILLED_AT_THE_THIRD_SHARD = """
+import os, signal, sys
+from pipeline import shard, tars
+pack, calls = tars.pack, []
+def pack_or_die(*arguments):
+    calls.append(1)
+    if len(calls) == 6:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return pack(*arguments)
+tars.pack = pack_or_die
+shard.main(sys.argv[1:])
+"""
+
+
+def test_a_killed_job_is_refused_by_readers_and_carries_on(tmp_path, raw, shard, capsys):
+    out = tmp_path / "out"
+    flags = ["folder", str(layouts.folder(raw, each=5)), str(out), "--local", "--shard_size=2", "--val=0", "--test=0"]
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_THE_THIRD_SHARD, *flags], cwd=layouts.REPOSITORY)
+    assert killed.returncode == -signal.SIGKILL
+    with pytest.raises(UserError, match="unfinished"):
+        DataSet(out)
+    finished = {tar: tar.stat().st_ino for tar in out.glob("shards/*.tar")}
+    assert [len(tarfile.open(tar).getnames()) for tar in finished] == [8, 8]  # noqa: SIM115
+    with pytest.raises(UserError, match="size was 256 and is now 8"):
+        command.main([*flags, "--size=8"])
+
+    command.main(flags)
+    assert "2 of 5 shards were already written" in capsys.readouterr().out
+    assert all(tar.stat().st_ino == inode for tar, inode in finished.items())
+    assert contents(out) == contents(shard("folder", raw, shard_size=2).location.path)
+
+
+def test_tasks_that_run_twice_and_out_of_order_change_nothing(raw, shard, monkeypatch):
+    def twice(work, plans, local):
+        for plan in reversed(plans):
+            work(plan)
+            (work.out / "unfinished" / f"{plan.name}.json").remove()
+            yield work(plan)
+
+    clean = shard("folder", layouts.folder(raw), shard_size=2)
+    monkeypatch.setattr(make, "map_plans", twice)
+    assert contents(shard("folder", raw, shard_size=2).location.path) == contents(clean.location.path)
+
+
+@pytest.mark.ray
+def test_ray_writes_the_same_bytes(raw, shard):
+    layouts.mimic(raw)
+    on_ray, here = (shard("mimic-cxr", raw, shard_size=1, local=local) for local in (False, True))
+    assert contents(on_ray.location.path) == contents(here.location.path)
+
+
+def test_a_wrong_image_folder_fails_and_a_corrected_rerun_works(tmp_path, raw, shard):
+    table = layouts.table(raw)
+    with pytest.raises(UserError, match=r"missing file: 4 of the 4.*holds raw/"):
+        shard("table", table, tmp_path / "out", images=tmp_path)
+    write(tmp_path / "few", pictures("0.jpg"))
+    with pytest.raises(UserError, match=r"3 of 4 samples are rejected \(missing file: 3\)"):
+        shard("table", table, tmp_path / "out", images=tmp_path / "few", shard_size=1)
+    assert not (tmp_path / "out/manifest.json").exists()
+    assert contents(shard("table", table, tmp_path / "out").location.path) == contents(
+        shard("table", table).location.path
+    )
+
+
+def test_a_rerun_notices_mended_files(tmp_path, raw, shard):
+    table = layouts.table(raw)
+    write(raw, {"0.jpg": b"junk"})
+    with pytest.raises(UserError, match="not an image"):
+        shard("table", table, tmp_path / "out", max_rejected=0)
+    assert len(shard("table", layouts.table(raw), tmp_path / "out", max_rejected=0)) == 4
+
+
+def test_a_finished_set_is_left_alone(tmp_path, raw, shard, capsys):
+    out = shard("folder", layouts.folder(raw)).location.path
+    before = contents(out)
+    assert splits(shard("folder", raw, out, quiet=False, local=False))
+    assert "already complete" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"val was 0 and is now 0\.5"):
+        shard("folder", raw, out, val=0.5)
+    assert contents(out) == before
+
+    (out / "manifest.json").unlink()
+    assert contents(shard("folder", raw, out).location.path) == before
+
+
+def test_a_folder_that_holds_something_else_is_never_overwritten(tmp_path, raw, shard):
+    for out in (
+        write(tmp_path / "mine", {"shards/train-000000.tar": "mine"}),
+        tmp_path / "mine/shards/train-000000.tar",
+    ):
+        with pytest.raises(UserError, match="never overwritten"):
+            shard("folder", layouts.folder(raw), out)
+    assert contents(tmp_path / "mine") == {"shards/train-000000.tar": b"mine"}
