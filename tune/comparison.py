@@ -1,0 +1,143 @@
+"""A comparison: groups of runs that differ only in their seed, scored on validation and on test."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from infra import console, page, tracking
+from infra.errors import UserError
+from pipeline.dataset import DataSet
+from trainer.config import DataConfig
+from trainer.runfolder import RunFolder, lasting_settings
+from tune import heldout, plots, report, study, tables
+from tune.estimates import Row, estimate_rows
+from tune.folder import COMPLETE, FORMAT, StudyFolder, file_name
+from tune.mirrored import MirroredStudy
+from tune.plan import Params, Plan, label
+
+MOST_HISTOGRAMS = 6
+
+
+@dataclass
+class Group:
+    name: str
+    params: Params
+    runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
+
+
+def train_and_compare(plan: Plan, test_data: list[DataConfig]) -> dict[str, Any]:
+    more = {"test_data": heldout.fingerprints(test_data)}
+    with study.conduct("comparison", plan, keep_losers=True, more=more) as mirrored:
+        groups: dict[str, Group] = {}
+        for trial in sorted(mirrored.folder.trials, key=lambda trial: plan.arms.index(plan.arm(trial.arm))):
+            params = {key: value for key, value in trial.params.items() if key not in ("seed", "loss.name")}
+            group = groups.setdefault(repr((trial.arm, params)), Group(trial.arm, params))
+            if trial.status == COMPLETE:
+                group.runs[trial.params["seed"]] = mirrored.folder.run(trial)
+        rows = _write(list(groups.values()), mirrored, test_data)
+    return _finish(list(groups.values()), rows, mirrored)
+
+
+def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig]) -> dict[str, Any]:
+    """Compare runs that were trained apart. Their folders are only read."""
+    runs = [_finished(RunFolder(folder)) for folder in folders]
+    study.yardstick([run.config() for run in runs])
+    groups = _grouped(runs)
+    settings = {"runs": [run.record["id"] for run in runs], "test_data": heldout.fingerprints(test_data)}
+    name = file_name("+".join(runs[0].record["data"]), "+".join(dict.fromkeys(group.name for group in groups)))
+    mirrored = MirroredStudy(StudyFolder("comparison", out, name, settings))
+    mirrored.folder.save()
+    with mirrored.following():
+        rows = _write(groups, mirrored, test_data)
+    return _finish(groups, rows, mirrored)
+
+
+def _finished(run: RunFolder) -> RunFolder:
+    if not run.record_file.is_file():
+        raise UserError(f"{run.location} is not a run folder. Give --runs the --out of each trainer.run.")
+    if not (results := run.results()):
+        raise UserError(f"The run in {run.location} is not finished. Carry it on with trainer.run, or leave it out.")
+    if not results["metrics"]:
+        raise UserError(f"The run in {run.location} had no val split, so it has no score. Leave it out.")
+    if not run.model.is_dir():
+        raise UserError(f"{run.location} has no model/ to test: a sweep keeps only its winners'. Leave it out.")
+    for entry in run.config().data:
+        if DataSet(entry.path).fingerprint != run.record["data"][entry.name]:
+            raise UserError(f"{entry.path} has changed since {run.location} was trained on it. Restore it.")
+    return run
+
+
+def _grouped(runs: Sequence[RunFolder]) -> list[Group]:
+    """Runs with the same settings are a group, which is named by the settings that set it apart."""
+    groups: list[Group] = []
+    for run in runs:
+        config = run.config()
+        data = " + ".join(f"{name} ({fingerprint[:6]})" for name, fingerprint in run.record["data"].items())
+        settings = lasting_settings(config) | {"data": data, "seed": None}
+        if not any(group.params == settings for group in groups):
+            groups.append(Group(config.loss.name, settings))
+        group = next(group for group in groups if group.params == settings)
+        if twin := group.runs.get(config.seed):
+            raise UserError(f"{twin.location} and {run.location} have the same settings and seed. Leave one out.")
+        group.runs[config.seed] = run
+
+    def sets_apart(group: Group, key: str) -> bool:
+        peers = [other for other in groups if other.name == group.name or not key.startswith("loss.")]
+        return any(other.params.get(key) != group.params[key] for other in peers)
+
+    return [Group(g.name, {key: v for key, v in g.params.items() if sets_apart(g, key)}, g.runs) for g in groups]
+
+
+def _write(groups: Sequence[Group], mirrored: MirroredStudy, test_data: list[DataConfig]) -> list[Row]:
+    folder = mirrored.folder
+    runs = [run for group in groups for run in group.runs.values()]
+    config = runs[0].config()
+    with console.progress("Scoring on test", len(runs)) as progress:
+        scores = {}
+        for done, run in enumerate(runs, 1):
+            scores[run] = (run.results() or {})["metrics"] | _tested(folder, run, test_data)
+            progress(done)
+    rows = estimate_rows([Row(g.name, g.params, {seed: scores[run] for seed, run in g.runs.items()}) for g in groups])
+
+    files = [folder.location / "table.md", folder.location / "table.csv", folder.report_file, folder.results_file]
+    if not folder.results_file.exists():
+        metric = config.val.metric
+        files[0].write_text(tables.markdown(rows, metric))
+        files[1].write_text(tables.csv_text(rows))
+        title = f"Comparison on {' + '.join(str(entry.name) for entry in config.data)}"
+        folder.report_file.write_text(page.render(title, *tables.html(rows, metric), *_figures(groups, metric)))
+        folder.write_results(metric, rows=[asdict(row) for row in rows])
+    mirrored.parent.files = {file.name: file for file in files}
+    return rows
+
+
+def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) -> dict[str, float]:
+    """A run's scores on test, which are computed once."""
+    file = folder.location / "test" / f"{run.record['id']}.json"
+    if not file.exists():
+        scores = heldout.score(report.features_of(run), test_data or study.scored_entries(run.config()))
+        file.write_json({"format": FORMAT, "metrics": scores})
+    return file.read_json()["metrics"]
+
+
+def _figures(groups: Sequence[Group], metric: str) -> list[page.Html]:
+    named = {label(group.name, group.params): list(group.runs.values()) for group in groups if group.runs}
+    curves = {name: [plots.Curve(run) for run in runs] for name, runs in named.items()}
+    firsts = {name: runs[0] for name, runs in list(named.items())[:MOST_HISTOGRAMS]}
+    return [
+        page.tag("h2", "Learning curves"),
+        plots.embed(plots.curves(curves, metric), f"{metric} against the step, with a line for each seed"),
+        *report.cosines(firsts, "the first seed"),
+    ]
+
+
+def _finish(groups: Sequence[Group], rows: Sequence[Row], mirrored: MirroredStudy) -> dict[str, Any]:
+    folder = mirrored.folder
+    for group, row in zip(groups, rows, strict=True):
+        for seed, run in group.runs.items() if mirrored.complete else ():
+            tested = {name: value for name, value in row.scores[seed].items() if heldout.split_of(name) == "test"}
+            tracking.add_to_run(run.record["id"], tested, None, "")
+    results = folder.results_file.read_json()
+    tables.show(rows, results["metric"])
+    console.say(f"\nWrote {folder.location}: table.md, table.csv, report.html, results.json")
+    return results

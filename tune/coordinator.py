@@ -1,0 +1,99 @@
+"""The driver's side of the trials: which comes next, which stops, and what is kept of each."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from infra import cluster, console
+from trainer import on_ray
+from trainer.config import MACHINE_KEYS, Config
+from tune.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
+from tune.plan import Plan
+from tune.search import Search
+from tune.trial import Order
+
+
+@dataclass(frozen=True)
+class Share:
+    """A trial's part of the cluster."""
+
+    each: dict[str, float]  # the CPUs and GPUs of each worker
+    workers: int
+    at_once: int
+
+    @classmethod
+    def of(cls, config: Config, trials: int) -> Share:
+        """As many trials at once as fit, and then as many CPUs for each as that leaves. Refuses a trial too big."""
+        least = on_ray.reserve(replace(config, cpus_per_worker=config.cpus_per_worker or 1))
+        at_once = min(cluster.room_for(least) // config.workers, trials)
+        larger = range(0 if config.cpus_per_worker else on_ray.MAX_CPUS_PER_WORKER, 1, -1)
+        sizes = (least | {"CPU": cpus} for cpus in larger)
+        each = next((size for size in sizes if cluster.room_for(size) >= at_once * config.workers), least)
+        return cls(each, config.workers, at_once)
+
+    def keys(self) -> dict[str, Any]:
+        return {"local": self.workers == 1, "cpus_per_worker": self.each["CPU"], "gpus_per_worker": self.each["GPU"]}
+
+
+class Coordinator:
+    def __init__(
+        self, plan: Plan, folder: StudyFolder, share: Share, report: console.Report, *, keep_losers: bool
+    ) -> None:
+        self.plan, self.folder, self.share, self.report, self.keep_losers = plan, folder, share, report, keep_losers
+        self.search = Search(plan, folder.trials)
+        self.deadline = plan.config.max_minutes and time.time() + 60 * plan.config.max_minutes
+        self._waiting = [trial for trial in folder.trials if trial.status == RUNNING]
+        self._tidied: set[int] = set()
+
+    def begin(self) -> tuple[int, Order] | None:
+        """The next trial's number and order. Its params are saved first, so that it has the same after a kill."""
+        trials = self.folder.trials
+        if self.deadline and time.time() > self.deadline:
+            return None
+        if self._waiting:
+            trial = self._waiting.pop(0)
+        elif len(trials) < len(self.plan.slots):
+            trials.append(trial := self.search.propose(len(trials)))
+            self.folder.save()
+        else:
+            return None
+        machine = {key: getattr(self.plan.config, key) for key in MACHINE_KEYS} | self.share.keys()
+        place = {"out": str(self.folder.run(trial).location)}
+        config = self.plan.arm(trial.arm).config.changed(trial.params | machine | place)
+        return trial.number, Order(config, self.plan.stop_early, self.deadline)
+
+    def judge(self, number: int, stage: int, score: float) -> None:
+        trial = self.folder.trials[number]
+        if self.search.is_poor(trial, stage, score):
+            self.folder.run(trial).stop_file.write_text("")
+
+    def end(self, number: int, outcome: Mapping[str, Any]) -> None:
+        if outcome["status"] == RUNNING:  # saved at the deadline
+            return
+        trial = self.folder.trials[number] = replace(self.folder.trials[number], **outcome)
+        self.folder.save()
+        self.search.end(trial)
+        self._tidy()
+        console.say(f"Trial {number} ({trial}): {_told(trial, self.plan.config.val.metric)}")
+        self.report(sum(trial.status != RUNNING for trial in self.folder.trials))
+
+    def _tidy(self) -> None:
+        """A trial that has lost keeps its settings and its log, and no weights."""
+        leaders = self.folder.leaders()
+        for trial in self.folder.trials:
+            kept = trial.status == RUNNING or trial in leaders or (self.keep_losers and trial.status == COMPLETE)
+            if not kept and trial.number not in self._tidied:
+                run = self.folder.run(trial)
+                for place in (run.checkpoints, run.model, run.best, run.stop_file):
+                    place.remove()
+                self._tidied.add(trial.number)
+
+
+def _told(trial: Trial, metric: str) -> str:
+    if trial.score is None:
+        return f"{trial.status}. {trial.note}"
+    early = f", stopped at step {trial.steps:,}" if trial.status == STOPPED else ""
+    return f"{metric} {trial.score:.1f}{early}. {trial.note}".rstrip(". ")

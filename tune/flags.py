@@ -1,0 +1,109 @@
+"""From the flags that both commands share to an arm for each loss."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from jsonargparse import Namespace
+
+from infra.cli import Parser
+from infra.errors import UserError, unknown
+from infra.storage import Location
+from trainer import flags, plugins
+from trainer.config import MACHINE_KEYS, Config, flatten, override
+from trainer.losses import LOSSES
+from tune.plan import Arm
+
+DEMO = {"model.freeze": "both"}  # so that its trials share cached features, and take seconds
+
+
+def add_shared_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--vary",
+        action="append",
+        nargs="+",
+        metavar=("KEY", "VALUE"),
+        help="Another training key, and its values. Give it again for more keys.",
+    )
+    flags.add_training_flags(parser)
+
+
+def read_axes(args: Namespace, named: Mapping[str, list[Any] | None]) -> dict[str, list[Any]]:
+    """The values of each key: from --vary, and from the flags that are `named` for one key."""
+    given = [(key, values) for key, values in named.items() if values]
+    given += [(key.removeprefix("--"), values) for key, *values in args.get("vary") or []]
+    axes: dict[str, list[Any]] = {}
+    for key, values in given:
+        if not values:
+            raise UserError(f"--vary {key} has no values. Give a key and then its values: --vary batch_size 32 64.")
+        if key in axes or key in args:
+            raise UserError(f"{key} is given twice. Give all of its values in one place.")
+        if key == "loss.name":
+            raise UserError("Give the losses as --losses, not with --vary.")
+        if key in MACHINE_KEYS or key.startswith("val."):
+            raise UserError(f"{key} does not change what a trial learns, so it cannot vary. Give it as --{key}.")
+        typed = [flags.typed({key: value})[key] for value in values]
+        axes[key] = [value for place, value in enumerate(typed) if value not in typed[:place]]
+    return axes
+
+
+def read_arms(args: Namespace, axes: Mapping[str, list[Any]], *, files: bool) -> list[Arm]:
+    """An option of the loss goes to the losses that have it, and is refused if none has."""
+    given, entries = flags.given_keys(args), args.get("losses")
+    if entries and "loss.name" in given:
+        raise UserError("Both --losses and --loss.name are given. Drop --loss.name.")
+    options = {key: given.pop(key) for key in list(given) if key.startswith("loss.") and key != "loss.name"}
+    settings = _Settings(args.get("config"), given)
+    configs = [settings.of(entry, files) for entry in entries] if entries else [settings.base]
+
+    for key in [*options, *axes]:
+        if not any(has(config, key) for config in configs):
+            names = " or ".join(dict.fromkeys(config.loss.name for config in configs))
+            raise UserError(f"The loss {names} has no {key}. Drop it, or name a loss that has it in --losses.")
+    arms = []
+    for name, config in zip(_names(entries or [settings.base.loss.name]), configs, strict=True):
+        config = config.changed({key: value for key, value in options.items() if has(config, key)})
+        arms.append(Arm(name, config, {key: values for key, values in axes.items() if has(config, key)}))
+    return arms
+
+
+def has(config: Config, key: str) -> bool:
+    """Whether a key means anything to this run's loss."""
+    group, _, rest = key.partition(".")
+    return group != "loss" or rest.partition(".")[0] in config.loss.resolved()
+
+
+class _Settings:
+    """A file's keys win over the recipe's, and flags win over both."""
+
+    def __init__(self, recipe: str | None, given: dict[str, Any]) -> None:
+        self.recipe, self.given = recipe, given
+
+    @cached_property
+    def base(self) -> Config:
+        is_demo = self.recipe is None and not self.given.get("data")
+        return flags.config_from(self.recipe, (DEMO if is_demo else {}) | self.given)
+
+    def of(self, entry: str, files: bool) -> Config:
+        if _is_loss(entry):
+            return self.base.changed({"loss.name": entry})
+        if Location(entry).is_dir() and files:
+            raise UserError(f"{entry} is a folder. Give a YAML file in --losses, or finished runs in --runs.")
+        if not (files and Location(entry).is_file()):
+            raise unknown("loss or file" if files else "loss", entry, LOSSES)
+        keys = flags.read_settings(entry) | {"out": None}
+        if keys.get("data") and self.recipe is None:
+            return flags.config_from(entry, {"out": None} | self.given)
+        return self.base.changed(flatten(override(keys, self.given)))
+
+
+def _is_loss(entry: str) -> bool:
+    return entry in LOSSES or plugins.is_plugin(entry)
+
+
+def _names(entries: list[str]) -> list[str]:
+    """A file is known by its stem or, if two share that, as it was given."""
+    if twice := next((entry for entry in entries if entries.count(entry) > 1), None):
+        raise UserError(f"{twice} is in --losses twice. Give it once.")
+    short = [entry if _is_loss(entry) else Location(entry).name.rsplit(".", 1)[0] for entry in entries]
+    return [name if short.count(name) == 1 else entry for name, entry in zip(short, entries, strict=True)]

@@ -1,0 +1,114 @@
+"""The folder of a sweep or a comparison. It alone says what is done, so a killed command needs nothing of Ray's."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from infra.errors import UserError, check_format
+from infra.home import home, output
+from infra.storage import PARTIAL
+from trainer.runfolder import RunFolder
+from tune.plan import Params, label
+
+FORMAT = 1
+RUNNING, COMPLETE, STOPPED, DIVERGED, FAILED = "running", "complete", "stopped", "diverged", "failed"
+ERROR_FILE = "error.txt"
+
+
+@dataclass
+class Trial:
+    number: int
+    arm: str
+    params: Params
+    status: str = RUNNING
+    score: float | None = None  # at its last validation; None if it diverged or failed
+    steps: int = 0
+    note: str = ""
+    stages: list[tuple[int, float]] = field(default_factory=list)  # what early stopping has seen of it
+
+    def __str__(self) -> str:
+        return label(self.arm, self.params)
+
+    def summary(self) -> dict[str, Any]:
+        """Its entry in results.json."""
+        return {key: getattr(self, key) for key in ("number", "params", "score", "steps", "status", "note")}
+
+
+class StudyFolder:
+    """Opening one refuses a folder that holds anything but this very study, and writes nothing."""
+
+    def __init__(self, kind: str, out: str | None, name: str, settings: Mapping[str, Any]) -> None:
+        """`settings` are all that decides the result. Without `out` they name the folder, so a rerun finds it."""
+        self.kind, self.settings = kind, json.loads(json.dumps(settings))
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
+        self.location = output(out or home() / f"{kind}s" / f"{name[:60]}-{digest}")
+        self.record_file = self.location / "study.json"
+        self.results_file = self.location / "results.json"
+        self.report_file = self.location / "report.html"
+        self.scratch = self.location / ".ray"
+
+        record = self._record()
+        self.id: str = record.get("id") or uuid.uuid4().hex
+        self.trials = [Trial(**trial) for trial in record.get("trials", [])]
+
+    def run(self, trial: Trial) -> RunFolder:
+        return RunFolder(self.location / "trials" / str(trial.number))
+
+    def save(self) -> None:
+        record = {"format": FORMAT, "kind": self.kind, "id": self.id, "settings": self.settings}
+        self.record_file.write_json(record | {"trials": [asdict(trial) for trial in self.trials]})
+
+    def write_results(self, metric: str, **more: Any) -> dict[str, Any]:
+        """They come last, and mark the study complete."""
+        results = {"format": FORMAT, "metric": metric, "trials": [trial.summary() for trial in self.trials], **more}
+        self.results_file.write_json(results)
+        return results
+
+    def reopen(self) -> None:
+        """Make ready to train. A trial that failed gets another try, since the cause may have been mended."""
+        self.results_file.remove()
+        for place, trial in enumerate(self.trials):
+            if trial.status in (RUNNING, FAILED):
+                (self.run(trial).location / ERROR_FILE).remove()
+                self.trials[place] = Trial(trial.number, trial.arm, trial.params)
+
+    def done(self) -> int:
+        return sum(trial.status not in (RUNNING, FAILED) for trial in self.trials)
+
+    def leaders(self) -> list[Trial]:
+        """The best complete trial of each arm, best first. Of equals, the earlier wins."""
+        leaders: dict[str, Trial] = {}
+        for trial in sorted(self.trials, key=lambda trial: -(trial.score or 0)):
+            if trial.status == COMPLETE:
+                leaders.setdefault(trial.arm, trial)
+        return list(leaders.values())
+
+    def _record(self) -> dict[str, Any]:
+        if not self.record_file.is_file():
+            found = [child for child in self.location.children() if not child.name.endswith(PARTIAL)]
+            if self.location.is_file() or found not in ([], [self.scratch]):
+                raise UserError(f"{self.location} holds something that is not a {self.kind}. Give --out a new folder.")
+            return {}
+        record = self.record_file.read_json()
+        check_format(record, FORMAT, self.record_file)
+        if record["kind"] != self.kind:
+            raise UserError(f"{self.location} holds a {record['kind']}, not a {self.kind}. Give --out a new folder.")
+        if changes := differences(record["settings"], self.settings):
+            raise UserError(
+                f"{self.location} holds a {self.kind} with other settings: {changes}. "
+                "Undo that to carry it on, or give --out a new folder."
+            )
+        return record
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
+
+
+def file_name(*words: object) -> str:
+    """A name that any storage takes, from names of losses and data sets."""
+    return "".join(c if c.isalnum() or c in "_+-." else "_" for c in "-".join(map(str, words)))

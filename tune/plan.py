@@ -1,0 +1,93 @@
+"""Which trials there are to be. An arm is one loss, with the values that its keys may take."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from infra.errors import UserError
+from trainer.config import Config
+
+MAX_TRIALS = 1000
+SYMBOLS = {"loss.lam": "λ", "loss.tau": "τ"}
+
+Params = dict[str, Any]  # values, by their training keys
+
+
+@dataclass
+class Arm:
+    name: str
+    config: Config
+    axes: dict[str, list[Any]]
+
+    def size(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    def grid(self) -> list[Params]:
+        return _product(self.axes)
+
+    def corners(self) -> list[Params]:
+        """Every choice with both ends of every range. If these are valid, so is all that a search can draw."""
+        return _product({key: [min(own), max(own)] if is_range(own) else own for key, own in self.axes.items()})
+
+
+@dataclass
+class Plan:
+    """The arms' grids or, with `draws`, that many trials of a search. A plan that exists holds only valid Configs."""
+
+    arms: list[Arm]
+    draws: int | None = None
+    stop_early: bool = False
+
+    def __post_init__(self) -> None:
+        if self.draws is not None and self.draws < len(self.arms):
+            raise UserError(f"--trials must be at least {len(self.arms)}, so that each loss has one, not {self.draws}.")
+        if (count := self.draws or sum(arm.size() for arm in self.arms)) > MAX_TRIALS:
+            raise UserError(f"That makes {count:,} trials, and the most is {MAX_TRIALS:,}. Ask for fewer.")
+        self.configs = [arm.config.changed(params) for arm in self.arms for params in self._extremes(arm)]
+
+    @property
+    def config(self) -> Config:
+        """Its machine keys and `val.metric` hold for every trial."""
+        return self.arms[0].config
+
+    @cached_property
+    def slots(self) -> list[tuple[Arm, Params | None]]:
+        """Each trial's arm and its params, or None for those that a search will draw. The arms take turns."""
+        rounds = itertools.zip_longest(*(self._slots_of(number, arm) for number, arm in enumerate(self.arms)))
+        return [slot for turn in rounds for slot in turn if slot]
+
+    def arm(self, name: str) -> Arm:
+        return next(arm for arm in self.arms if arm.name == name)
+
+    def _slots_of(self, number: int, arm: Arm) -> Iterator[tuple[Arm, Params | None]]:
+        share = len(range(number, self.draws or 0, len(self.arms)))
+        searches = share and (any(map(is_range, arm.axes.values())) or arm.size() > share)
+        return ((arm, params) for params in ([None] * share if searches else arm.grid()))
+
+    def _extremes(self, arm: Arm) -> list[Params]:
+        return arm.corners() if self.draws else arm.grid()
+
+
+def is_range(values: list[Any]) -> bool:
+    """Whether a search draws from anywhere between these values, and not only from among them."""
+    return len(values) > 1 and all(isinstance(value, float) for value in values)
+
+
+def label(name: str, params: Mapping[str, Any]) -> str:
+    """Such as "reco, λ 0.3, batch_size 32"."""
+    told = [f"{SYMBOLS.get(key, key)} {spell(value)}" for key, value in params.items() if key != "loss.name"]
+    return ", ".join([name, *told] if name else told)
+
+
+def spell(value: object) -> str:
+    """A value as a flag would give it."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _product(axes: Mapping[str, list[Any]]) -> list[Params]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

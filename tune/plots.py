@@ -1,0 +1,127 @@
+"""The figures of the reports."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from infra import page
+from trainer.log import LogReader
+from trainer.runfolder import RunFolder
+from tune.folder import COMPLETE, STOPPED, Trial
+from tune.plan import SYMBOLS, Plan, is_range, spell
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # told apart by the colour-blind too
+COLUMNS = 3
+LOG_RATIO = 10  # values that span more get a log scale
+
+
+@dataclass
+class Curve:
+    run: RunFolder
+    shade: tuple[str, float] | None = None  # the key and the value that give it its colour
+    bold: bool = False
+
+
+def embed(figure: Figure, alt: str) -> page.Html:
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return page.tag("div", page.picture(file.getvalue(), alt, "png"), style=f"max-width: {figure.get_figwidth():g}in")
+
+
+def scores(plan: Plan, trials: Sequence[Trial]) -> Figure:
+    """A panel for each key. The line joins the best complete trial at each value."""
+    axes = {key: values for arm in plan.arms for key, values in arm.axes.items()} or {"loss.name": []}
+    figure, panels = _panels(len(axes), plan.config.val.metric)
+    for (key, values), panel in zip(axes.items(), panels, strict=True):
+        place = float if is_range(values) else spell
+        for number, arm in enumerate(plan.arms):
+            if own := [trial for trial in trials if trial.arm == arm.name and key in trial.params]:
+                own.sort(key=lambda trial: trial.params[key] if is_range(values) else 0)
+                _draw_trials(
+                    panel, [(place(trial.params[key]), trial) for trial in own], COLOURS[number % len(COLOURS)]
+                )
+        if is_range(values) and _wants_log(values):
+            panel.set_xscale("log")
+            _plain_ticks(panel.xaxis)
+        learned = key == "loss.tau" and all(arm.config.loss.resolved().get("learn_tau", True) for arm in plan.arms)
+        panel.set_xlabel(SYMBOLS.get(key, key) + " at the start" * learned, parse_math=False)
+        panel.legend(frameon=False, fontsize=8)
+    return figure
+
+
+def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> Figure:
+    """A panel for each group."""
+    from matplotlib import cm, colors
+
+    figure, panels = _panels(len(groups), metric)
+    for (name, own), panel in zip(groups.items(), panels, strict=True):
+        if shades := [curve.shade for curve in own if curve.shade]:
+            values = [value for _, value in shades]
+            norm = (colors.LogNorm if _wants_log(values) else colors.Normalize)(min(values), max(values))
+            scale = cm.ScalarMappable(norm, "viridis")
+            bar = figure.colorbar(scale, ax=panel)
+            bar.ax.set_title(SYMBOLS.get(shades[0][0], shades[0][0]), fontsize=9, parse_math=False)
+            if _wants_log(values):
+                _plain_ticks(bar.ax.yaxis)
+        for curve in own:
+            lines = [line for line in LogReader(curve.run.log_file).lines() if metric in line]
+            panel.plot(
+                [line["step"] for line in lines],
+                [line[metric] for line in lines],
+                ".-",
+                color=scale.to_rgba(curve.shade[1]) if curve.shade else COLOURS[0],  # type: ignore[arg-type]
+                linewidth=2.5 if curve.bold else 1,
+            )
+        panel.set_title(name, fontsize=10, parse_math=False)
+        panel.set_xlabel("step")
+    return figure
+
+
+def _draw_trials(panel: Axes, placed: Sequence[tuple[Any, Trial]], colour: str) -> None:
+    complete = [(x, trial.score or 0) for x, trial in placed if trial.status == COMPLETE]
+    stopped = [(x, trial.score) for x, trial in placed if trial.status == STOPPED]
+    best = {x: max(score for other, score in complete if other == x) for x, _ in complete}
+    panel.plot(list(best), list(best.values()), "o-", color=colour, markersize=5, label=placed[0][1].arm)
+    if complete:
+        panel.plot(*zip(*complete, strict=True), "o", color=colour, markersize=5)
+    if stopped:
+        panel.plot(*zip(*stopped, strict=True), "o", color=colour, fillstyle="none", label="when stopped early")
+    if lost := [x for x, trial in placed if trial.score is None]:
+        on_floor = panel.get_xaxis_transform()
+        panel.plot(lost, [0.03] * len(lost), "x", color=colour, transform=on_floor, label="diverged or failed")
+
+
+def _panels(count: int, metric: str) -> tuple[Figure, list[Axes]]:
+    from matplotlib.figure import Figure
+
+    columns = min(count, COLUMNS)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(min(5.5 * columns, 12), 3.2 * rows), dpi=130, layout="constrained")
+    panels: list[Axes] = []
+    for number in range(count):
+        panel = figure.add_subplot(rows, columns, number + 1, sharey=panels[0] if panels else None)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+        panel.set_ylabel("" if number % columns else metric, parse_math=False)
+        panels.append(panel)
+    return figure, panels
+
+
+def _wants_log(values: Sequence[float]) -> bool:
+    return min(values) > 0 and max(values) > LOG_RATIO * min(values)
+
+
+def _plain_ticks(axis: Axis) -> None:
+    from matplotlib import ticker
+
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(ticker.NullFormatter())

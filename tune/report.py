@@ -1,0 +1,90 @@
+"""A sweep's report: what won, score against each key, learning curves, and the winners' cosines."""
+
+from typing import Any
+
+import torch
+
+from infra import page
+from pipeline.dataset import DataSet
+from trainer import plugins
+from trainer.evaluation import similarity
+from trainer.evaluation.task import Unsupported
+from trainer.features import Features
+from trainer.model.folder import load_model
+from trainer.runfolder import RunFolder
+from tune import plots
+from tune.folder import COMPLETE, StudyFolder
+from tune.plan import SYMBOLS, Plan, is_range, spell
+from tune.study import scored_entries
+
+HISTOGRAM_SAMPLES = 1000
+
+
+def render(plan: Plan, folder: StudyFolder) -> str:
+    metric = plan.config.val.metric
+    curves: dict[str, list[plots.Curve]] = {arm.name: [] for arm in plan.arms}
+    leaders = folder.leaders()
+    for trial in folder.trials:
+        axes = plan.arm(trial.arm).axes
+        key = next((key for key, values in axes.items() if is_range(values)), None)
+        shade = (key, trial.params[key]) if key else None
+        curves[trial.arm].append(plots.Curve(folder.run(trial), shade, bold=trial in leaders))
+    body = [
+        *(page.tag("p", line) for line in findings(plan, folder)),
+        page.tag("h2", "Score against each setting"),
+        plots.embed(plots.scores(plan, folder.trials), f"{metric} against each setting"),
+        page.tag("h2", "Learning curves"),
+        plots.embed(plots.curves(curves, metric), f"{metric} against the step"),
+        *cosines({str(trial): folder.run(trial) for trial in leaders}, "the best trial of each loss"),
+        page.tag("h2", "Trials"),
+        page.table(*ranking(plan, folder)),
+    ]
+    return page.render(f"Sweep on {' + '.join(str(entry.name) for entry in plan.config.data)}", *body)
+
+
+def findings(plan: Plan, folder: StudyFolder) -> list[str]:
+    lines = []
+    for place, trial in enumerate(folder.leaders()):
+        line = f"{'Then' if place else 'Best'}: {trial}, with {plan.config.val.metric} {trial.score:.1f}."
+        for key, values in plan.arm(trial.arm).axes.items():
+            if is_range(values) and len(values) > 2 and trial.params[key] in (min(values), max(values)):
+                line += f" That {SYMBOLS.get(key, key)} is at the edge of those tried, so a better one may lie beyond."
+        lines.append(line)
+    return [*lines, "Each score is one run's, and the best of many flatters. tune.compare tells a gap from noise."]
+
+
+def ranking(plan: Plan, folder: StudyFolder) -> tuple[list[str], list[list[Any]]]:
+    """A table of the trials: the complete ones first, and the best of them at the top."""
+    keys = list(dict.fromkeys(key for arm in plan.arms for key in arm.axes))
+    header = ["Trial", "Loss", *(SYMBOLS.get(key, key) for key in keys), plan.config.val.metric, "Steps", "Status"]
+    rows = []
+    for trial in sorted(folder.trials, key=lambda trial: (trial.status != COMPLETE, -(trial.score or 0))):
+        values = [spell(trial.params[key]) if key in trial.params else "" for key in keys]
+        score = "" if trial.score is None else trial.score
+        rows.append([trial.number, trial.arm, *values, score, trial.steps, trial.status, trial.note])
+    return [*header, "Note"], rows
+
+
+def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
+    """A section with the histograms of each run's model, on the first data set whose val split has pairs."""
+    for entry in scored_entries(next(iter(runs.values())).config()):
+        dataset = DataSet(entry.path)
+        rows = dataset.rows("val")[:HISTOGRAM_SAMPLES]
+        try:
+            named = {name: similarity.histograms(features_of(run), dataset, rows) for name, run in runs.items()}
+        except Unsupported:
+            continue
+        return [
+            page.tag("h2", "Cosines"),
+            page.note(f"Of {which}, on {len(rows):,} validation samples of {entry.name}."),
+            plots.embed(similarity.figure(named), "Histograms of the cosines of positive and negative pairs"),
+        ]
+    return []
+
+
+def features_of(run: RunFolder) -> Features:
+    """Those of a run's final model. Frozen towers find theirs in the cache."""
+    settings = run.config().model
+    named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
+    model = load_model(run.model, device="cuda" if torch.cuda.is_available() else "cpu", trust_code=named)
+    return Features(model, keep=settings.freeze == "both")

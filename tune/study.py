@@ -1,0 +1,125 @@
+"""What a sweep and a comparison share: check all that can be checked, then run the trials, mirrored to MLflow."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from infra import cluster, console
+from infra.errors import Failure, Stopped, UserError
+from infra.home import warn_if_fleeting
+from pipeline.dataset import DataSet
+from trainer import demo, on_ray
+from trainer.batches.cached import can_cache
+from trainer.config import Config, DataConfig
+from trainer.job import Job
+from trainer.runfolder import lasting_settings
+from tune.coordinator import Coordinator, Share
+from tune.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, differences, file_name
+from tune.mirrored import MirroredStudy
+from tune.plan import Plan
+
+
+@contextmanager
+def conduct(kind: str, plan: Plan, *, keep_losers: bool, more: dict[str, Any]) -> Iterator[MirroredStudy]:
+    """Run the trials that are left. In the block, write the results. `more` are settings that the plan lacks."""
+    if cluster.is_private():
+        Share.of(plan.config, 1)
+    with ExitStack() as stack:
+        stack.enter_context(demo.data_for(plan.config))
+        data = "+".join(str(entry.name) for entry in plan.config.data)
+        name = file_name(data, "+".join(arm.name for arm in plan.arms))
+        folder = StudyFolder(kind, plan.config.out, name, _settings(plan) | more)
+        if left := len(plan.slots) - folder.done():
+            jobs = _checked_jobs(plan, folder)
+            stack.enter_context(cluster.connect())
+            share = Share.of(plan.config, left)
+            for job in jobs:
+                on_ray.check_paths(job)
+            folder.reopen()
+            folder.save()
+            _announce(plan, folder, share, jobs[0])
+        else:
+            console.say(f"The {kind} in {folder.location} is complete.")
+        mirrored = MirroredStudy(folder)
+        stack.enter_context(mirrored.following())
+        if left:
+            _train(plan, folder, share, keep_losers)
+        if not folder.leaders():
+            first = folder.trials[0]
+            raise Failure(f"No trial reached its end. Trial 0 {first.status}: {first.note} See {folder.location}.")
+        yield mirrored
+
+
+def scored_entries(config: Config) -> list[DataConfig]:
+    return config.data if config.val.data is None else config.val.data
+
+
+def yardstick(configs: Sequence[Config]) -> dict[str, Any]:
+    """What these runs are scored on and by. Scores that differ in it cannot be ranked, and are refused."""
+    paths = {entry.path for config in configs for entry in scored_entries(config)}
+    fingerprints = {path: DataSet(path).fingerprint[:12] for path in paths}
+    first, *others = (
+        {
+            "val.data": [f"{entry.name} ({fingerprints[entry.path]})" for entry in scored_entries(config)],
+            "val.metric": config.val.metric,
+            "val.max_samples": config.val.max_samples,
+        }
+        for config in configs
+    )
+    if changes := next(filter(None, (differences(first, other) for other in others)), None):
+        raise UserError(f"These runs are not scored alike: from one to another, {changes}. Give all the same val keys.")
+    return first
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    settings = {"losses": [arm.name for arm in plan.arms], "trials": plan.draws, "stop_early": plan.stop_early}
+    for arm in plan.arms:
+        own = lasting_settings(arm.config) | arm.axes
+        own.setdefault("data", [DataSet(entry.path).fingerprint[:12] for entry in arm.config.data])
+        settings |= {f"{key} of {arm.name}" if plan.arms[1:] else key: value for key, value in own.items()}
+    return settings | yardstick(plan.configs)
+
+
+def _checked_jobs(plan: Plan, folder: StudyFolder) -> list[Job]:
+    """Refuse now what every trial of some setting would refuse later, and download each model once."""
+    distinct = {
+        repr((config.data, config.batch_size, config.model, config.inputs)): replace(
+            config, out=str(folder.scratch / "0")
+        )
+        for config in plan.configs
+    }
+    jobs = [Job(config) for config in distinct.values()]
+    if not all(job.validator.names for job in jobs):
+        raise UserError("No data set has a val split, so trials cannot be scored. Shard with one, or give --val.data.")
+    for job in jobs:
+        job.prepare()
+    return jobs
+
+
+def _announce(plan: Plan, folder: StudyFolder, share: Share, job: Job) -> None:
+    names = " and ".join(arm.name for arm in plan.arms)
+    size = " and ".join(f"{amount:g} {kind}" for kind, amount in share.each.items() if amount)
+    size = size if share.workers == 1 else f"{share.workers} workers with {size} each"
+    console.say(
+        f"{len(plan.slots)} trials of {names} on {' + '.join(job.samples)}: {share.at_once} at once, on {size}."
+    )
+    if can_cache(job.config, job.mix):
+        console.say("The encoders are frozen, so their features are computed once and shared.")
+    if done := folder.done():
+        console.say(f"Carrying on: {done} are done.")
+    warn_if_fleeting(folder.location, "The folder", "Give --out on a shared mount or in an object store.")
+
+
+def _train(plan: Plan, folder: StudyFolder, share: Share, keep_losers: bool) -> None:
+    from tune.on_ray import run_trials
+
+    total = len(plan.slots)
+    with console.progress("Trials", total, folder.done()) as report:
+        run_trials(Coordinator(plan, folder, share, report, keep_losers=keep_losers), folder.scratch)
+    if (ended := sum(trial.status != RUNNING for trial in folder.trials)) < total:
+        raise Stopped(f"Stopped after {ended} of {total} trials, in {folder.location}. The same command carries on.")
+    if failed := sum(trial.status == FAILED for trial in folder.trials):
+        console.warn(
+            f"{failed} of {total} trials failed: see trials/N/{ERROR_FILE}. The same command tries them again."
+        )

@@ -1,0 +1,62 @@
+"""A sweep: its trials, and then the best settings and the report."""
+
+import shlex
+from typing import Any
+
+import yaml
+
+from infra import console
+from infra.mlflow_store import Store
+from infra.storage import Location
+from tune import report, study
+from tune.folder import StudyFolder, Trial, file_name
+from tune.plan import Plan, spell
+
+MOST_ROWS = 20
+
+
+def sweep(plan: Plan) -> dict[str, Any]:
+    """Returns what results.json holds."""
+    metric = plan.config.val.metric
+    with study.conduct("sweep", plan, keep_losers=False, more={}) as mirrored:
+        folder = mirrored.folder
+        best, files = folder.leaders()[0], _config_files(plan, folder)
+        if not folder.results_file.exists():
+            for file, trial in files.items():
+                config = plan.arm(trial.arm).config.changed(trial.params | {"out": None, "max_minutes": None})
+                file.write_text(yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True))
+            folder.report_file.write_text(report.render(plan, folder))
+            folder.write_results(metric, best=best.summary())
+
+        parent = mirrored.parent
+        parent.tags = {**parent.tags, **{f"best.{key}": spell(value) for key, value in best.params.items()}}
+        parent.lines = [{"step": folder.done(), f"best/{metric}": best.score or 0.0}]
+        shown = [*files, folder.report_file, folder.results_file, folder.run(best).model]
+        parent.files = {file.name: file for file in shown}
+    _tell(plan, folder, list(files))
+    return folder.results_file.read_json()
+
+
+def _config_files(plan: Plan, folder: StudyFolder) -> dict[Location, Trial]:
+    """best.yaml and then, if there are several losses, the best of each in their order."""
+    leaders = {trial.arm: trial for trial in folder.leaders()}
+    files = {folder.location / "best.yaml": folder.leaders()[0]}
+    for arm in plan.arms if len(leaders) > 1 else ():
+        if arm.name in leaders:
+            files[folder.location / f"{file_name('best', arm.name)}.yaml"] = leaders[arm.name]
+    return files
+
+
+def _tell(plan: Plan, folder: StudyFolder, files: list[Location]) -> None:
+    header, rows = report.ranking(plan, folder)
+    console.say()
+    console.table(header[:-1], [row[:-1] for row in rows[:MOST_ROWS]])
+    console.say()
+    for line in report.findings(plan, folder):
+        console.say(line)
+    best, *of_each = map(str, files)
+    console.say(f"\nThe report is {folder.report_file}")
+    console.say(f"The best model is in {folder.run(folder.leaders()[0]).model}")
+    console.say(f"Train it again:  {shlex.join(['python', '-m', 'trainer.run', '--config', best])}")
+    console.say(f"Add error bars:  {shlex.join(['python', '-m', 'tune.compare', '--losses', *(of_each or [best])])}")
+    console.say(f"Curves:          {Store.from_environment().how_to_view()}")

@@ -1,0 +1,119 @@
+"""A comparison's tables: for the terminal, and as Markdown, HTML and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from infra import console, page
+from trainer.evaluation.validation import IN_SCORE
+from tune.estimates import CONFIDENCE, Estimate, Row
+from tune.heldout import on_split, split_of
+from tune.plan import label
+
+SPLITS = {"val": "Validation", "test": "Test"}
+LEGEND = (
+    f"Percentages: mean ± standard error over seeds. A difference is paired by seed, with its {CONFIDENCE:.0%} "
+    "interval, and is within noise if that holds zero. The intervals cover the seeds, not the choice of held-out data."
+)
+CSV_COLUMNS = "loss,settings,split,metric,seeds,mean,standard_error,against,pairs,difference,low,high,verdict"
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def show(rows: Sequence[Row], metric: str) -> None:
+    for table in _main_tables(rows, metric):
+        console.say(f"\n{table.title}")
+        console.table(table.header, table.rows)
+    console.say(f"\n{_legend(rows)}")
+
+
+def markdown(rows: Sequence[Row], metric: str) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\|*`<&]|\](?=\())", r"\\\1", " ".join(text.split()))
+
+    def section(table: Table) -> str:
+        lines = [table.header, ["---"] * len(table.header), *table.rows]
+        return f"### {escaped(table.title)}\n\n" + "".join(f"| {' | '.join(map(escaped, c))} |\n" for c in lines)
+
+    return "\n".join([*map(section, _main_tables(rows, metric)), _legend(rows) + "\n", section(_details(rows))])
+
+
+def html(rows: Sequence[Row], metric: str) -> list[page.Html]:
+    tables = [*_main_tables(rows, metric), _details(rows)]
+    sections = (part for table in tables for part in (page.tag("h2", table.title), page.table(*table[1:])))
+    return [page.note(_legend(rows)), *sections]
+
+
+def csv_text(rows: Sequence[Row]) -> str:
+    """A line for each row, split and metric, with unrounded numbers."""
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(CSV_COLUMNS.split(","))
+    for row in rows:
+        for name, estimate in row.metrics.items():
+            cells = [row.loss, label("", row.params), split_of(name), on_split(name, ""), len(row.by_seed(name))]
+            gap = estimate.difference
+            paired = [row.against, gap.pairs, gap.mean, *(gap.interval or ("", "")), gap.verdict] if gap else [""] * 6
+            writer.writerow(map(_no_formula, [*cells, estimate.mean, estimate.standard_error, *paired]))
+    return file.getvalue()
+
+
+def _main_tables(rows: Sequence[Row], metric: str) -> list[Table]:
+    """One for the run's metric and, if the score is a mean of several, one for each of those."""
+    names = dict.fromkeys(on_split(name, "val") for row in rows for name in row.metrics)
+    parts = [name for name in names if name.endswith(IN_SCORE)]
+    tables = [_table(rows, name) for name in dict.fromkeys([metric, *(parts if len(parts) > 1 else [])])]
+    if len(parts) == 1 and on_split(metric, "") == "score":
+        return [tables[0]._replace(title=on_split(parts[0], ""))]
+    return tables
+
+
+def _table(rows: Sequence[Row], metric: str) -> Table:
+    names = {title: on_split(metric, split) for split, title in SPLITS.items()}
+    names = {title: name for title, name in names.items() if any(name in row.metrics for row in rows)}
+    paired = any(row.against for row in rows)
+    header = ["Loss", "Seeds", *(cell for title in names for cell in [title, *["Difference"] * paired])]
+    lines = []
+    for row in rows:
+        cells = [str(row), str(len(row.scores))]
+        for name in names.values():
+            cells += [_mean(row.metrics.get(name)), *[_difference(row.metrics.get(name))] * paired]
+        lines.append(cells)
+    return Table(on_split(metric, ""), header, lines)
+
+
+def _details(rows: Sequence[Row]) -> Table:
+    names = dict.fromkeys(name for row in rows for name in row.metrics)
+    lines = [[name, *(_mean(row.metrics.get(name)) for row in rows)] for name in names]
+    return Table("Every metric", ["Metric", *map(str, rows)], lines)
+
+
+def _legend(rows: Sequence[Row]) -> str:
+    baselines = list(dict.fromkeys(row.against for row in rows if row.against))
+    if not baselines:
+        return LEGEND
+    return f"Differences are from {baselines[0] if len(baselines) == 1 else 'the first loss at the same setting'}. {LEGEND}"
+
+
+def _mean(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    return f"{estimate.mean:.2f}" + ("" if estimate.standard_error is None else f" ± {estimate.standard_error:.2f}")
+
+
+def _difference(estimate: Estimate | None) -> str:
+    if not (estimate and (gap := estimate.difference)):
+        return ""
+    interval = " ({:+.2f} to {:+.2f})".format(*gap.interval) if gap.interval else ""
+    return f"{gap.mean:+.2f}{interval}, {gap.verdict}"
+
+
+def _no_formula(cell: object) -> object:
+    """A spreadsheet would run a text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

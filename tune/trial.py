@@ -1,0 +1,88 @@
+"""One trial, in a process of Ray Tune's: a call of `train` that tells the driver its scores."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from infra.errors import Failure, Stopped
+from trainer.batches.mix import Mix
+from trainer.config import Config
+from trainer.job import Job
+from trainer.launch import run_job
+from trainer.learner import Diverged
+from trainer.log import Line, LogReader
+from trainer.optim import warmup_steps
+from trainer.runfolder import RunFolder
+from trainer.watch import has_collapsed
+from tune.folder import COMPLETE, DIVERGED, ERROR_FILE, FAILED, RUNNING, STOPPED
+
+STAGES = 9  # equal parts of a trial. Trials of different lengths are compared at the same stage.
+
+
+@dataclass
+class Order:
+    """What a trial is given."""
+
+    config: Config
+    stop_early: bool
+    deadline: float | None  # on the wall clock
+
+
+def run_trial(order: Order, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
+    """Train, and return how that ended as fields of a Trial. `report` returns once the driver has judged a score.
+
+    The driver stops a trial with the run's stop file. Tune's own way gives the trial no time to release its workers.
+    """
+    run, metric = RunFolder(str(order.config.out)), order.config.val.metric
+    status, note, judged = COMPLETE, "", 0
+
+    def on_line(line: Line) -> None:
+        nonlocal judged
+        step = line["step"]
+        if order.stop_early and metric in line and warmup_steps(job.config.optim, job.steps) < step < job.steps:
+            if not run.stop_file.exists():
+                judged = step
+                report({"stage": STAGES * step // job.steps, "score": line[metric]})
+            if run.stop_file.exists():
+                raise Stopped
+
+    try:
+        job = Job(_settled(order), keep_checkpoints=False)
+        run_job(job, track=False, on_line=on_line)
+    except Stopped:
+        out_of_time = order.deadline is not None and time.time() > order.deadline
+        # Workers do not wait for a verdict, and may have reached the end meanwhile.
+        status = COMPLETE if run.results() else RUNNING if out_of_time or not judged else STOPPED
+    except Diverged as error:
+        status, note = DIVERGED, str(error).partition(". ")[0] + "."
+    except Exception as error:
+        status, note = FAILED, _cause(error)
+        (run.location / ERROR_FILE).write_text(traceback.format_exc())
+    return _outcome(LogReader(run.log_file).lines(), metric, status, note)
+
+
+def _settled(order: Order) -> Config:
+    changes: dict[str, Any] = {}
+    if order.stop_early and not order.config.val.every:
+        changes["val.every"] = -(-Mix(order.config).steps // STAGES)
+    if order.deadline is not None:
+        changes["max_minutes"] = max(order.deadline - time.time(), 1e-3) / 60
+    return order.config.changed(changes)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Failure):
+        return str(error)
+    last_line = str(error).strip().rpartition("\n")[2]  # Ray Train puts a worker's traceback before it
+    return f"{type(error).__name__}: {last_line}"[:300]
+
+
+def _outcome(lines: list[Line], metric: str, status: str, note: str) -> dict[str, Any]:
+    scores = [line[metric] for line in lines if metric in line]
+    scored = status in (COMPLETE, STOPPED)
+    if scored and has_collapsed(lines[-1]):
+        note = "Collapsed: nearly all cosines are below zero."
+    steps = lines[-1]["step"] if lines else 0
+    return {"score": scores[-1] if scored else None, "steps": steps, "note": note, "status": status}
