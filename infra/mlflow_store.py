@@ -41,8 +41,12 @@ class Store:
     def file(self) -> Location | None:
         return Location(self.uri.removeprefix(SQLITE)) if self.uri.startswith(SQLITE) else None
 
+    @property
+    def is_server(self) -> bool:
+        return self.artifacts is None
+
     def how_to_view(self) -> str:
-        return f"mlflow ui --backend-store-uri {self}" if self.artifacts else str(self)
+        return str(self) if self.is_server else f"mlflow ui --backend-store-uri {self}"
 
     def warn_if_fleeting(self) -> None:
         if self.file:

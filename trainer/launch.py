@@ -29,7 +29,7 @@ from trainer.watch import Watcher
 def train(config: Config) -> dict[str, Any]:
     """Train as `python -m trainer.run` does, or carry on the run in `config.out`.
 
-    Returns the content of results.json, and the run folder as "out". A mistake that the caller can mend is a ValueError.
+    Returns the content of results.json, with the run folder as "out". Bad input raises ValueError.
     """
     config = Config.of(config)
     check_machine(config)

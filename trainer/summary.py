@@ -1,6 +1,7 @@
 """What a finished run says about itself: its results and its model card."""
 
 import platform
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +15,8 @@ PACKAGES = ("unireco", "torch", "timm", "transformers", "ray")
 def results(steps: int, scores: dict[str, float], best: dict[str, Any] | None) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     return {"format": FORMAT, "steps": steps, "metrics": scores, "best": best, "versions": versions}
 
 

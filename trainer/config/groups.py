@@ -1,71 +1,20 @@
-"""Every training key. A Config that exists is valid: unknown keys and impossible values are refused as it is made."""
+"""The keys under data, model, inputs, loss, optim and val. Their docstrings are the commands' help."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal, Self, get_args, get_origin
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
 
-from infra.errors import UserError, unknown
+from infra.errors import UserError
 from infra.storage import Location
 from trainer import losses, plugins
+from trainer.config.checks import Group
 
 Default = Literal["default"]  # "the loss's own", apart from None, which means something to reference_batch
 
-# These say where and how fast a run goes, so they may change when it carries on.
-MACHINE_KEYS = (
-    "out",
-    "local",
-    "workers",
-    "loaders",
-    "cpus_per_worker",
-    "gpus_per_worker",
-    "micro_batch",
-    "activation_checkpointing",
-    "compile",
-    "wait",
-    "max_minutes",
-    "log_every",
-    "checkpoint_every",
-)
-
-
-class _Group:
-    """What the groups of keys share."""
-
-    prefix = ""
-
-    @classmethod
-    def of(cls, given: Any) -> Self:
-        """The group itself, or one made from a mapping of its keys."""
-        if isinstance(given, cls):
-            return given
-        if not isinstance(given, Mapping):
-            raise UserError(f"{cls.prefix.rstrip('.')} must be a mapping of keys to values, not {given!r}.")
-        known = [cls.prefix + key.name for key in fields(cls)]  # type: ignore[arg-type]
-        for key in given:
-            if f"{cls.prefix}{key}" not in known:
-                raise unknown("key", f"{cls.prefix}{key}", known)
-        return cls(**given)
-
-    def _check_choices(self) -> None:
-        for key in fields(self):  # type: ignore[arg-type]
-            if get_origin(key.type) is Literal and getattr(self, key.name) not in get_args(key.type):
-                raise unknown(self.prefix + key.name, getattr(self, key.name), get_args(key.type))
-
-    def _check_range(self, low: float, high: float, *names: str, above: bool = False) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is None:
-                continue
-            if not (isinstance(value, int | float) and low <= value <= high and value < math.inf) or (
-                above and value == low
-            ):
-                bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" * (high < math.inf))
-                raise UserError(f"{self.prefix}{name} must be {bounds}, not {value!r}.")
-
 
 @dataclass
-class DataConfig(_Group):
+class DataConfig(Group):
     """One data set of a run.
 
     Args:
@@ -101,7 +50,7 @@ class DataConfig(_Group):
 
 
 @dataclass
-class ModelConfig(_Group):
+class ModelConfig(Group):
     """The dual encoder.
 
     Args:
@@ -143,7 +92,7 @@ class ModelConfig(_Group):
 
 
 @dataclass
-class InputsConfig(_Group):
+class InputsConfig(Group):
     """How samples become triplets.
 
     Args:
@@ -172,7 +121,7 @@ class InputsConfig(_Group):
 
 
 @dataclass
-class LossConfig(_Group):
+class LossConfig(Group):
     """The loss. Setting an option that it lacks is an error.
 
     Args:
@@ -213,7 +162,7 @@ class LossConfig(_Group):
 
 
 @dataclass
-class OptimConfig(_Group):
+class OptimConfig(Group):
     """The optimiser. The learning rate rises linearly, then falls along a cosine.
 
     Args:
@@ -242,7 +191,7 @@ class OptimConfig(_Group):
 
 
 @dataclass
-class ValConfig(_Group):
+class ValConfig(Group):
     """Validation during training. It never reads a test split.
 
     Args:
@@ -265,125 +214,6 @@ class ValConfig(_Group):
         self.data = None if self.data is None else DataConfig.list_of(self.data)
         self._check_range(0, math.inf, "every")
         self._check_range(2, math.inf, "max_samples")
-
-
-@dataclass
-class Config(_Group):
-    """A training run. Groups can be plain dictionaries: `Config(data=["photos"], loss={"name": "unicl"})`.
-
-    Args:
-        data: Data sets: each a path, or {path, name, share, prompts}.
-        steps: The length of the run.
-        epochs: The length as passes over all the training samples, instead of steps. Default: 5.
-        batch_size: Triplets in a step, over all workers.
-        seed: Decides the initial weights and every batch.
-        precision: auto is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32.
-        out: The run folder. Default: a new one in UNIRECO_HOME.
-        local: Train in this process, without Ray.
-        workers: Training processes.
-        loaders: Processes that decode pictures, for each worker. Default: none on a CPU, up to 8 on a GPU.
-        cpus_per_worker: Default: an even share of a node, at most 12.
-        gpus_per_worker: Default: 1 if there are GPUs.
-        micro_batch: The most samples that a worker encodes at once. The gradient stays the full batch's.
-        activation_checkpointing: Save memory by computing each layer again in the backward pass.
-        compile: Use torch.compile, with CUDA graphs on a GPU.
-        wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.
-        max_minutes: Save and exit with 75 after this long.
-        log_every: Steps between lines of metrics.jsonl.
-        checkpoint_every: Steps between checkpoints. Default: every five minutes.
-    """
-
-    data: list[DataConfig] = field(default_factory=list)
-    steps: int | None = None
-    epochs: float | None = None
-    batch_size: int = 64
-    seed: int = 0
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-
-    model: ModelConfig = field(default_factory=ModelConfig)
-    inputs: InputsConfig = field(default_factory=InputsConfig)
-    loss: LossConfig = field(default_factory=LossConfig)
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    val: ValConfig = field(default_factory=ValConfig)
-
-    out: str | None = None
-    local: bool = False
-    workers: int = 1
-    loaders: int | None = None
-    cpus_per_worker: float | None = None
-    gpus_per_worker: float | None = None
-    micro_batch: int | None = None
-    activation_checkpointing: bool = False
-    compile: bool = False
-    wait: float | None = None
-    max_minutes: float | None = None
-    log_every: int = 10
-    checkpoint_every: int | None = None
-
-    def __post_init__(self) -> None:
-        self.data = DataConfig.list_of(self.data)
-        self.model = ModelConfig.of(self.model)
-        self.inputs = InputsConfig.of(self.inputs)
-        self.loss = LossConfig.of(self.loss)
-        self.optim = OptimConfig.of(self.optim)
-        self.val = ValConfig.of(self.val)
-        self.out = None if self.out is None else str(self.out)
-
-        self._check_choices()
-        self._check_range(2, math.inf, "batch_size")
-        self._check_range(1, math.inf, "steps", "workers", "micro_batch", "log_every", "checkpoint_every")
-        self._check_range(0, math.inf, "seed", "loaders", "wait")
-        self._check_range(0, math.inf, "epochs", "cpus_per_worker", "max_minutes", above=True)
-        self._check_range(0, 1, "gpus_per_worker")
-        if self.steps and self.epochs:
-            raise UserError("Both steps and epochs are set. Give one of them.")
-        if self.local and self.workers > 1:
-            raise UserError(f"--local trains in one process, not {self.workers}. Drop --local or --workers.")
-        if self.batch_size % self.workers:
-            raise UserError(
-                f"{self.workers} workers cannot share a batch of {self.batch_size} evenly. "
-                "Make batch_size a multiple of workers."
-            )
-
-    def to_dict(self) -> dict[str, Any]:
-        """Every setting, as plain values that `Config.of` and --config take."""
-        return asdict(self) | {"loss": self.loss.resolved()}
-
-    def changed(self, changes: Mapping[str, Any]) -> "Config":
-        """A copy with some keys changed, as flags would change them: `config.changed({"loss.lam": 0.3})`."""
-        return Config.of(override(self.to_dict(), changes))
-
-
-def override(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested `settings` with dotted `changes` applied, less what those make meaningless."""
-    flat = flatten(settings)
-    if changes.get("steps") or changes.get("epochs"):
-        flat |= {"steps": None, "epochs": None}
-    if (name := changes.get("loss.name")) and name != flat.get("loss.name"):
-        kept = [] if plugins.is_plugin(name) else [f"loss.{option}" for option in losses.default_options(name)]
-        flat = {key: value for key, value in flat.items() if not key.startswith("loss.") or key in kept}
-    for tower in ("model.image", "model.text"):
-        if changes.get(tower, flat.get(tower)) != flat.get(tower):
-            flat = {key: value for key, value in flat.items() if not key.startswith(f"{tower}_options.")}
-
-    nested: dict[str, Any] = {}
-    for key, value in (flat | flatten(changes)).items():
-        *groups, last = key.split(".")
-        place = nested
-        for group in groups:
-            place = place.setdefault(group, {})
-            if not isinstance(place, dict):
-                raise UserError(f"Unknown key {key!r}: {group} has no keys of its own.")
-        place[last] = value
-    return nested
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _absolute_if_there(name: str) -> str:

@@ -1,0 +1,115 @@
+"""A whole run's keys."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from infra.errors import UserError
+from trainer.config.checks import Group
+from trainer.config.dotted import override
+from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelConfig, OptimConfig, ValConfig
+
+# These say where and how fast a run goes, so they may change when it carries on.
+MACHINE_KEYS = (
+    "out",
+    "local",
+    "workers",
+    "loaders",
+    "cpus_per_worker",
+    "gpus_per_worker",
+    "micro_batch",
+    "activation_checkpointing",
+    "compile",
+    "wait",
+    "max_minutes",
+    "log_every",
+    "checkpoint_every",
+)
+
+
+@dataclass
+class Config(Group):
+    """A training run. Groups can be plain dictionaries: `Config(data=["photos"], loss={"name": "unicl"})`.
+
+    Args:
+        data: Data sets: each a path, or {path, name, share, prompts}.
+        steps: The length of the run.
+        epochs: The length as passes over all the training samples, instead of steps. Default: 5.
+        batch_size: Triplets in a step, over all workers.
+        seed: Decides the initial weights and every batch.
+        precision: auto is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32.
+        out: The run folder. Default: a new one in UNIRECO_HOME.
+        local: Train in this process, without Ray.
+        workers: Training processes.
+        loaders: Processes that decode pictures, for each worker. Default: none on a CPU, up to 8 on a GPU.
+        cpus_per_worker: Default: an even share of a node, at most 12.
+        gpus_per_worker: Default: 1 if there are GPUs.
+        micro_batch: The most samples that a worker encodes at once. The gradient stays the full batch's.
+        activation_checkpointing: Save memory by computing each layer again in the backward pass.
+        compile: Use torch.compile, with CUDA graphs on a GPU.
+        wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.
+        max_minutes: Save and exit with 75 after this long.
+        log_every: Steps between lines of metrics.jsonl.
+        checkpoint_every: Steps between checkpoints. Default: every five minutes.
+    """
+
+    data: list[DataConfig] = field(default_factory=list)
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 64
+    seed: int = 0
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    inputs: InputsConfig = field(default_factory=InputsConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    val: ValConfig = field(default_factory=ValConfig)
+
+    out: str | None = None
+    local: bool = False
+    workers: int = 1
+    loaders: int | None = None
+    cpus_per_worker: float | None = None
+    gpus_per_worker: float | None = None
+    micro_batch: int | None = None
+    activation_checkpointing: bool = False
+    compile: bool = False
+    wait: float | None = None
+    max_minutes: float | None = None
+    log_every: int = 10
+    checkpoint_every: int | None = None
+
+    def __post_init__(self) -> None:
+        self.data = DataConfig.list_of(self.data)
+        self.model = ModelConfig.of(self.model)
+        self.inputs = InputsConfig.of(self.inputs)
+        self.loss = LossConfig.of(self.loss)
+        self.optim = OptimConfig.of(self.optim)
+        self.val = ValConfig.of(self.val)
+        self.out = None if self.out is None else str(self.out)
+
+        self._check_choices()
+        self._check_range(2, math.inf, "batch_size")
+        self._check_range(1, math.inf, "steps", "workers", "micro_batch", "log_every", "checkpoint_every")
+        self._check_range(0, math.inf, "seed", "loaders", "wait")
+        self._check_range(0, math.inf, "epochs", "cpus_per_worker", "max_minutes", above=True)
+        self._check_range(0, 1, "gpus_per_worker")
+        if self.steps and self.epochs:
+            raise UserError("Both steps and epochs are set. Give one of them.")
+        if self.local and self.workers > 1:
+            raise UserError(f"--local trains in one process, not {self.workers}. Drop --local or --workers.")
+        if self.batch_size % self.workers:
+            raise UserError(
+                f"{self.workers} workers cannot share a batch of {self.batch_size} evenly. "
+                "Make batch_size a multiple of workers."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting, as plain values that `Config.of` and --config take."""
+        return asdict(self) | {"loss": self.loss.resolved()}
+
+    def changed(self, changes: Mapping[str, Any]) -> "Config":
+        """A copy with some keys changed, as flags would change them: `config.changed({"loss.lam": 0.3})`."""
+        return Config.of(override(self.to_dict(), changes))
