@@ -46,7 +46,7 @@ TEMPLATES = {
 def templates(dataset: DataSet, choice: str | list[str] | None) -> list[str]:
     """The templates that `choice` names: "photo", "chest", a file, a list, or None for those that suit the source."""
     if choice is None:
-        choice = "chest" if dataset.manifest["settings"].get("source") in CHEST_SOURCES else "photo"
+        choice = "chest" if is_chest(dataset) else "photo"
     if not isinstance(choice, str):
         return _checked(choice, "The list of prompts")
     if choice in TEMPLATES:
@@ -63,6 +63,10 @@ def prompt(template: str, names: Sequence[str]) -> str:
     """The template with the names of one or more classes in place of {}. Any other brace is text."""
     *others, last = names or ["none of these"]
     return template.replace(NAME, f"{', '.join(others)} and {last}" if others else last)
+
+
+def is_chest(dataset: DataSet) -> bool:
+    return dataset.manifest["settings"]["source"] in CHEST_SOURCES
 
 
 def _checked(lines: Sequence[str], origin: str) -> list[str]:

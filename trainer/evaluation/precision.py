@@ -39,8 +39,6 @@ class Query:
 class Precision(FrozenTask):
     """Find the images of a class, given a sentence about it or an image of it."""
 
-    needs_text = False
-
     def __init__(self, split: Split, queries: str | None = None, features: str = "backbone") -> None:
         require_classes(split.dataset)
         if features not in SPACES:
@@ -53,6 +51,8 @@ class Precision(FrozenTask):
             raise Unsupported(f"{split} has only one class or none, and precision needs two. Choose another --split.")
 
         given = sorted(read_queries(Location(queries), split.dataset) if queries else _own_queries(split.dataset))
+        if split.name in ("train", "val") and np.isin([query.row for query in given], split.dataset.rows("test")).any():
+            raise UserError(f"{queries} names samples of the test split. To score {split.name}, give other queries.")
         self.undefined = sorted({query.class_id for query in given}.difference(*self.labels))
         self.queries = [query for query in given if query.class_id not in self.undefined]
         if not self.queries:
@@ -60,7 +60,6 @@ class Precision(FrozenTask):
         self.names = [f"{way}/precision_{depth}" for way in self._ways() for depth in DEPTHS] + ["mean_precision"]
 
     def drop_texts(self) -> None:
-        """For a model that has no text encoder."""
         self.queries = [query for query in self.queries if query.image]
         if not self.queries:
             raise Unsupported("A bare backbone reads no text, and every query is a text. Add queries that are images.")
@@ -127,14 +126,20 @@ class Precision(FrozenTask):
         numbers = torch.from_numpy(np.unique(everyone, return_inverse=True)[1])
         query_groups, gallery_groups = numbers[: len(groups)], numbers[len(groups) :]
 
-        shares, sizes = [], []
+        shares, answered = [], []
         for rows, cosines in tiles(exact(asked), exact(gallery)):
             own = query_groups[rows, None] == gallery_groups
-            relevant = torch.stack([members[query.class_id] for query in queries[rows]]) & ~own
-            hits = top_hits(cosines.masked_fill_(own, -torch.inf), relevant, max(DEPTHS)).double()
-            sizes.append(size := (~own).sum(1))
-            shares.append(torch.stack([hits[:, :depth].sum(1) / size.clamp(1, depth) for depth in DEPTHS], dim=1))
-        return torch.cat(shares).numpy(), torch.cat(sizes).numpy() > 0
+            relevant = torch.stack([members[query.class_id] for query in queries[rows]])
+            shares.append(shares_of_hits(cosines, relevant, own))
+            answered.append(~own.all(1))
+        return torch.cat(shares).numpy(), torch.cat(answered).numpy()
+
+
+def shares_of_hits(cosines: Tensor, relevant: Tensor, left_out: Tensor) -> Tensor:
+    """For each row of `exact` cosines, its precision at each of DEPTHS."""
+    hits = top_hits(cosines.masked_fill(left_out, -torch.inf), relevant & ~left_out, max(DEPTHS)).double()
+    sizes = (~left_out).sum(1)
+    return torch.stack([hits[:, :depth].sum(1) / sizes.clamp(1, depth) for depth in DEPTHS], dim=1)
 
 
 def read_queries(file: Location, dataset: DataSet) -> list[Query]:

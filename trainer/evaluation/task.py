@@ -53,11 +53,16 @@ class Split:
 class Task(ABC):
     """Making a task checks that the data supports it, and needs no model. So a mistake is refused at once."""
 
-    needs_text = True
-
     def __init__(self, split: Split, places: np.ndarray) -> None:
         self.split = split
         self.places = places  # of the samples that count, within the split
+
+    def drop_texts(self) -> None:
+        """Make do with a model that has no text encoder."""
+        raise Unsupported(
+            "This task needs a text encoder, and MODEL names a bare image backbone. "
+            "Give a model folder, or choose probe, finetune, precision or similarity."
+        )
 
     def rows(self) -> np.ndarray:
         """The data set's samples that the score depends on."""
@@ -70,7 +75,7 @@ class Task(ABC):
     @abstractmethod
     def run(self, features: Features) -> Scores: ...
 
-    def draw(self, details: dict[str, Any], out: Location) -> None:  # noqa: B027 (most tasks draw nothing)
+    def draw(self, results: dict[str, Any], out: Location) -> None:  # noqa: B027 (most tasks draw nothing)
         """Write any figures."""
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trainer.evaluation.labels import Labels
@@ -31,7 +30,7 @@ class ZeroShot(FrozenTask):
         self.names = [f"zero_shot/{self.labels.metric}"]
 
     def protocol(self) -> dict[str, Any]:
-        score = "the cosine with the mean embedding of a class's prompts: each of its names in each template"
+        score = "the cosine with the mean embedding of a class's prompts: its first name in each template"
         return {"score": score, "prompts": self.templates} | self.labels.protocol(self.targets)
 
     def score(self, features: Features, images: Tensor) -> Scores:
@@ -41,7 +40,6 @@ class ZeroShot(FrozenTask):
         return Scores(self.split.groups(self.places), prefixed({"zero_shot": measure}))
 
     def class_embeddings(self, features: Features) -> Tensor:
-        names = [sorted(self.split.dataset.classes[class_id]) for class_id in self.labels.classes]
-        prompts = [prompt(template, [name]) for own in names for name in own for template in self.templates]
-        by_class = features.text_embeddings(prompts).split([len(own) * len(self.templates) for own in names])
-        return torch.stack([embeddings.mean(0) for embeddings in by_class])
+        names = [self.split.dataset.classes[class_id][0] for class_id in self.labels.classes]
+        prompts = [prompt(template, [name]) for name in names for template in self.templates]
+        return features.text_embeddings(prompts).unflatten(0, (len(names), -1)).mean(1)

@@ -1,0 +1,160 @@
+"""What surrounds a task: bad input, the output folder, the cache, MLflow, and the warning of leaks."""
+
+import json
+import shutil
+
+import pytest
+
+from infra.errors import UserError
+from infra.mlflow_store import Store
+from pipeline import DataSet
+from trainer import train
+from trainer.evaluate import TASKS, main
+from trainer.evaluation import command
+from trainer.model.dual import DualEncoder
+from trainer.runfolder import RunFolder
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("retreival MODEL captioned", "Did you mean retrieval"),
+        ("retrieval MODEL nowhere", "is not a data set"),
+        ("retrieval nowhere captioned", "is not a model folder"),
+        ("retrieval MODEL labelled", "needs two samples with texts"),
+        ("retrieval MODEL captioned --split tset", "Did you mean test"),
+        ("retrieval MODEL captioned --fractions 1", "--fractions"),
+        ("retrieval test_resnet captioned", "needs a text encoder"),
+        ("zero-shot MODEL captioned", "has no classes"),
+        ("zero-shot MODEL labelled --classes red", "only one class"),
+        ("zero-shot MODEL labelled --classes red bleu", "Did you mean blue"),
+        ("zero-shot MODEL labelled --prompts fotos", "no file of prompts"),
+        ("zero-shot MODEL films --classes fracture", "No class has both"),
+        ("precision MODEL captioned", "has no classes"),
+        ("precision MODEL labelled", "Give --queries"),
+        ("probe MODEL captioned", "has no classes"),
+        ("probe MODEL labelled --split train", "cannot score train"),
+        ("probe MODEL labelled --fractions 10 200", "percentages"),
+        ("probe MODEL labelled --lr 0.1", "add --protocol paper"),
+        ("probe MODEL labelled --image_size 64", "for a bare backbone"),
+        ("finetune MODEL labelled --batch_size 1", "above 1"),
+        ("finetune MODEL labelled --steps 1 --epochs 1", "Give one of them"),
+        ("finetune MODEL labelled --loss supcon --augment none", "two views"),
+        ("similarity MODEL captioned --prompts photo", "Drop --prompts"),
+    ],
+)
+def test_a_mistake_is_named(evaluate, model, captioned, labelled, films, words, message):
+    places = {"MODEL": model, "captioned": captioned, "labelled": labelled, "films": films}
+    with pytest.raises(UserError, match=message):
+        evaluate(*(places.get(word, word) for word in words.split()))
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "message"),
+    [
+        ("prompts", "a photo of a {label}", "no {}"),
+        ("prompts", "\n\n", "no template"),
+        ("queries", "class,text\n", "no queries"),
+        ("queries", "kind,text\nred,red\n", "Its columns are: kind, text"),
+        ("queries", "class,sentence\nred,red\n", "Its columns are: class, sentence"),
+        ("queries", "class,text\nred,\n", "line 2"),
+        ("queries", "class,text\npurple,purple\n", "Unknown class"),
+        ("queries", "class,image\nred,gone.png\n", "not the id of a sample"),
+        ("queries", "class,image\nred,test/red/0.png\n", "test split"),
+    ],
+)
+def test_a_faulty_file_is_named(evaluate, model, labelled, tmp_path, flag, content, message):
+    (tmp_path / "file").write_text(content)
+    task = "zero-shot" if flag == "prompts" else "precision"
+    with pytest.raises(UserError, match=message):
+        evaluate(task, model, labelled, f"--{flag}", tmp_path / "file", "--split", "val")
+
+
+def test_a_missing_split_and_a_lone_class(evaluate, model, table_set):
+    dataset = table_set(
+        [("red", "", "red", "1", "train"), ("blue", "", "blue", "2", "train"), ("red", "", "red", "3", "test")]
+    )
+    with pytest.raises(UserError, match="no val split, only train and test"):
+        evaluate("zero-shot", model, dataset, "--split", "val")
+    with pytest.raises(UserError, match="shard the data with --val"):
+        evaluate("probe", model, dataset)
+    for task in ("zero-shot", "precision"):
+        with pytest.raises(UserError, match="only one class"):
+            evaluate(task, model, dataset)
+
+
+@pytest.mark.parametrize("task", command.TASKS)
+def test_every_task_has_help(task, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([task, "--help"])
+    shown = capsys.readouterr().out
+    assert all(f"--{flag}" in shown for flag in TASKS[task][1])
+
+
+def test_results_are_never_overwritten_by_others(model, labelled, trained, tmp_path, capsys):
+    def run(out, *flags):
+        main(["similarity", str(model), str(labelled), "--out", str(out), *flags])
+
+    run(tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == {"results.json", "similarity.png"}
+    written = (tmp_path / "results.json").read_text()
+    run(tmp_path)
+    assert "already complete" in capsys.readouterr().out
+    with pytest.raises(UserError, match="differs in split"):
+        run(tmp_path, "--split", "val")
+    with pytest.raises(UserError, match="holds something else"):
+        run(trained)
+    assert (tmp_path / "results.json").read_text() == written
+
+    (tmp_path / "results.json").write_text(json.dumps(json.loads(written) | {"format": 2}))
+    with pytest.raises(UserError, match="format version 2"):
+        run(tmp_path)
+
+
+def test_a_second_task_reuses_the_embeddings(evaluate, model, table_set, monkeypatch):
+    dataset = table_set([(colour, f"a {colour} square", colour, colour, "test") for colour in ("red", "blue", "green")])
+    encoded, encode = [], DualEncoder.features_of_images
+
+    def counting(self, images):
+        encoded.extend(image for image in images if isinstance(image, bytes))
+        return encode(self, images)
+
+    monkeypatch.setattr(DualEncoder, "features_of_images", counting)
+    for task in ("retrieval", "zero-shot", "similarity"):
+        evaluate(task, model, dataset)
+    assert len(encoded) == 3
+
+
+def test_scores_and_files_join_the_models_mlflow_run(trained, labelled, home, capsys):
+    main(["zero-shot", str(trained / "model"), str(labelled)])
+    assert "trained on" not in capsys.readouterr().err
+
+    client, experiment = Store.from_environment().open()
+    [run] = client.search_runs([experiment], f"tags.`unireco.id` = '{RunFolder(trained).record['id']}'")
+    [folder] = (home / "evaluations").glob("labelled-test-zero-shot-*")
+    results = json.loads((folder / "results.json").read_text())
+    assert run.data.metrics["labelled/test/zero-shot/zero_shot/accuracy"] == results["metrics"]["zero_shot/accuracy"]
+    assert client.list_artifacts(run.info.run_id, f"evaluations/{folder.name}")[0].path.endswith("results.json")
+    assert results["trained_on"] == {"captioned": 0, "labelled": 0}
+
+
+def test_patients_who_were_trained_on_are_counted(evaluate, table_set, tiny_config, tmp_path, capsys):
+    training = table_set([("red", f"red {n}", "", f"patient-{n}", "train") for n in range(8)])
+    scored = table_set([("red", f"red {n}", "", f"patient-{n // 2}", "test") for n in range(12, 20)])
+    train(tiny_config(data=[training], steps=1, out=tmp_path / "run"))
+
+    assert evaluate("retrieval", tmp_path / "run/model", scored)["trained_on"] == {"set": 2}
+    assert "2 of the 4 groups (patients) scored here were trained on" in capsys.readouterr().err
+    assert not any(b"patient-" in file.read_bytes() for file in (tmp_path / "run/model").iterdir())
+
+    shutil.rmtree(training)
+    assert evaluate("retrieval", tmp_path / "run/model", scored)["trained_on"] == {"set": None}
+    assert "was not checked" in capsys.readouterr().out
+
+
+def test_a_patient_whom_the_source_puts_in_two_splits_is_only_scored(evaluate, model, table_set):
+    studies = [("red", f"red {n}", "", "twice", split) for n, split in enumerate(["train", "train", "test"])]
+    dataset = table_set([*studies, ("blue", "blue", "", "other", "test"), ("blue", "blue", "", "third", "train")])
+    assert DataSet(dataset).manifest["samples"] == {"train": 1, "val": 0, "test": 2}
+    assert DataSet(dataset).manifest["rejected"] == 2
+    assert evaluate("retrieval", model, dataset)["protocol"]["groups"] == 2

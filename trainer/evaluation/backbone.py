@@ -1,0 +1,54 @@
+"""The model to score: a dual encoder, or a bare image backbone as a baseline."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from torch import Tensor, nn
+
+from infra.errors import UserError
+from infra.storage import Location
+from trainer.config import InputsConfig, ModelConfig
+from trainer.model.blueprint import Blueprint, Tower
+from trainer.model.build import _image_tower, open_model
+from trainer.model.dual import DualEncoder
+from trainer.model.pictures import Preprocess
+
+OPTIONS = ("image_size", "resize", "pretrained")
+
+
+class Backbone(DualEncoder):
+    """A timm model with no head and no text encoder: its embeddings are its features."""
+
+    def __init__(self, name: str, pretrained: bool = True, **inputs: Any) -> None:
+        shown = InputsConfig(**inputs)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # random weights are a baseline too, and must be the same each time
+            tower, module, mean, std = _image_tower(ModelConfig(image=name, pretrained=pretrained), shown.image_size)
+            preprocess = Preprocess(shown.image_size, shown.resize, mean, std)
+            blueprint = Blueprint(tower, Tower("none", ""), "linear", 1, "mean", shown.max_tokens, preprocess)
+            super().__init__(blueprint, module, nn.Identity(), Tokenizer(WordLevel()))
+        self.image_head = nn.Identity()
+
+    def features_of_texts(self, texts: Sequence[str]) -> Tensor:
+        return torch.zeros(len(texts), 1)
+
+
+def is_backbone(name: str) -> bool:
+    if "://" in name or Location(name).exists():
+        return False
+    import timm
+
+    return timm.is_model(name.removeprefix("timm/"))
+
+
+def open_any(name: str, trust_code: bool, options: dict[str, Any]) -> DualEncoder:
+    if is_backbone(name):
+        model: DualEncoder = Backbone(name, **options)
+    elif options:
+        raise UserError(f"--{next(iter(options))} is for a bare backbone, and {name} is not a timm name. Drop it.")
+    else:
+        model = open_model(name, trust_code=trust_code)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()

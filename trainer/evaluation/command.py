@@ -1,0 +1,135 @@
+"""What `trainer.evaluate` does around a task: open the inputs, keep the results, and tell the user and MLflow."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from infra import console, home, tracking
+from infra.errors import UserError, check_format
+from infra.storage import PARTIAL, Location
+from pipeline.dataset import DataSet
+from trainer.evaluation import backbone
+from trainer.evaluation.finetune import Finetune
+from trainer.evaluation.leaks import trained_on
+from trainer.evaluation.precision import Precision
+from trainer.evaluation.probe import Probe
+from trainer.evaluation.retrieval import Retrieval
+from trainer.evaluation.scores import RESAMPLES
+from trainer.evaluation.similarity import Similarity
+from trainer.evaluation.task import Split, Task
+from trainer.evaluation.zero_shot import ZeroShot
+from trainer.features import Features
+from trainer.model.dual import DualEncoder
+from trainer.model.fingerprint import fingerprint
+from trainer.runfolder import RunFolder
+
+FORMAT = 1
+RESULTS = "results.json"
+MOST_LINES = 60
+
+TASKS: dict[str, Callable[..., Task]] = {
+    "retrieval": Retrieval,
+    "precision": Precision,
+    "zero-shot": ZeroShot,
+    "probe": Probe,
+    "finetune": Finetune,
+    "similarity": Similarity,
+}
+
+Place = str | os.PathLike[str]
+
+
+def evaluate(
+    task: str,
+    model: Place,
+    dataset: Place,
+    *,
+    split: str = "test",
+    out: Place | None = None,
+    trust_code: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Each argument is the flag of that name. Returns what results.json holds."""
+    folder = home.output(out) if out else None
+    bare = {name: options.pop(name) for name in backbone.OPTIONS if name in options}
+    job = TASKS[task](Split.of(DataSet(dataset), split), **options)
+    if backbone.is_backbone(str(model)):
+        job.drop_texts()
+    encoder = backbone.open_any(str(model), trust_code, bare)
+
+    protocol = _protocol(task, encoder, job)
+    digest = hashlib.sha256(json.dumps(protocol).encode()).hexdigest()
+    label = f"{job.split.dataset.name}-{split}-{task}-{digest[:8]}"
+    folder = folder or home.home() / "evaluations" / label
+    results = _stored(folder, protocol)
+    run = RunFolder.of_model(Location(model))
+    overlap = trained_on(run, job.split.dataset, job.rows()) if run else None
+    if complete := results is not None:
+        results["trained_on"] = overlap
+    else:
+        scores = job.run(Features(encoder, keep=True))
+        results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
+        results |= {"metrics": scores.metrics(), "intervals": scores.intervals(), "protocol": protocol}
+        results |= {"trained_on": overlap, **scores.details}
+        (folder / RESULTS).write_json(results)
+    job.draw(results, folder)
+
+    _print(results)
+    if run:
+        best = "best/" if Location(model).name == "best" else ""
+        prefix = f"{best}{job.split.dataset.name}/{split}/{task}"
+        metrics = {f"{prefix}/{name}": value for name, value in results["metrics"].items()}
+        tracking.add_to_run(run.record["id"], metrics, folder, f"evaluations/{label}")
+    console.say(f"{folder} was already complete." if complete else f"Wrote {folder}: {', '.join(folder.files())}")
+    return results
+
+
+def _protocol(task: str, model: DualEncoder, job: Task) -> dict[str, Any]:
+    protocol = {
+        "task": task,
+        "model_fingerprint": fingerprint(model),
+        "data_fingerprint": job.split.dataset.fingerprint,
+        "split": job.split.name,
+        "samples": len(job.places),
+        "groups": len(set(job.split.groups(job.places))),
+        "image": {key: getattr(model.blueprint.preprocess, key) for key in ("size", "resize")},
+        "intervals": f"95%, the percentiles of {RESAMPLES:,} resamples",
+        "resampled": "the groups",
+    }
+    return json.loads(json.dumps(protocol | job.protocol()))  # as it will be read back
+
+
+def _stored(folder: Location, protocol: dict[str, Any]) -> dict[str, Any] | None:
+    """The results of this very evaluation, if the folder has them. One that holds anything else is refused."""
+    cure = "and is never overwritten. Give a new or empty folder as --out."
+    if folder.is_file():
+        raise UserError(f"{folder} is a file, {cure}")
+    if not (found := [child.name for child in folder.children() if not child.name.endswith(PARTIAL)]):
+        return None
+    stored = (folder / RESULTS).read_json() if RESULTS in found else None
+    if not (isinstance(stored, dict) and "protocol" in stored):
+        raise UserError(f"{folder} holds something else ({', '.join(found[:5])}), {cure}")
+    check_format(stored, FORMAT, folder / RESULTS)
+    if changed := [key for key, value in protocol.items() if stored["protocol"].get(key) != value]:
+        raise UserError(f"{folder} holds an evaluation that differs in {', '.join(changed[:3])}, {cure}")
+    return stored
+
+
+def _print(results: dict[str, Any]) -> None:
+    protocol, metrics = results["protocol"], results["metrics"]
+    console.say(
+        f"{protocol['task']} on {Location(results['dataset']).name} ({protocol['split']}): "
+        f"{protocol['samples']:,} samples in {protocol['groups']:,} groups"
+    )
+    names = list(metrics)
+    if len(names) > MOST_LINES:
+        names = [name for name in names if name.count("/") < 2]
+    rows = [(name, metrics[name], "{:.1f} to {:.1f}".format(*results["intervals"][name])) for name in names]
+    console.table(("metric", "%", "95% interval"), rows)
+    if len(names) < len(metrics):
+        console.say(f"The scores by class are in {RESULTS}.")
+    if undefined := protocol.get("undefined"):
+        more = f" and {len(undefined) - 20:,} more" if len(undefined) > 20 else ""
+        console.say(f"Undefined on this split, and left out: {', '.join(undefined[:20])}{more}.")

@@ -1,0 +1,78 @@
+"""A linear classifier on fixed features, and the loss that every classifier here is trained with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainer.evaluation.labels import IGNORED
+from trainer.evaluation.ranking import require_finite
+
+PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+ITERATIONS = 200
+
+
+def classification_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy for class numbers; for rows of labels, the mean binary cross-entropy of those not ignored."""
+    if targets.ndim == 1:
+        return F.cross_entropy(logits.float(), targets)
+    known = targets != IGNORED
+    total = F.binary_cross_entropy_with_logits(logits.float(), (targets == 1).float(), known.float(), reduction="sum")
+    return total / known.sum().clamp(min=1)
+
+
+def new_classifier(width: int, classes: int) -> nn.Linear:
+    """It starts at zero, so that even a short training at a low rate is not lost in random weights."""
+    layer = nn.Linear(width, classes)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def predict(layer: nn.Linear, features: Tensor) -> np.ndarray:
+    """Logits on the CPU. Equal features give equal logits, wherever they stand."""
+    require_finite(features)
+    distinct, places = features.unique(dim=0, return_inverse=True)
+    with torch.no_grad():
+        logits = layer(distinct.to(layer.weight.device)).cpu()[places]
+    require_finite(logits)
+    return logits.numpy()
+
+
+def fit(layer: nn.Linear, inputs: Tensor, targets: Tensor, penalty: float) -> None:
+    """Logistic regression: each classifier minimises its mean loss plus `penalty` / 2 times its squared weights."""
+    classifiers = 1 if targets.ndim == 1 else targets.shape[1]
+    optimiser = torch.optim.LBFGS(
+        layer.parameters(), max_iter=ITERATIONS, history_size=10, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        loss = classifiers * classification_loss(layer(inputs), targets) + penalty / 2 * layer.weight.square().sum()
+        loss.backward()
+        return loss
+
+    optimiser.step(objective)
+
+
+def best_fit(
+    features: Tensor, targets: Tensor, classes: int, judge: Callable[[nn.Linear], float]
+) -> tuple[nn.Linear, dict[str, Any]]:
+    """The classifier of the penalty that `judge` scores highest, the strongest among equals; and that choice."""
+    require_finite(features)
+    centre = features.mean(0)
+    scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)  # one grid of penalties then suits any backbone
+    inputs = (features - centre) / scale
+
+    layer = new_classifier(features.shape[1], classes).to(features.device)
+    candidates = []
+    for penalty in PENALTIES:
+        fit(layer, inputs, targets, penalty)  # from where the last one ended
+        unscaled = new_classifier(features.shape[1], classes).to(features.device)
+        weight = layer.weight.detach() / scale
+        unscaled.load_state_dict({"weight": weight, "bias": layer.bias.detach() - weight @ centre})
+        candidates.append((unscaled, {"penalty": penalty, "val": judge(unscaled)}))
+    return max(candidates, key=lambda candidate: candidate[1]["val"])

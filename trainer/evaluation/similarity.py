@@ -1,0 +1,148 @@
+"""Histograms of text-image and image-image cosines, positives and negatives apart."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from infra.storage import Location
+from pipeline.dataset import DataSet
+from trainer.evaluation.labels import find_classes
+from trainer.evaluation.ranking import exact, tiles
+from trainer.evaluation.scores import Measure, Scores, percent, prefixed
+from trainer.evaluation.task import Split, Task, Unsupported
+from trainer.features import Features
+from trainer.prompts import prompt, templates
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BINS = 100
+PICTURE = "similarity.png"
+TITLES = {"text_to_image": "Text and image", "image_to_image": "Image and image"}
+COLOURS = {"positive": "#0072b2", "negative": "#d55e00"}
+
+Tags = Sequence[Sequence[str]]  # two items are a positive pair if they share a tag
+Histograms = dict[str, dict[str, list[int]]]  # by a key of TITLES, then of COLOURS: counts in BINS bins from -1 to 1
+
+
+class Similarity(Task):
+    """How the cosines of matching and other pairs are spread."""
+
+    def __init__(self, split: Split, prompts: str | list[str] | None = None) -> None:
+        dataset, labels = split.dataset, split.column("classes")
+        has_texts, has_classes = np.array(split.column("texts")) > 0, np.array([bool(own) for own in labels])
+        super().__init__(split, np.flatnonzero(has_texts if has_texts.any() else has_classes))
+        if len(self.places) < 2:
+            raise Unsupported(f"{split} needs two samples with texts or with classes. Choose another --split.")
+        classes = [labels[place] or [] for place in self.places]
+        self.rules: dict[str, Any] = {}
+
+        self.image_tags: Tags = classes if any(classes) else [[group] for group in split.groups(self.places)]
+        self.rules["image_to_image"] = f"positive if they share a {'class' if any(classes) else 'group'}"
+
+        # Each text with its tag, and each image's tags.
+        queries = [query for query in dataset.queries() if query.text]
+        self.own_tags: Tags = classes
+        if has_texts.any():
+            self.own_tags = [split.texts[place] for place in self.places]
+            self.texts = [(text, text) for text in sorted(set().union(*self.own_tags))]
+            self.rules["text_to_image"] = "the samples' distinct texts; positive if the sample has that text"
+        elif queries and prompts is None:
+            ids = find_classes(dataset, [query.class_id for query in queries])
+            self.texts = [(str(query.text), class_id) for query, class_id in zip(queries, ids, strict=True)]
+            self.rules["text_to_image"] = "the data set's queries; positive if the sample has the query's class"
+        else:
+            used = self.rules["prompts"] = sorted(templates(dataset, prompts))
+            self.texts = [(prompt(line, names[:1]), name) for name, names in dataset.classes.items() for line in used]
+            self.rules["text_to_image"] = "every class's prompts; positive if the sample has that class"
+        if has_texts.any() and prompts is not None:
+            raise Unsupported(f"{split} has texts of its own, so no prompts are used. Drop --prompts.")
+
+    def drop_texts(self) -> None:
+        self.texts, self.rules = [], {"image_to_image": self.rules["image_to_image"]}
+
+    def protocol(self) -> dict[str, Any]:
+        return {"pairs": self.rules, "bins": f"{BINS} of equal width from -1 to 1", "means": "100 times the cosine"}
+
+    def run(self, features: Features) -> Scores:
+        images = exact(features.image_embeddings(self.split.dataset, self.split.rows)[self.places])
+        counts, measures = {}, {}
+        if self.texts:
+            texts = exact(features.text_embeddings([text for text, _ in self.texts]))
+            compared = compare(images, self.own_tags, texts, [[tag] for _, tag in self.texts])
+            counts["text_to_image"], measures["text_to_image"] = compared
+        counts["image_to_image"], measures["image_to_image"] = compare(images, self.image_tags, images, self.image_tags)
+        return Scores(self.split.groups(self.places), prefixed(measures), {"histograms": counts})
+
+    def draw(self, results: dict[str, Any], out: Location) -> None:
+        with (out / PICTURE).writing() as partial:
+            figure({f"{self.split.dataset.name} ({self.split.name})": results["histograms"]}).savefig(
+                partial, format="png"
+            )
+
+
+def histograms(features: Features, dataset: DataSet, rows: np.ndarray) -> Histograms:
+    """The histograms of some samples, as plain lists."""
+    return Similarity(Split(dataset, "the chosen samples", rows)).run(features).details["histograms"]
+
+
+def figure(named: Mapping[str, Histograms]) -> "Figure":
+    """A row of panels for each of the named results. Positives and negatives each have an area of one."""
+    from matplotlib.figure import Figure
+
+    ways = [way for way in TITLES if any(way in own for own in named.values())]
+    drawing = Figure(figsize=(5 * len(ways), 2.9 * len(named)), dpi=130, layout="constrained")
+    edges = np.linspace(-1, 1, BINS + 1)
+    for (name, own), panels in zip(named.items(), drawing.subplots(len(named), len(ways), squeeze=False), strict=True):
+        for way, panel in zip(ways, panels, strict=True):
+            for kind, counts in own.get(way, {}).items():
+                if total := sum(counts):
+                    density = np.array(counts) / total / np.diff(edges)
+                    label = f"{total:,} {kind} pairs"
+                    panel.stairs(density, edges, fill=True, alpha=0.6, color=COLOURS[kind], label=label)
+            panel.axvline(0, color="grey", linewidth=0.6)
+            panel.set(xlim=(-1, 1), xlabel="cosine", ylabel="density")
+            panel.set_title(f"{TITLES[way]}: {name}", fontsize=10, parse_math=False)
+            panel.spines[["top", "right"]].set_visible(False)
+            if way in own:
+                panel.legend(frameon=False, fontsize=8, loc="upper left")
+    return drawing
+
+
+def compare(images: Tensor, tags: Tags, others: Tensor, other_tags: Tags) -> tuple[dict[str, list[int]], Measure]:
+    """Count the cosines of `exact` vectors. If `others` is `images`, each pair of two of them counts once."""
+    left, right = _incidence(tags, other_tags)
+    counts = torch.zeros(3 * BINS, dtype=torch.long)  # negatives, positives, and each image with itself
+    sums = torch.zeros(2, 3, len(images), dtype=torch.float64)
+    for rows, cosines in tiles(images, others):
+        kinds = torch.from_numpy((left[rows] @ right.T).toarray()).to(torch.int16)
+        if others is images:
+            kinds.diagonal(rows.start).fill_(2)
+        bins = ((cosines + 1) * (BINS / 2)).to(torch.int16).clamp_(0, BINS - 1)
+        counts += (bins + BINS * kinds).flatten().bincount(minlength=3 * BINS)
+        negative, positive = kinds == 0, kinds == 1
+        parts = [cosines.where(positive, 0), cosines.where(negative, 0), negative & (cosines < 0)]
+        sums[0, :, rows] = torch.stack([part.sum(1).double() for part in parts])
+        sums[1, :, rows] = torch.stack([part.sum(1).double() for part in (positive, negative, negative)])
+
+    def measure(weights: np.ndarray) -> dict[str, float]:
+        names = ("positive_mean", "negative_mean", "negative_below_zero")
+        return dict(zip(names, map(percent, *(sums.numpy() @ weights)), strict=True))
+
+    negatives, positives, _ = (counts // (2 if others is images else 1)).view(3, BINS).tolist()
+    return {"positive": positives, "negative": negatives}, measure
+
+
+def _incidence(*sides: Tags) -> list[sparse.csr_array]:
+    """For each side, a matrix with a row for each item and a column for each tag."""
+    numbers = {tag: number for number, tag in enumerate({tag for side in sides for own in side for tag in own})}
+    matrices = []
+    for side in sides:
+        columns = [numbers[tag] for own in side for tag in own]
+        starts = np.cumsum([0, *map(len, side)])
+        matrices.append(sparse.csr_array((np.ones(len(columns), bool), columns, starts), (len(side), len(numbers))))
+    return matrices
