@@ -89,6 +89,26 @@ def test_every_kind_of_encoder_trains_saves_and_loads(build, kind, tmp_path):
     torch.testing.assert_close(together, torch.cat([model.embed_texts(text) for text in TEXTS]), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in ENCODERS if kind != "mpnet"])
+def test_activation_checkpointing_keeps_less_and_gives_the_same_gradients(build, kind):
+    model = build(kind)
+    freeze(model, ModelConfig(frozen_text_layers=1))
+    weights = [weight for weight in model.train().text.parameters() if weight.requires_grad]
+
+    def step():
+        kept = []
+        torch.manual_seed(0)  # dropout is on, and must fall alike when a layer is computed again
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            features = model.text_features(model.tokenize(TEXTS))
+        return sum(kept), torch.autograd.grad(features, weights, torch.randn_like(features))
+
+    kept, gradients = step()
+    model.text.set_grad_checkpointing()
+    kept_now, gradients_now = step()
+    assert kept_now < kept / 2
+    torch.testing.assert_close(gradients_now, gradients)
+
+
 @pytest.mark.parametrize("kind", [kind for kind in ENCODERS if kind != "t5"])
 def test_more_tokens_than_the_context_are_refused(build, kind):
     with pytest.raises(UserError, match="at most 20 tokens"):

@@ -1,0 +1,192 @@
+import base64
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import layouts
+import numpy as np
+import pages
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.images import load_image
+from trainer import load_model
+from trainer.config import InputsConfig, ModelConfig
+from trainer.export import main
+from trainer.exports import onnx_embed
+from trainer.model.build import build_model
+from trainer.model.folder import save_model
+from trainer.model.pictures import Preprocess
+
+TEXTS = ["a red circle", "", "the bar is green . " * 20, "an unknown word"]
+NOT_IN_A_SERVER = ("ray", "jsonargparse", "webdataset", "braceexpand", "pysbd", "optuna", "open_clip")
+
+
+def export(model, out, form):
+    main([str(model), str(out), "--to", form])
+    return out
+
+
+def noise(*shape, dtype=np.uint8):
+    return np.random.default_rng(shape).integers(0, np.iinfo(dtype).max, shape, dtype)
+
+
+PICTURES = [Image.fromarray(noise(*shape)) for shape in [(40, 57, 3), (33, 32), (64, 48, 4)]]
+PICTURES.append(Image.fromarray(noise(40, 40, dtype=np.uint16)))
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return load_model(trained / "model")
+
+
+@pytest.fixture(scope="module")
+def onnx(trained, tmp_path_factory):
+    return export(trained / "model", tmp_path_factory.mktemp("onnx"), "onnx")
+
+
+def test_onnx_runtime_gives_the_model_s_embeddings_for_any_batch_and_length(onnx, model):
+    exported = runpy.run_path(str(onnx / "embed.py"))["Model"](onnx)
+    for count in (1, 4):
+        pictures, texts = PICTURES[:count], TEXTS[:count]
+        np.testing.assert_allclose(exported.embed_images(pictures), model.embed_images(pictures), atol=1e-4, rtol=0)
+        np.testing.assert_allclose(exported.embed_texts(texts), model.embed_texts(texts), atol=1e-4, rtol=0)
+
+
+def test_the_onnx_script_needs_no_torch_and_none_of_our_code(onnx, model, tmp_path):
+    layouts.write(tmp_path, {f"{name}.py": "raise ImportError" for name in ("torch", "transformers", "trainer")})
+    PICTURES[0].save(tmp_path / "picture.png")
+    command = [sys.executable, onnx / "embed.py", "picture.png", TEXTS[0]]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, text=True)
+    cosine = model.embed_texts(TEXTS[0]) @ model.embed_images(PICTURES[0]).T
+    assert float(printed.split()[0]) == pytest.approx(cosine.item(), abs=1e-3)
+    assert not [file.name for file in onnx.iterdir() if b"site-packages" in file.read_bytes()]
+
+
+@given(
+    shape=st.tuples(st.integers(1, 90), st.integers(1, 90)),
+    resize=st.sampled_from(["crop", "pad", "squash"]),
+    rounding=st.sampled_from(["even", "down"]),
+    orientation=st.integers(1, 8),
+)
+def test_the_onnx_script_makes_the_model_s_pixels(shape, resize, rounding, orientation):
+    picture, preprocess = Image.fromarray(noise(*shape, 3)), Preprocess(32, resize, [], [], crop_rounding=rounding)
+    picture.getexif()[0x0112] = orientation
+    picture.info["exif"] = picture.getexif().tobytes()
+    theirs = onnx_embed.square(onnx_embed.read(picture), asdict(preprocess))
+    np.testing.assert_array_equal(theirs, preprocess.square(load_image(picture)))
+
+
+@pytest.mark.parametrize(("image", "options"), [("test_resnet", {"act_layer": "silu"}), ("test_vit", {})])
+@torch.no_grad()
+def test_timm_alone_gives_the_backbone_s_features(text_encoder, tmp_path, image, options):
+    config = ModelConfig(image=image, text=str(text_encoder), pretrained=False, image_options=options)
+    model = build_model(config, InputsConfig(image_size=48))
+    save_model(model, Location(tmp_path / "model"))
+    backbone = timm.create_model(f"local-dir:{export(tmp_path / 'model', tmp_path / 'out', 'timm')}", pretrained=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(backbone))
+    features = backbone.eval()(transform(PICTURES[0])[None])
+    torch.testing.assert_close(features, model.features_of_images(PICTURES[:1]), atol=1e-4, rtol=0)
+
+
+def test_the_backbone_takes_a_training_step_in_the_manual_s_detector(trained, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    export(trained / "model", "exports/timm", "timm")
+    names = {}
+    exec(next(block for block in pages.blocks("using.md", "python") if "FasterRCNN" in block), names)
+    detector, stem = names["detector"], next(names["body"].parameters())
+    assert torch.equal(stem, next(model.image.parameters()))
+
+    detector.transform.min_size = (64,)
+    target = {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}
+    sum(detector.train()([torch.rand(3, 64, 64)] * 2, [target] * 2).values()).backward()
+    torch.optim.SGD(detector.parameters(), lr=0.01).step()
+    assert stem.isfinite().all()
+    assert not torch.equal(stem, next(model.image.parameters()))
+
+
+@pytest.fixture(scope="module")
+def ask(trained, tmp_path_factory):
+    """Post rows to `mlflow models serve`, which runs without unireco and its training libraries."""
+    folder = tmp_path_factory.mktemp("served")
+    export(trained / "model", folder / "model", "mlflow")
+    layouts.write(folder, {"sitecustomize.py": f"import sys; sys.modules.update(dict.fromkeys({NOT_IN_A_SERVER}))"})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = f"mlflow models serve -m model --env-manager local --host 127.0.0.1 --port {port}".split()
+    variables = os.environ | {"PATH": path, "PYTHONPATH": str(folder)}
+    server = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True)
+
+    def ask(*rows):
+        body = json.dumps({"dataframe_records": rows}).encode()
+        request = Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"})
+        with build_opener(ProxyHandler({})).open(request, timeout=120) as answer:
+            return torch.tensor(json.load(answer)["predictions"])
+
+    try:
+        while not listens(port):
+            assert server.poll() is None, "the server ended"
+            time.sleep(0.2)
+        yield ask
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_served_model_embeds_texts_pictures_and_dicom(ask, model):
+    files = [layouts.encode(PICTURES[0], "PNG"), layouts.dicom(noise(40, 40, dtype=np.uint16))]
+    images = [{"image": base64.b64encode(file).decode()} for file in files]
+    expected = torch.cat([model.embed_images(files), model.embed_texts([TEXTS[0], "007"])])
+    torch.testing.assert_close(ask(*images, {"text": TEXTS[0]}, {"text": "007"}), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(ask({"text": "007"}), expected[3:], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"text": "a", "image": "YQ=="}, "either"), ({"image": "YQ=="}, "no known image"), ({"image": "a.jpg"}, "base64")],
+)
+def test_a_served_model_refuses_a_bad_row(ask, row, message):
+    with pytest.raises(HTTPError) as refusal:
+        ask(row)
+    assert refusal.value.code == 400
+    assert message in refusal.value.read().decode()
+
+
+def test_an_export_carries_on_in_its_own_folder_and_in_no_other(trained, tmp_path, capsys):
+    out = export(trained / "model", tmp_path / "out", "timm")
+    whole = layouts.contents(out)
+    export(trained / "model", out, "timm")
+    assert "is complete" in capsys.readouterr().out
+    (out / "config.json").rename(out / ".killed.partial")
+    export(trained / "model", out, "timm")
+
+    with pytest.raises(UserError, match="another form"):
+        export(trained / "model", out, "onnx")
+    with pytest.raises(UserError, match="holds something else"):
+        export(trained / "model", tmp_path, "timm")
+    with pytest.raises(UserError, match="Did you mean"):
+        export(trained, tmp_path / "new", "timm")
+    assert layouts.contents(out) == whole
+    assert not (tmp_path / "new").exists()

@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline import DataSet
+from trainer import load_model
+from trainer.embed import main
+from trainer.inference import embeddings
+from trainer.model.fingerprint import fingerprint
+from trainer.model.folder import save_model
+
+
+def embed(*words):
+    main([str(word) for word in words])
+
+
+def stamps(folder):
+    return {file.name: file.stat().st_mtime_ns for file in folder.glob("part-*")}
+
+
+def assert_holds(folder, model, dataset, split="all"):
+    table, model, dataset = pq.read_table(folder), load_model(model), DataSet(dataset)
+    samples = [dataset.read(row) for row in dataset.rows(split)]
+    assert table.column_names == ["id", "group", "split", "embedding", "model"]
+    assert table["id"].to_pylist() == [sample.id for sample in samples]
+    assert table["group"].to_pylist() == [sample.group for sample in samples]
+    assert set(table["model"].to_pylist()) == {fingerprint(model)}
+    expected = model.embed_images([sample.images[0] for sample in samples])
+    torch.testing.assert_close(torch.tensor(table["embedding"].to_pylist()), expected, atol=1e-5, rtol=0)
+    assert (folder / "_SUCCESS").exists()
+
+
+@pytest.mark.parametrize("split", ["all", "val"])
+def test_each_sample_gets_the_model_s_embedding(trained, captioned, tmp_path, monkeypatch, split):
+    monkeypatch.setattr(embeddings, "MAX_PART_ROWS", 4)  # so that a shard is several parts
+    embed(trained / "model", captioned, tmp_path, "--local", "--split", split, "--batch_size", 3)
+    assert_holds(tmp_path, trained / "model", captioned, split)
+
+
+@pytest.mark.ray
+def test_ray_data_finishes_what_was_stopped(trained, captioned, tmp_path, monkeypatch, capsys):
+    real, out = embeddings._Embedder.__call__, tmp_path / "out"
+
+    def stop_at_the_third(self, part):
+        if len(stamps(out)) == 2:
+            (out / ".half.partial").write_text("half a part")
+            raise KeyboardInterrupt
+        return real(self, part)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(embeddings._Embedder, "__call__", stop_at_the_third)
+        embed(trained / "model", captioned, out, "--local")
+    before = stamps(out)
+    assert not (out / "_SUCCESS").exists()
+
+    embed(trained / "model", captioned, out, "--gpus_per_worker", 0)
+    assert "Ray worker" in capsys.readouterr().out
+    assert_holds(out, trained / "model", captioned)
+    assert before.items() < stamps(out).items()
+    assert not list(out.glob(".*"))
+
+
+def test_a_second_call_makes_only_what_is_missing(trained, captioned, tmp_path, capsys):
+    out = tmp_path / "out"
+    embed(trained / "model", captioned, out, "--local")
+    before = stamps(out)
+    embed(shutil.copytree(trained / "model", tmp_path / "moved"), captioned, out, "--local")
+    assert "is complete" in capsys.readouterr().out
+
+    (out / "part-000001.parquet").unlink()
+    embed(trained / "model", captioned, out, "--local")
+    assert [name for name, stamp in stamps(out).items() if stamp != before[name]] == ["part-000001.parquet"]
+    assert_holds(out, trained / "model", captioned)
+
+
+def test_a_folder_of_other_work_is_never_written_to(trained, captioned, labelled, tmp_path):
+    model, out = load_model(trained / "model"), tmp_path / "out"
+    model.tokenize.tokenizer.add_tokens(["mauve"])
+    save_model(model, Location(tmp_path / "other"))
+    embed(trained / "model", captioned, out, "--local")
+    before = stamps(out)
+    for words, message in [
+        ((tmp_path / "other", captioned, out), "another model"),
+        ((trained / "model", labelled, out), "another dataset"),
+        ((trained / "model", captioned, out, "--split", "val"), "another split"),
+        ((trained / "model", captioned, tmp_path / "other"), "holds something else"),
+        ((trained / "model", captioned, out / "_SUCCESS"), "is a file"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            embed(*words, "--local")
+    (out / "_settings.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        embed(trained / "model", captioned, out, "--local")
+    assert stamps(out) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--split tset", "Did you mean test"),
+        ("--batch_size 0", "at least 1"),
+        ("--workers 0", "--workers is 0"),
+        ("--local --workers 2", "with --local only 1"),
+        ("--workers 9999", "9999 worker"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(trained, captioned, tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        embed(trained / "model", captioned, tmp_path / "out", *flags.split())
+    assert not (tmp_path / "out").exists()
+
+
+def test_embeddings_that_are_not_numbers_are_not_stored(trained, captioned, tmp_path):
+    model = load_model(trained / "model")
+    model.image_head.bias.data.fill_(torch.nan)
+    save_model(model, Location(tmp_path / "model"))
+    with pytest.raises(UserError, match="NaN"):
+        embed(tmp_path / "model", captioned, tmp_path / "out", "--local")
+    assert not stamps(tmp_path / "out")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_gives_the_cpu_s_embeddings(trained, captioned, tmp_path):
+    for gpus in (0, 1):
+        embed(trained / "model", captioned, tmp_path / str(gpus), "--local", "--gpus_per_worker", gpus)
+    cpu, gpu = (torch.tensor(pq.read_table(tmp_path / name)["embedding"].to_pylist()) for name in "01")
+    torch.testing.assert_close(gpu, cpu, atol=1e-2, rtol=0)

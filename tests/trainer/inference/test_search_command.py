@@ -1,0 +1,107 @@
+import layouts
+import pytest
+import tiny
+
+from infra.errors import UserError
+from pipeline import DataSet, make_dataset
+from trainer import embed, load_model
+from trainer.model.dual import DualEncoder
+from trainer.search import main
+
+
+@pytest.fixture
+def search(trained, capsys):
+    def search(dataset, *words):
+        capsys.readouterr()
+        main([str(word) for word in (trained / "model", dataset, *words)])
+        lines = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+        return {name: float(cosine) for cosine, name in lines}
+
+    return search
+
+
+def test_a_text_lists_the_nearest_ids_and_nothing_else(search, trained, labelled):
+    model, dataset = load_model(trained / "model"), DataSet(labelled)
+    samples = [dataset.read(row) for row in dataset.rows("test")]
+    cosines = model.embed_images([sample.images[0] for sample in samples]) @ model.embed_texts("a photo of red")[0]
+    expected = {samples[place].id: cosines[place].item() for place in cosines.argsort(descending=True)[:3]}
+
+    hits = search(labelled, "--text", "a photo of red", "--top", 3, "--split", "test")
+    assert list(hits) == list(expected)
+    assert hits == pytest.approx(expected, abs=1e-3)
+    assert all("/red/" in name for name in hits)
+
+
+def test_a_picture_finds_itself_and_top_may_exceed_the_samples(search, labelled, tmp_path):
+    sample = DataSet(labelled).read(5)
+    (tmp_path / "query.jpg").write_bytes(sample.images[0])
+    hits = search(labelled, "--image", tmp_path / "query.jpg", "--top", 999, "--out", tmp_path / "page.html")
+    assert len(hits) == sum(tiny.SIZES.values())
+    assert next(iter(hits.items())) == (sample.id, 1)
+    assert (tmp_path / "page.html").read_text("utf-8").count("<img") == len(hits) + 1
+
+
+def test_a_second_search_encodes_no_picture(search, captioned, monkeypatch):
+    first = search(captioned, "--text", "a blue bar")
+    real = DualEncoder.features_of_images
+    seen = []
+    monkeypatch.setattr(DualEncoder, "features_of_images", lambda self, x: seen.extend(x) or real(self, x))
+    assert search(captioned, "--text", "a blue bar") == first
+    assert not [image for image in seen if isinstance(image, bytes)]
+
+
+def test_stored_embeddings_give_the_same_hits_if_they_fit(search, trained, captioned, labelled, tmp_path):
+    for split in ("all", "val"):
+        embed.main([str(trained / "model"), str(captioned), str(tmp_path / split), "--local", "--split", split])
+    for stored, split in [("all", "all"), ("all", "train"), ("all", "val"), ("all", "test"), ("val", "val")]:
+        words = (captioned, "--text", "a green square", "--split", split, "--top", 99)
+        assert search(*words, "--embeddings", tmp_path / stored) == pytest.approx(search(*words), abs=2e-3)
+
+    (tmp_path / "all" / "part-000001.parquet").write_text("cut")
+    for dataset, folder, message in [
+        (labelled, "all", "another dataset"),
+        (captioned, "val", "another split"),
+        (captioned, "none", "no finished embeddings"),
+        (captioned, "all", "part-000001.parquet is missing or damaged"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            search(dataset, "--text", "red", "--embeddings", tmp_path / folder)
+
+
+def test_the_page_shows_users_text_as_text_and_replaces_only_its_own_kind(search, tmp_path):
+    raw = layouts.write(tmp_path / "raw", {"<i>.jpg": None, "<i>.txt": "<script>alert(1)</script>"})
+    make_dataset("folder", raw, tmp_path / "set", local=True, val=0, test=0, quiet=True)
+    page = tmp_path / "page.html"
+    for text in ("first", '"><script>'):
+        search(tmp_path / "set", "--text", text, "--out", page)
+    html = page.read_text("utf-8")
+    assert "&lt;script&gt;alert(1)" in html
+    assert not [markup for markup in ("<script", "<i>.jpg", "first") if markup in html]
+
+    page.write_text("my own page")
+    with pytest.raises(UserError, match="never overwritten"):
+        search(tmp_path / "set", "--text", "red", "--out", page)
+    assert page.read_text() == "my own page"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "either --text"),
+        (["--text", "a", "--image", "a.jpg"], "either --text"),
+        (["--text", " "], "is empty"),
+        (["--text", "a", "--top", 0], "at least 1"),
+        (["--text", "a", "--out", "hits.csv"], "must end in .html"),
+        (["--image", "no-such.jpg"], "no such file"),
+        (["--image", __file__], "no known image format"),
+    ],
+)
+def test_a_mistake_is_refused(search, captioned, words, message):
+    with pytest.raises(UserError, match=message):
+        search(captioned, *words)
+
+
+@pytest.mark.parametrize("text", ["007", "null", "true", "a: b", "[red]"])
+def test_a_query_is_never_read_as_yaml(search, captioned, tmp_path, text):
+    search(captioned, "--text", text, "--out", tmp_path / "page.html")
+    assert f"“{text}”" in (tmp_path / "page.html").read_text("utf-8")

@@ -1,0 +1,61 @@
+"""What every export shares: it is made and checked in a temporary folder, and only then copied to its place."""
+
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from infra import console, home
+from infra.storage import Location
+from trainer.exports import to_mlflow, to_onnx, to_timm
+from trainer.inference.claim import require_free, sweep
+from trainer.model.build import open_model
+from trainer.model.dual import DualEncoder
+from trainer.model.fingerprint import fingerprint
+
+FORMAT = 1
+SETTINGS = "export.json"
+
+
+class Form(NamedTuple):
+    write: Callable[[DualEncoder, Path], None]
+    last: str  # the file without which nothing loads, and which therefore marks the folder whole
+    use: Callable[[str], str]
+
+
+FORMS = {
+    "timm": Form(
+        to_timm.write, "config.json", lambda out: f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
+    ),
+    "onnx": Form(
+        to_onnx.write, to_onnx.PREPROCESS, lambda out: shlex.join(["python", f"{out}/embed.py", "PICTURE", "TEXT"])
+    ),
+    "mlflow": Form(
+        to_mlflow.write, "MLmodel", lambda out: f"mlflow models serve -m {shlex.quote(out)} --env-manager local"
+    ),
+}
+
+
+def export(model: str, out: str, *, to: str, trust_code: bool = False) -> None:
+    """Each argument is the flag of that name."""
+    folder, form = home.output(out), FORMS[to]
+    settings = {"format": FORMAT, "form": to}
+    require_free(folder / SETTINGS, settings)
+    encoder = open_model(model, trust_code=trust_code)
+    settings["model"] = fingerprint(encoder)
+    require_free(folder / SETTINGS, settings)
+
+    if (folder / form.last).is_file():
+        console.say(f"{folder} is complete.")
+    else:
+        with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
+            form.write(encoder, Path(scratch))
+            (folder / SETTINGS).write_json(settings)
+            sweep(folder)
+            for name in sorted(Location(scratch).files(), key=lambda name: name == form.last):
+                with (folder / name).writing() as partial:
+                    shutil.copyfile(Path(scratch, name), partial)
+        console.say(f"Wrote {folder}")
+    console.say(f"Use it:  {form.use('ITS_LOCAL_COPY' if folder.is_remote else str(folder))}")

@@ -1,0 +1,88 @@
+"""An MLflow model. It carries our code, so a server decodes images as training did, with no unireco installed."""
+
+import base64
+import tempfile
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from infra.errors import UserError
+from infra.storage import Location
+from trainer.model.dual import DualEncoder
+from trainer.model.folder import load_model, save_model
+
+CODE = ("infra", "pipeline", "trainer")
+REQUIREMENTS = (
+    "filelock",
+    "numpy",
+    "pillow",
+    "pyarrow",
+    "pydicom",
+    "pyyaml",
+    "safetensors",
+    "timm",
+    "tokenizers",
+    "torch",
+    "torchvision",
+    "transformers",
+)
+
+
+def write(model: DualEncoder, folder: Path) -> None:
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, Schema, TensorSpec
+
+    signature = ModelSignature(
+        inputs=Schema([ColSpec("string", name, required=False) for name in ("text", "image")]),
+        outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.blueprint.dim))]),
+    )
+    with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
+        save_model(model, Location(scratch) / "model")
+        mlflow.pyfunc.save_model(
+            str(folder),
+            loader_module=__name__,
+            data_path=f"{scratch}/model",
+            code_paths=[str(resources.files(package)) for package in CODE],
+            signature=signature,
+            # Without a build's suffix, such as +cpu, which PyPI does not know.
+            pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in REQUIREMENTS],
+        )
+
+
+class Served:
+    """Each row holds either a `text`, or an `image`: a file's bytes in base64, and never a path or an address."""
+
+    def __init__(self, model: DualEncoder) -> None:
+        self.model = model
+
+    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> np.ndarray:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self._embed(rows.reindex(columns=["text", "image"]))
+        except UserError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None  # status 400
+
+    def _embed(self, rows: Any) -> np.ndarray:
+        is_text, is_image = rows["text"].notna().to_numpy(), rows["image"].notna().to_numpy()
+        if not len(rows) or (is_text == is_image).any():
+            raise UserError(
+                'Each row needs either "text" or "image", as in {"dataframe_records": [{"text": "a dog"}]}.'
+            )
+        try:
+            files = [base64.b64decode(image) for image in rows["image"][is_image]]
+        except ValueError as error:
+            raise UserError(f'"image" must be a file\'s bytes in base64 ({error}).') from None
+        embeddings = np.empty((len(rows), self.model.blueprint.dim), np.float32)
+        embeddings[is_text] = self.model.embed_texts(rows["text"][is_text]).numpy()
+        embeddings[is_image] = self.model.embed_images(files).numpy()
+        return embeddings
+
+
+def _load_pyfunc(path: str) -> Served:
+    """MLflow calls this by name. Whoever loads an MLflow model has already chosen to run its code."""
+    return Served(load_model(path, device="cuda" if torch.cuda.is_available() else "cpu", trust_code=True))

@@ -1,0 +1,104 @@
+"""Both towers as ONNX graphs for any batch and length, with all that it takes to run them."""
+
+import logging
+import warnings
+from dataclasses import asdict
+from importlib import resources
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from infra import console
+from infra.errors import Failure, UserError
+from infra.storage import Location
+from trainer.losses import unit
+from trainer.model.dual import DualEncoder
+
+PREPROCESS = "preprocess.json"
+PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+TOLERANCE = 1e-4
+TRIAL_TEXTS = ["a", "a photo of the red one .", "the text that goes on and on . " * 200]
+
+
+class _Images(nn.Module):
+    def __init__(self, model: DualEncoder) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return unit(self.model.image_head(self.model.image_features(pixels.permute(0, 3, 1, 2).float())))
+
+
+class _Texts(_Images):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:  # type: ignore[override]
+        mask = attention_mask.bool()
+        return unit(self.model.text_head(self.model.pool(self.model.text(input_ids, mask), mask)))
+
+
+def write(model: DualEncoder, folder: Path) -> None:
+    if missing := [name for name in PACKAGES if not find_spec(name)]:
+        raise UserError(f"This export needs more packages. Install them: pip install {' '.join(missing)}")
+    blueprint = model.blueprint
+    size, length = blueprint.preprocess.size, min(blueprint.max_tokens, 5)
+    # Two rows, one of them padded, so that the graph takes no shortcut for a batch of one or a full mask.
+    ids, mask = torch.ones(2, length, dtype=torch.int64), torch.ones(2, length, dtype=torch.int64)
+    mask[0, -1] = 0
+    pixels = torch.zeros(2, size, size, 3, dtype=torch.uint8)
+    _write_graph(_Images(model), {"pixels": pixels}, {0: "batch"}, folder / "image.onnx")
+    _write_graph(
+        _Texts(model), {"input_ids": ids, "attention_mask": mask}, {0: "batch", 1: "length"}, folder / "text.onnx"
+    )
+
+    tokenizer = Tokenizer.from_str(model.tokenize.tokenizer.to_str())
+    tokenizer.enable_padding(pad_id=0, pad_token=tokenizer.id_to_token(0))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    # The graph normalises by itself, and a recipient who saw mean and std might do it again.
+    pictures = {key: value for key, value in asdict(blueprint.preprocess).items() if key not in ("mean", "std")}
+    Location(folder / PREPROCESS).write_json({"format": 1, **pictures, "max_tokens": blueprint.max_tokens})
+    (folder / "embed.py").write_bytes((resources.files(__package__) / "onnx_embed.py").read_bytes())
+    _check(model, folder)
+
+
+def _write_graph(module: nn.Module, inputs: dict[str, Tensor], free: dict[int, str], file: Path) -> None:
+    console.say(f"Tracing {file.name}")
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                module.eval(),
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=["embedding"],
+                dynamic_shapes=[free] * len(inputs),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise Failure(f"PyTorch cannot make {file.name} of this tower ({cause}). Export it --to mlflow.") from error
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(file)
+
+
+def _check(model: DualEncoder, folder: Path) -> None:
+    """Run the export as its recipient will, at other sizes than it was traced at."""
+    from trainer.exports.onnx_embed import Model
+
+    exported, rng = Model(folder), np.random.default_rng(0)
+    pictures = [Image.fromarray(rng.integers(0, 256, (side, 48, 3), np.uint8)) for side in (40, 48, 67)]
+    differences = [
+        exported.embed_images(pictures) - model.embed_images(pictures).numpy(),
+        exported.embed_texts(TRIAL_TEXTS) - model.embed_texts(TRIAL_TEXTS).numpy(),
+    ]
+    if not (largest := np.abs(differences).max()) <= TOLERANCE:
+        raise Failure(
+            f"ONNX Runtime's embeddings are off by {largest:.1e}, so nothing was written. Export --to mlflow."
+        )
+    console.say(f"ONNX Runtime's embeddings are within {largest:.0e} of PyTorch's.")

@@ -1,0 +1,29 @@
+"""The image backbone, in the layout that timm gives its own models."""
+
+from pathlib import Path
+
+from infra.errors import UserError
+from infra.storage import Location
+from trainer.model.dual import DualEncoder
+from trainer.model.folder import snapshot, write_tensors
+from trainer.model.towers import TimmTower
+
+CROP_MODES = {"crop": "center", "pad": "border", "squash": "squash"}
+
+
+def write(model: DualEncoder, folder: Path) -> None:
+    from timm.models._hub import save_config_for_hf  # its public caller would write channels-last tensors, and fail
+
+    if not isinstance(model.image, TimmTower):
+        raise UserError(f"The image tower {model.blueprint.image.name} is not a timm model. Export it --to onnx.")
+    backbone, preprocess = model.image.encoder, model.blueprint.preprocess
+    pictures = {
+        "input_size": (3, preprocess.size, preprocess.size),
+        "mean": tuple(preprocess.mean),
+        "std": tuple(preprocess.std),
+        "interpolation": preprocess.interpolation,
+        "crop_pct": 1.0,
+        "crop_mode": CROP_MODES[preprocess.resize],
+    }
+    write_tensors(Location(folder / "model.safetensors"), snapshot(backbone.state_dict()))
+    save_config_for_hf(backbone, str(folder / "config.json"), data_config=pictures)

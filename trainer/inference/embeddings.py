@@ -1,0 +1,205 @@
+"""A data set's embeddings as Parquet. Each part is whole or absent, so a stopped job loses at most a part a worker."""
+
+import io
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+from torch import Tensor
+
+from infra import cluster, console, home
+from infra.errors import UserError, check_format
+from infra.parallel import map_plans
+from infra.storage import Location
+from pipeline.dataset import DataSet
+from trainer import on_ray
+from trainer.config import Config, ModelConfig
+from trainer.evaluation.ranking import require_finite
+from trainer.evaluation.task import Split
+from trainer.inference.claim import require_free, sweep
+from trainer.launch import check_machine
+from trainer.model.build import open_model
+from trainer.model.dual import DualEncoder
+from trainer.model.fingerprint import fingerprint
+from trainer.model.pictures import stack
+
+FORMAT = 1
+SETTINGS, SUCCESS = "_settings.json", "_SUCCESS"  # Parquet readers skip names that start so
+MAX_PART_ROWS = 1024
+CPUS_FOR_A_WORKER = 4
+
+
+class Part(NamedTuple):
+    file: Location
+    rows: np.ndarray
+
+
+def embed(
+    model: str,
+    dataset: str,
+    out: str,
+    *,
+    split: str = "all",
+    batch_size: int = 64,
+    local: bool = False,
+    trust_code: bool = False,
+    **machine: Any,
+) -> None:
+    """Each argument is the flag of that name. `machine` is workers, cpus_per_worker, gpus_per_worker and wait."""
+    if batch_size < 1:
+        raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
+    folder, samples = home.output(out), Split.of(DataSet(dataset), split)
+    settings = {"format": FORMAT, "dataset": samples.dataset.fingerprint, "split": split}
+    require_free(folder / SETTINGS, settings)
+    if local or cluster.is_private():
+        workers, each = _reserve(local, **machine)  # a mistake is refused before anything loads or starts
+
+    name = str(ModelConfig(init=str(model)).init)  # a path is now absolute, as workers need it
+    encoder = open_model(name, trust_code=trust_code)
+    settings["model"] = identity = fingerprint(encoder)
+    require_free(folder / SETTINGS, settings)
+    present = folder.files(recursive=False)
+    parts = [part for part in _plan(samples, folder) if part.file.name not in present]
+    if not parts and SUCCESS in present:
+        console.say(f"{folder} is complete.")
+        return
+
+    done = len(samples.rows) - sum(len(part.rows) for part in parts)
+    with nullcontext() if local else cluster.connect():
+        if not local:
+            workers, each = _reserve(local, **machine)
+            paths = [Location(name)] if name.startswith("/") else []
+            cluster.require_shared(*paths, samples.dataset.location, folder)
+        (folder / SUCCESS).remove()
+        (folder / SETTINGS).write_json(settings)
+        work = _Embedder(name, trust_code, identity, samples.dataset, batch_size, each)
+        if local:
+            work.model = encoder.to(work.device)
+        where = "this process" if local else f"{workers} Ray worker{'s' * (workers > 1)}"
+        console.say(f"Embedding {len(samples.rows) - done:,} samples in {where}, on {'GPU' if each['GPU'] else 'CPU'}.")
+        if done:
+            console.say(f"{done:,} were done before.")
+        with console.progress("Embedding", len(samples.rows), done) as report:
+            for count in map_plans(work, parts, local=local, actors=workers, resources=each):
+                done += count
+                report(done)
+    sweep(folder)
+    (folder / SUCCESS).write_text("")
+    console.say(f"Wrote {done:,} embeddings of size {encoder.blueprint.dim} to {folder}")
+    console.say(f"Read them:  pyarrow.parquet.read_table({str(folder)!r})")
+    search = ["python", "-m", "trainer.search", name, str(samples.dataset.location), "--embeddings", str(folder)]
+    console.say(f"Search:     {shlex.join([*search, '--split', split])} --text WORDS")
+
+
+def stored_cosines(folder: Location, model: DualEncoder, samples: Split, query: Tensor) -> Tensor:
+    """Each sample's cosine with `query`, from a folder that `embed` wrote. One part is in memory at a time."""
+    if not ((folder / SETTINGS).is_file() and (folder / SUCCESS).is_file()):
+        raise UserError(f"{folder} holds no finished embeddings. Run `python -m trainer.embed` to its end there.")
+    stored = (folder / SETTINGS).read_json()
+    check_format(stored, FORMAT, folder / SETTINGS)
+    fits = {
+        "model": stored["model"] == fingerprint(model),
+        "dataset": stored["dataset"] == samples.dataset.fingerprint,
+        "split": stored["split"] in ("all", samples.name),
+    }
+    if other := [key for key, same in fits.items() if not same]:
+        raise UserError(f"{folder} was made with another {' and '.join(other)}. Give the same, or drop --embeddings.")
+    cosines = []
+    for part in _plan(Split.of(samples.dataset, stored["split"]), folder):
+        if samples.rows[0] <= part.rows[0] <= samples.rows[-1]:  # a split's shards lie side by side
+            cosines.append(_read(part.file) @ query)
+    return torch.cat(cosines)
+
+
+def _read(file: Location) -> Tensor:
+    try:
+        column = pq.read_table(pa.BufferReader(file.read_bytes()), columns=["embedding"])["embedding"].combine_chunks()
+    except (FileNotFoundError, pa.ArrowInvalid):
+        raise UserError(f"{file} is missing or damaged. Delete it, and run `python -m trainer.embed` again.") from None
+    return torch.tensor(column.flatten().to_numpy()).view(len(column), -1)
+
+
+def _reserve(local: bool, workers: int | None = None, **sizes: Any) -> tuple[int, dict[str, float]]:
+    """The number of workers and the resources of each, by training's rules."""
+
+    def as_training(workers: int) -> Config:
+        return Config(local=local, workers=workers, batch_size=2 * workers, **sizes)
+
+    if workers is not None and (workers < 1 or (local and workers > 1)):
+        raise UserError(f"--workers is {workers}. Give 1 or more, and with --local only 1.")
+    config = as_training(1)
+    if local:
+        check_machine(config)
+        gpus = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
+        return 1, {"CPU": config.cpus_per_worker or torch.get_num_threads(), "GPU": gpus}
+    if workers is None:
+        gpus = on_ray.reserve(config)["GPU"]
+        least = {"CPU": config.cpus_per_worker or (1 if gpus else CPUS_FOR_A_WORKER), "GPU": gpus}
+        workers = 1 if 0 < gpus < 1 else max(cluster.room_for(least), 1)
+    return workers, on_ray.reserve(as_training(workers))
+
+
+def _plan(samples: Split, folder: Location) -> list[Part]:
+    """Parts that depend on nothing but the samples, and that each read one shard."""
+    shards = samples.dataset.column("shard")[samples.rows]
+    by_shard = np.split(samples.rows, np.flatnonzero(np.diff(shards)) + 1)
+    pieces = [rows[start : start + MAX_PART_ROWS] for rows in by_shard for start in range(0, len(rows), MAX_PART_ROWS)]
+    return [Part(folder / f"part-{number:06d}.parquet", rows) for number, rows in enumerate(pieces)]
+
+
+@dataclass
+class _Embedder:
+    """Sent to each worker, which loads the model once."""
+
+    name: str
+    trust_code: bool
+    fingerprint: str
+    dataset: DataSet
+    batch_size: int
+    resources: dict[str, float]
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.resources["GPU"] else "cpu"
+
+    @cached_property
+    def model(self) -> DualEncoder:
+        model = open_model(self.name, trust_code=self.trust_code)
+        if fingerprint(model) != self.fingerprint:
+            raise UserError(f"{self.name} changed while it was being used. Copy it, and embed with the copy.")
+        return model.to(self.device)
+
+    def __call__(self, part: Part) -> int:
+        embeddings = self._embed(part.rows)
+        require_finite(embeddings)
+        index = self.dataset.index.select(["id", "group", "split"]).slice(part.rows[0], len(part.rows))
+        columns = {name: index[name].cast(pa.string()) for name in index.column_names}
+        columns["embedding"] = pa.FixedSizeListArray.from_arrays(embeddings.flatten().numpy(), embeddings.shape[1])
+        columns["model"] = pa.repeat(self.fingerprint, len(part.rows))
+        with part.file.writing() as partial:
+            pq.write_table(pa.table(columns), partial, use_dictionary=["split", "model"])
+        return len(part.rows)
+
+    @torch.no_grad()
+    def _embed(self, rows: np.ndarray) -> Tensor:
+        model, batches = self.model, []
+        jpegs = [self.dataset.read(row).images[0] for row in rows]
+
+        def square(jpeg: bytes) -> Image.Image:
+            return model.blueprint.preprocess.square(Image.open(io.BytesIO(jpeg)))
+
+        # Pillow releases the GIL, so threads decode ahead while the model works.
+        with ThreadPoolExecutor(max(int(self.resources["CPU"]), 1)) as pool:
+            squares = pool.map(square, jpegs)
+            while batch := list(islice(squares, self.batch_size)):
+                batches.append(model.image_features(stack(batch).to(model.device)))
+        return model.project(model.image_head, torch.cat(batches))

@@ -1,0 +1,110 @@
+"""The samples nearest to a query, as a list and as a page. The data set's features are computed once, and cached."""
+
+import io
+import sys
+from contextlib import redirect_stdout
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+
+from infra import console, home, page
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.dataset import DataSet
+from pipeline.images import load_image, to_jpeg
+from trainer.evaluation.ranking import require_finite
+from trainer.evaluation.task import Split
+from trainer.features import Features
+from trainer.inference.embeddings import stored_cosines
+from trainer.model.build import open_model
+from trainer.model.dual import DualEncoder
+
+THUMBNAIL = 256
+TITLE = "Nearest to "
+
+
+class Hit(NamedTuple):
+    row: int
+    id: str
+    cosine: float
+
+
+def search(
+    model: str,
+    dataset: str,
+    *,
+    text: str | None = None,
+    image: str | None = None,
+    top: int = 10,
+    split: str = "all",
+    out: str | None = None,
+    embeddings: str | None = None,
+    trust_code: bool = False,
+) -> None:
+    """Each argument is the flag of that name. Standard output gets only the hits, so that it can be piped."""
+    if (text is None) == (image is None):
+        raise UserError("Give either --text WORDS or --image FILE.")
+    if text is not None and not text.strip():
+        raise UserError("--text is empty. Give the words to look for.")
+    if top < 1:
+        raise UserError(f"--top must be at least 1, not {top}.")
+    file = _page_file(out) if out else None
+    samples = Split.of(DataSet(dataset), split)
+    # Decoded as the data set's own pictures were.
+    decoding = {key: samples.dataset.manifest["settings"][key] for key in ("size", "dicom")}
+    query = load_image(str(image), **decoding) if text is None else text
+
+    encoder = open_model(model, trust_code=trust_code).to("cuda" if torch.cuda.is_available() else "cpu")
+    with redirect_stdout(sys.stderr):
+        hits = nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
+        if file:
+            file.write_text(_render(samples, hits, query, text or Location(str(image)).name))
+    for hit in hits:
+        console.say(f"{hit.cosine:.3f}\t{hit.id}")
+    if file:
+        with redirect_stdout(sys.stderr):
+            console.say(f"Wrote {file}")
+
+
+def nearest(
+    model: DualEncoder, samples: Split, query: str | Image.Image, top: int, stored: Location | None
+) -> list[Hit]:
+    """The best first. Equal cosines are in the data set's order."""
+    wanted = model.embed_texts([query]) if isinstance(query, str) else model.embed_images([query])
+    if stored:
+        cosines = stored_cosines(stored, model, samples, wanted[0])
+    else:
+        cosines = Features(model, keep=True).image_embeddings(samples.dataset, samples.rows) @ wanted[0]
+    require_finite(cosines)
+    cosines, places = cosines.sort(descending=True, stable=True)
+    rows = samples.rows[places[:top].numpy()]
+    ids = samples.dataset.index["id"].take(rows).to_pylist()
+    return list(map(Hit, rows.tolist(), ids, cosines[:top].tolist()))
+
+
+def _page_file(out: str) -> Location:
+    file = home.output(out)
+    if not file.name.lower().endswith((".html", ".htm")):
+        raise UserError(f"--out is a web page, so its name must end in .html, unlike {out}.")
+    if file.exists() and not (file.is_file() and f"<title>{TITLE}".encode() in file.read_bytes()):
+        raise UserError(f"{file} is not an earlier search's page, and is never overwritten. Give another --out.")
+    return file
+
+
+def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str) -> str:
+    dataset, cards = samples.dataset, []
+    if isinstance(query, Image.Image):
+        shown = io.BytesIO()
+        load_image(query, size=THUMBNAIL).save(shown, "JPEG")
+        cards.append(page.card([page.picture(shown.getvalue(), name)], page.tag("p", page.tag("b", "The query"))))
+    dataset.prefetch([hit.row for hit in hits])
+    for rank, hit in enumerate(hits, 1):
+        sample = dataset.read(hit.row)
+        picture = page.picture(to_jpeg(sample.images[0], size=THUMBNAIL, dicom=dataset.dicom), hit.id)
+        heading = page.tag("p", page.tag("b", f"{rank}."), f" cosine {hit.cosine:.3f}")
+        names = ", ".join(dataset.classes[class_id][0] for class_id in sample.classes or [])
+        classes = [page.tag("p", page.tag("i", names))] if names else []
+        cards.append(page.card([picture], heading, page.note(hit.id), *classes, *sample.texts))
+    scope = f"The nearest {len(hits):,} of {len(samples.rows):,} samples in {dataset.name} ({samples.name})."
+    return page.render(f"{TITLE}“{name}”", page.note(f"{scope} Only their pictures were searched."), page.cards(cards))

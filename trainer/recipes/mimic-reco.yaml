@@ -1,0 +1,35 @@
+# ReCo on MIMIC-CXR (Lin et al. 2023).
+#
+#   python -m pipeline.shard mimic-cxr mimic-cxr-jpg sets/mimic --reports mimic-cxr-reports.zip --labels none
+#   python -m trainer.run --config mimic-reco --data sets/mimic --out runs/mimic-reco
+#   python -m trainer.evaluate precision runs/mimic-reco/model sets/8x200
+#
+# Published: a mean precision of 51.5 ± 0.6 on CheXpert 8×200, after two days on a V100. Not yet reproduced by us.
+# A line marked "ours" is a choice that the paper leaves open.
+steps: 300000
+batch_size: 64
+model:
+  image: resnet50.tv_in1k
+  text: emilyalsentzer/Bio_ClinicalBERT
+  frozen_text_layers: 6
+  text_pooling: max
+  head: mlp
+  dim: 512
+inputs:
+  image_size: 224
+  augment: convirt
+  resize: pad  # ours: a crop would cut off the edges of the lungs
+  max_tokens: 128  # ours
+loss:
+  name: reco
+  lam: 0.6
+  reference_batch: null  # the paper's formula, at any batch size
+optim:
+  name: adam
+  lr: 1.0e-4
+  weight_decay: 1.0e-6
+  warmup: 0.05  # ours, as is clip: without them ReCo can stall with all its cosines below zero
+  clip: 1.0
+val:
+  every: 5000  # ours
+log_every: 50

@@ -1,0 +1,37 @@
+# UniCL with a Swin-T, from scratch, on labelled images and captions together (Yang et al. 2022).
+#
+#   python -m pipeline.shard folder imagenet sets/imagenet
+#   python -m pipeline.shard webdataset gcc15m sets/gcc15m
+#   python -m trainer.run --config unicl-swin --data sets/imagenet sets/gcc15m --workers 8 --out runs/unicl-swin
+#
+# Published: 81.8 top-1 on ImageNet-1K, and a mean zero-shot score of 45.1 on 14 other sets. With ImageNet-1K alone,
+# 79.9 and 30.2. Not yet reproduced by us.
+# The settings are ours. They follow the defaults of the authors' code, which may not be the paper's.
+epochs: 32
+batch_size: 1024  # 128 for each of 8 GPUs
+model:
+  pretrained: false
+  image: swin_tiny_patch4_window7_224
+  image_options: {drop_path_rate: 0.2}
+  text: openai-community/gpt2  # only its tokenizer and its layout: a causal transformer of 12 layers
+  text_options: {n_embd: 512, n_head: 8, n_positions: 77, attn_pdrop: 0.0, embd_pdrop: 0.0, resid_pdrop: 0.0}
+  text_pooling: mean
+  head: linear
+  dim: 512
+inputs:
+  image_size: 224
+  augment: crop
+  max_tokens: 77
+loss:
+  name: unicl
+  tau: 0.368  # 1/e, where the released model starts
+  learn_tau: true
+optim:
+  name: adamw
+  lr: 5.0e-4
+  weight_decay: 0.1
+  warmup: 0.15625  # 5 epochs
+  clip: 5.0
+val:
+  every: 5000
+log_every: 50
