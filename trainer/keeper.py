@@ -42,6 +42,7 @@ class Keeper:
         self.job, self.config, self.run, self.learner = job, job.config, job.run, learner
         self.lease, self.should_stop, self.on_line = lease, should_stop, on_line
         self.log = LogWriter(self.run.log_file, start)
+        self.features = Features(learner.model, keep=self.config.model.freeze == "both")
         self.scores: dict[str, float] = {}
         self.best = Best()
         for line in self.log.earlier:
@@ -112,7 +113,7 @@ class Keeper:
 
     def _validate(self, step: int) -> dict[str, float]:
         model = self.learner.model
-        self.scores = self.job.validator.score(Features(model, keep=self.config.model.freeze == "both"))
+        self.scores = self.job.validator.score(self.features)
         if step and (score := self.scores[self.config.val.metric]) > self.best.score:
             self.best = Best(step, score, snapshot(model.state_dict()) if step < self.job.steps else None)
         return self.scores
@@ -124,7 +125,12 @@ class Keeper:
         stale = time.monotonic() - self._uploaded_at > SECONDS_BETWEEN_UPLOADS
         if self.run.location.is_remote and stale and not self._writing:
             self._writing, self._uploaded_at = self._writer.submit(self._upload_log), time.monotonic()
-        self.on_line(line)
+        try:
+            self.on_line(line)
+        except Stopped:  # a sweep has given this run up, and reads its log
+            self._wait()
+            self._upload_log()
+            raise
 
     def _upload_log(self) -> None:
         self.run.check_lease(self.lease)

@@ -15,14 +15,19 @@ def is_plugin(name: str) -> bool:
     return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
-def find(name: str, options: Mapping[str, Any]) -> type[nn.Module]:
-    """Import the class, and check that it takes these options."""
+def load(name: str) -> type[nn.Module]:
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot import {name} ({error}). Install its module, or put it on PYTHONPATH.") from error
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise UserError(f"{name} is not a subclass of torch.nn.Module.")
+    return found
+
+
+def find(name: str, options: Mapping[str, Any]) -> type[nn.Module]:
+    """Import the class, and check that it takes these options."""
+    found = load(name)
     try:
         inspect.signature(found).bind(**options)
     except TypeError as error:
