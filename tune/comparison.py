@@ -1,6 +1,6 @@
 """A comparison: groups of runs that differ only in their seed, scored on validation and on test."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from tune import heldout, plots, report, study, tables
 from tune.estimates import Row, estimate_rows
 from tune.folder import COMPLETE, FORMAT, StudyFolder, file_name
 from tune.mirrored import MirroredStudy
+from tune.options import SYMBOLS
 from tune.plan import Params, Plan, label
 
 MOST_HISTOGRAMS = 6
@@ -24,6 +25,11 @@ class Group:
     params: Params
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
 
+    def row(self, scores: Mapping[RunFolder, dict[str, float]]) -> Row:
+        settings = lasting_settings(next(iter(self.runs.values())).config()) if self.runs else {}
+        held = {key: value for key, value in settings.items() if key in SYMBOLS and key not in self.params}
+        return Row(self.name, self.params, {seed: scores[run] for seed, run in self.runs.items()}, held)
+
 
 def train_and_compare(plan: Plan, test_data: list[DataConfig]) -> dict[str, Any]:
     more = {"test_data": heldout.fingerprints(test_data)}
@@ -34,6 +40,8 @@ def train_and_compare(plan: Plan, test_data: list[DataConfig]) -> dict[str, Any]
             group = groups.setdefault(repr((trial.arm, params)), Group(trial.arm, params))
             if trial.status == COMPLETE:
                 group.runs[trial.params["seed"]] = mirrored.folder.run(trial)
+            else:
+                console.warn(f"Trial {trial.number} ({trial}) {trial.status}, and is left out of the means.")
         rows = _write(list(groups.values()), mirrored, test_data)
     return _finish(list(groups.values()), rows, mirrored)
 
@@ -97,7 +105,7 @@ def _write(groups: Sequence[Group], mirrored: MirroredStudy, test_data: list[Dat
         for done, run in enumerate(runs, 1):
             scores[run] = (run.results() or {})["metrics"] | _tested(folder, run, test_data)
             progress(done)
-    rows = estimate_rows([Row(g.name, g.params, {seed: scores[run] for seed, run in g.runs.items()}) for g in groups])
+    rows = estimate_rows([group.row(scores) for group in groups])
 
     files = [folder.location / "table.md", folder.location / "table.csv", folder.report_file, folder.results_file]
     if not folder.results_file.exists():

@@ -31,13 +31,18 @@ class Row:
     """One loss at one setting. `estimate_rows` fills in the last two."""
 
     loss: str
-    params: Params
+    params: Params  # those that vary, by which a row finds its baseline
     scores: dict[int, dict[str, float]]  # by seed, then by metric
+    held: Params = field(default_factory=dict)  # its λ or τ, if that does not vary
     against: str | None = None
     metrics: dict[str, Estimate] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return label(self.loss, self.params)
+        return label(self.loss, self.settings)
+
+    @property
+    def settings(self) -> Params:
+        return self.held | self.params
 
     def by_seed(self, metric: str) -> dict[int, float]:
         return {seed: own[metric] for seed, own in self.scores.items() if metric in own}

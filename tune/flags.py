@@ -6,15 +6,17 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from infra import console
 from infra.cli import Parser
 from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer import flags, plugins
 from trainer.config import MACHINE_KEYS, Config, flatten, override
 from trainer.losses import LOSSES
+from tune.options import keys_for, own_key
 from tune.plan import Arm
 
-DEMO = {"model.freeze": "both"}  # so that its trials share cached features, and take seconds
+DEMO = {"model.freeze": "both", "inputs.augment": "none"}  # so that its trials share features, and take seconds
 
 
 def add_shared_flags(parser: Parser) -> None:
@@ -36,7 +38,7 @@ def read_axes(args: Namespace, named: Mapping[str, list[Any] | None]) -> dict[st
     for key, values in given:
         if not values:
             raise UserError(f"--vary {key} has no values. Give a key and then its values: --vary batch_size 32 64.")
-        if key in axes or key in args:
+        if key in axes or key in held_keys(args):
             raise UserError(f"{key} is given twice. Give all of its values in one place.")
         if key == "loss.name":
             raise UserError("Give the losses as --losses, not with --vary.")
@@ -47,37 +49,40 @@ def read_axes(args: Namespace, named: Mapping[str, list[Any] | None]) -> dict[st
     return axes
 
 
+def held_keys(args: Namespace) -> dict[str, Any]:
+    """The training keys that flags give one value."""
+    return flatten(flags.given_keys(args))
+
+
 def read_arms(args: Namespace, axes: Mapping[str, list[Any]], *, files: bool) -> list[Arm]:
     """An option of the loss goes to the losses that have it, and is refused if none has."""
-    given, entries = flags.given_keys(args), args.get("losses")
-    if entries and "loss.name" in given:
-        raise UserError("Both --losses and --loss.name are given. Drop --loss.name.")
-    options = {key: given.pop(key) for key in list(given) if key.startswith("loss.") and key != "loss.name"}
-    settings = _Settings(args.get("config"), given)
-    configs = [settings.of(entry, files) for entry in entries] if entries else [settings.base]
+    given, entries = held_keys(args), args.get("losses")
+    if named := given.pop("loss.name", None):
+        if entries:
+            raise UserError("Both --losses and --loss.name are given. Drop --loss.name.")
+        entries = [named]
+    if given.get("local"):
+        console.warn("Trials always run on Ray Tune, so --local does not apply to them.")
+    options = {key: given.pop(key) for key in list(given) if key.startswith("loss.")}
+    # A user's loss may need an option that only its axis gives.
+    options |= {key: values[0] for key, values in axes.items() if key.startswith("loss.")}
+    settings = _Settings(args.get("config"), given, options)
+    entries = entries or [settings.base.loss.name]
+    configs = [settings.of(entry, files) for entry in entries]
 
-    for key in [*options, *axes]:
-        if not any(has(config, key) for config in configs):
+    for key in options:
+        if not any(own_key(config.loss.name, key) for config in configs):
             names = " or ".join(dict.fromkeys(config.loss.name for config in configs))
             raise UserError(f"The loss {names} has no {key}. Drop it, or name a loss that has it in --losses.")
-    arms = []
-    for name, config in zip(_names(entries or [settings.base.loss.name]), configs, strict=True):
-        config = config.changed({key: value for key, value in options.items() if has(config, key)})
-        arms.append(Arm(name, config, {key: values for key, values in axes.items() if has(config, key)}))
-    return arms
-
-
-def has(config: Config, key: str) -> bool:
-    """Whether a key means anything to this run's loss."""
-    group, _, rest = key.partition(".")
-    return group != "loss" or rest.partition(".")[0] in config.loss.resolved()
+    named_configs = zip(_names(entries), configs, strict=True)
+    return [Arm(name, config, keys_for(config.loss.name, axes)) for name, config in named_configs]
 
 
 class _Settings:
     """A file's keys win over the recipe's, and flags win over both."""
 
-    def __init__(self, recipe: str | None, given: dict[str, Any]) -> None:
-        self.recipe, self.given = recipe, given
+    def __init__(self, recipe: str | None, given: dict[str, Any], options: dict[str, Any]) -> None:
+        self.recipe, self.given, self.options = recipe, given, options
 
     @cached_property
     def base(self) -> Config:
@@ -86,15 +91,17 @@ class _Settings:
 
     def of(self, entry: str, files: bool) -> Config:
         if _is_loss(entry):
-            return self.base.changed({"loss.name": entry})
+            return self.base.changed({"loss.name": entry} | keys_for(entry, self.options))
         if Location(entry).is_dir() and files:
             raise UserError(f"{entry} is a folder. Give a YAML file in --losses, or finished runs in --runs.")
         if not (files and Location(entry).is_file()):
             raise unknown("loss or file" if files else "loss", entry, LOSSES)
         keys = flags.read_settings(entry) | {"out": None}
         if keys.get("data") and self.recipe is None:
-            return flags.config_from(entry, {"out": None} | self.given)
-        return self.base.changed(flatten(override(keys, self.given)))
+            config = flags.config_from(entry, {"out": None} | self.given)
+        else:
+            config = self.base.changed(flatten(override(keys, self.given)))
+        return config.changed(keys_for(config.loss.name, self.options))
 
 
 def _is_loss(entry: str) -> bool:

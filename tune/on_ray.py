@@ -13,6 +13,7 @@ from typing import Any
 from ray import tune
 from ray.tune.search import Searcher
 
+from infra.errors import Failure
 from infra.storage import Location
 from tune.coordinator import Coordinator
 from tune.folder import FAILED
@@ -31,7 +32,7 @@ def run_trials(coordinator: Coordinator, scratch: Location) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     share = coordinator.share
     file_system, path = scratch.arrow()
-    with warnings.catch_warnings(action="ignore"), _terminate_as_interrupt():
+    with warnings.catch_warnings(action="ignore"), _terminate_as_interrupt(), _failures_unwrapped():
         tune.Tuner(
             tune.with_resources(_trainable, tune.PlacementGroupFactory([share.each if share.workers == 1 else TOKEN])),
             tune_config=tune.TuneConfig(
@@ -84,6 +85,18 @@ class _Searcher(Searcher):
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         if error and trial_id in self.numbers:
             self.coordinator.end(self.numbers.pop(trial_id), LOST)
+
+
+@contextmanager
+def _failures_unwrapped() -> Iterator[None]:
+    """Tune would bury the coordinator's own failure, such as a full disk, in a traceback."""
+    try:
+        yield
+    except tune.TuneError as error:
+        cause = error.__context__
+        while cause and not isinstance(cause, Failure):
+            cause = cause.__context__
+        raise cause or error from None
 
 
 @contextmanager

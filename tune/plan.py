@@ -9,9 +9,9 @@ from typing import Any
 
 from infra.errors import UserError
 from trainer.config import Config
+from tune.options import symbol
 
 MAX_TRIALS = 1000
-SYMBOLS = {"loss.lam": "λ", "loss.tau": "τ"}
 
 Params = dict[str, Any]  # values, by their training keys
 
@@ -78,7 +78,7 @@ def is_range(values: list[Any]) -> bool:
 
 def label(name: str, params: Mapping[str, Any]) -> str:
     """Such as "reco, λ 0.3, batch_size 32"."""
-    told = [f"{SYMBOLS.get(key, key)} {spell(value)}" for key, value in params.items() if key != "loss.name"]
+    told = [f"{symbol(key)} {spell(value)}" for key, value in params.items() if key != "loss.name"]
     return ", ".join([name, *told] if name else told)
 
 

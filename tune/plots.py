@@ -11,7 +11,8 @@ from infra import page
 from trainer.log import LogReader
 from trainer.runfolder import RunFolder
 from tune.folder import COMPLETE, STOPPED, Trial
-from tune.plan import SYMBOLS, Plan, is_range, spell
+from tune.options import symbol
+from tune.plan import Plan, is_range, spell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,21 +39,23 @@ def embed(figure: Figure, alt: str) -> page.Html:
 
 def scores(plan: Plan, trials: Sequence[Trial]) -> Figure:
     """A panel for each key. The line joins the best complete trial at each value."""
-    axes = {key: values for arm in plan.arms for key, values in arm.axes.items()} or {"loss.name": []}
+    axes = {symbol(key): values for arm in plan.arms for key, values in arm.axes.items()} or {"loss.name": []}
     figure, panels = _panels(len(axes), plan.config.val.metric)
-    for (key, values), panel in zip(axes.items(), panels, strict=True):
-        place = float if is_range(values) else spell
+    for (name, values), panel in zip(axes.items(), panels, strict=True):
         for number, arm in enumerate(plan.arms):
-            if own := [trial for trial in trials if trial.arm == arm.name and key in trial.params]:
-                own.sort(key=lambda trial: trial.params[key] if is_range(values) else 0)
-                _draw_trials(
-                    panel, [(place(trial.params[key]), trial) for trial in own], COLOURS[number % len(COLOURS)]
-                )
+            own = (trial for trial in trials if trial.arm == arm.name)
+            placed = [(value, trial) for trial in own for key, value in trial.params.items() if symbol(key) == name]
+            if is_range(values):
+                placed.sort(key=lambda pair: pair[0])
+            else:
+                placed = [(spell(value), trial) for value, trial in placed]
+            if placed:
+                _draw_trials(panel, placed, COLOURS[number % len(COLOURS)])
         if is_range(values) and _wants_log(values):
             panel.set_xscale("log")
             _plain_ticks(panel.xaxis)
-        learned = key == "loss.tau" and all(arm.config.loss.resolved().get("learn_tau", True) for arm in plan.arms)
-        panel.set_xlabel(SYMBOLS.get(key, key) + " at the start" * learned, parse_math=False)
+        learned = name == "τ" and any(arm.config.loss.resolved().get("learn_tau") for arm in plan.arms)
+        panel.set_xlabel(name + " at the start" * learned, parse_math=False)
         panel.legend(frameon=False, fontsize=8)
     return figure
 
@@ -68,7 +71,7 @@ def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> Figure:
             norm = (colors.LogNorm if _wants_log(values) else colors.Normalize)(min(values), max(values))
             scale = cm.ScalarMappable(norm, "viridis")
             bar = figure.colorbar(scale, ax=panel)
-            bar.ax.set_title(SYMBOLS.get(shades[0][0], shades[0][0]), fontsize=9, parse_math=False)
+            bar.ax.set_title(symbol(shades[0][0]), fontsize=9, parse_math=False)
             if _wants_log(values):
                 _plain_ticks(bar.ax.yaxis)
         for curve in own:

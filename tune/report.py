@@ -14,7 +14,8 @@ from trainer.model.folder import load_model
 from trainer.runfolder import RunFolder
 from tune import plots
 from tune.folder import COMPLETE, StudyFolder
-from tune.plan import SYMBOLS, Plan, is_range, spell
+from tune.options import symbol
+from tune.plan import Plan, is_range, spell
 from tune.study import scored_entries
 
 HISTOGRAM_SAMPLES = 1000
@@ -48,18 +49,19 @@ def findings(plan: Plan, folder: StudyFolder) -> list[str]:
         line = f"{'Then' if place else 'Best'}: {trial}, with {plan.config.val.metric} {trial.score:.1f}."
         for key, values in plan.arm(trial.arm).axes.items():
             if is_range(values) and len(values) > 2 and trial.params[key] in (min(values), max(values)):
-                line += f" That {SYMBOLS.get(key, key)} is at the edge of those tried, so a better one may lie beyond."
+                line += f" That {symbol(key)} is at the edge of those tried, so a better one may lie beyond."
         lines.append(line)
     return [*lines, "Each score is one run's, and the best of many flatters. tune.compare tells a gap from noise."]
 
 
 def ranking(plan: Plan, folder: StudyFolder) -> tuple[list[str], list[list[Any]]]:
     """A table of the trials: the complete ones first, and the best of them at the top."""
-    keys = list(dict.fromkeys(key for arm in plan.arms for key in arm.axes))
-    header = ["Trial", "Loss", *(SYMBOLS.get(key, key) for key in keys), plan.config.val.metric, "Steps", "Status"]
+    columns = list(dict.fromkeys(symbol(key) for arm in plan.arms for key in arm.axes))
+    header = ["Trial", "Loss", *columns, plan.config.val.metric, "Steps", "Status"]
     rows = []
     for trial in sorted(folder.trials, key=lambda trial: (trial.status != COMPLETE, -(trial.score or 0))):
-        values = [spell(trial.params[key]) if key in trial.params else "" for key in keys]
+        own = {symbol(key): spell(value) for key, value in trial.params.items()}
+        values = [own.get(column, "") for column in columns]
         score = "" if trial.score is None else trial.score
         rows.append([trial.number, trial.arm, *values, score, trial.steps, trial.status, trial.note])
     return [*header, "Note"], rows

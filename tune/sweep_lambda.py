@@ -5,6 +5,7 @@ from typing import Any
 from infra import cli
 from infra.errors import UserError
 from tune import flags
+from tune.options import keys_for
 from tune.plan import Plan
 from tune.sweep import sweep
 
@@ -30,8 +31,9 @@ def main(argv: list[str]) -> dict[str, Any]:
     axes = flags.read_axes(args, {"loss.lam": args.get("lam"), "loss.tau": args.get("tau")})
     arms = flags.read_arms(args, axes, files=False)
     for arm in arms:
-        # A flag such as --loss.lam 0.3 holds its key still.
-        own = {key: values for key, values in DEFAULTS.items() if flags.has(arm.config, key) and key not in args}
+        loss = arm.config.loss.name
+        held = keys_for(loss, flags.held_keys(args))  # such as by --loss.lam 0.3
+        own = {key: values for key, values in keys_for(loss, DEFAULTS).items() if key not in held}
         arm.axes = own | arm.axes
     if len(arms) == 1 and not arms[0].axes:
         raise UserError(f"There is nothing to sweep for {arms[0].name}. Give --lam, --tau or --vary KEY VALUE ...")

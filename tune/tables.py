@@ -57,7 +57,7 @@ def csv_text(rows: Sequence[Row]) -> str:
     writer.writerow(CSV_COLUMNS.split(","))
     for row in rows:
         for name, estimate in row.metrics.items():
-            cells = [row.loss, label("", row.params), split_of(name), on_split(name, ""), len(row.by_seed(name))]
+            cells = [row.loss, label("", row.settings), split_of(name), on_split(name, ""), len(row.by_seed(name))]
             gap = estimate.difference
             paired = [row.against, gap.pairs, gap.mean, *(gap.interval or ("", "")), gap.verdict] if gap else [""] * 6
             writer.writerow(map(_no_formula, [*cells, estimate.mean, estimate.standard_error, *paired]))
@@ -98,7 +98,8 @@ def _legend(rows: Sequence[Row]) -> str:
     baselines = list(dict.fromkeys(row.against for row in rows if row.against))
     if not baselines:
         return LEGEND
-    return f"Differences are from {baselines[0] if len(baselines) == 1 else 'the first loss at the same setting'}. {LEGEND}"
+    against = baselines[0] if len(baselines) == 1 else "the first loss at the same setting"
+    return f"Differences are from {against}. {LEGEND}"
 
 
 def _mean(estimate: Estimate | None) -> str:
