@@ -97,6 +97,13 @@ def rates(tool: Callable, jobs: dict[str, tuple[Path, int]], few: tuple[Path, in
     }
 
 
+def decibels(file: Path) -> float:
+    """The PSNR of the quick decoding, against decoding in full and shrinking with Lanczos."""
+    quick = load_image(file, size=256)
+    full = load_image(file).resize(quick.size, Image.Resampling.LANCZOS)
+    return 10 * np.log10(255**2 / np.mean((np.asarray(quick, float) - np.asarray(full, float)) ** 2))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--img2dataset", required=True, help="the program, in an environment of its own")
@@ -121,9 +128,11 @@ def main() -> None:
         with cluster.connect():
             ours = rates(unireco, jobs, few)
         sizes = {name: statistics.mean(file.stat().st_size for file in originals[name]) / 1e3 for name in counts}
+        fidelity = decibels(originals["films"][0])
 
     header = ["input", "images", "kB each", "unireco, images/s", "img2dataset, images/s", "ratio"]
     console.table(header, [[n, counts[n], sizes[n], ours[n], theirs[n], f"{ours[n] / theirs[n]:.2f}"] for n in counts])
+    console.say(f"The film is decoded to within {fidelity:.1f} dB PSNR of a full decoding.")
 
 
 if __name__ == "__main__":

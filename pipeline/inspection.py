@@ -12,7 +12,7 @@ from pipeline.cache import damaged
 from pipeline.dataset import SHARDS, SPLITS, DataSet
 from pipeline.fetch import open_stream, read_ahead
 from pipeline.overview import Survey, render_overview
-from pipeline.summary import print_summary
+from pipeline.summary import can_train, print_summary
 from pipeline.tars import unpack
 
 PAGE = "check.html"
@@ -36,7 +36,7 @@ def check_dataset(path: str, out: str | None = None) -> None:
     except StorageError as error:
         raise UserError(f"The data set is sound. {error} Give --out a place that you can write to.") from None
     console.say(f"Wrote {page}.")
-    if dataset.manifest["samples"]["train"]:
+    if can_train(dataset):
         console.say(f"Next: python -m trainer.run --data {shlex.quote(dataset.location.uri)}")
 
 

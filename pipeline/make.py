@@ -2,8 +2,9 @@
 
 import os
 import shlex
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import islice
@@ -24,7 +25,8 @@ from pipeline.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
 from pipeline.settings import Settings
 from pipeline.sources import make_source
 from pipeline.sources.files import describe, folder_of
-from pipeline.summary import print_summary
+from pipeline.summary import can_train, print_summary
+from pipeline.tables import fold
 from pipeline.writer import Receipt, ShardWriter
 
 IMAGES_TO_LOOK_FOR = 2000
@@ -80,6 +82,7 @@ def make_dataset(
     if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
         console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
     _check_plan(plan, origin, settings, max_rejected)
+    _warn_of_lookalikes(plan.classes)
     queries = output.query_files(contents.queries, settings)
 
     with nullcontext() if local else cluster.connect():
@@ -102,7 +105,7 @@ def make_dataset(
         print_summary(dataset)
         console.say(f"Wrote {folder}. Next:")
         console.say(f"  python -m pipeline.check {shlex.quote(folder.uri)}")
-        if dataset.manifest["samples"]["train"]:
+        if can_train(dataset):
             console.say(f"  python -m trainer.run --data {shlex.quote(folder.uri)}")
     return dataset
 
@@ -158,6 +161,13 @@ def _check_plan(plan: Plan, origin: Location, settings: Settings, max_rejected: 
     counted = [f"--{split}" for split in ("val", "test") if (getattr(settings, split) or 0) >= 1]
     if counted and "train" in plan.own_splits and all(shard.split != "train" for shard in plan.shards):
         raise UserError(f"None of the {planned:,} samples is left to train on. Lower {' or '.join(counted)}.")
+
+
+def _warn_of_lookalikes(classes: Iterable[str]) -> None:
+    first: dict[str, str] = {}
+    pairs = [(first.setdefault(fold(unicodedata.normalize("NFKC", name)) or name, name), name) for name in classes]
+    if alike := [f"{one!r} and {other!r}" for one, other in pairs if one != other]:
+        console.warn(f"These are separate classes, and may be typing mistakes: {'; '.join(alike[:5])}.")
 
 
 def _records(plan: Plan) -> Iterator[Record]:

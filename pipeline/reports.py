@@ -10,6 +10,7 @@ from pipeline.sentences import has_words, paragraphs, read_prose
 BANNER = re.compile(r"^ *FINAL REPORT *$", re.MULTILINE)
 RULE = re.compile(r"^ *_{20,} *$", re.MULTILINE)  # `___` alone stands for a name or a date
 HEADING = re.compile(r" *(?P<name>[A-Za-z][A-Za-z0-9 ()/,&#-]{1,70}):(?!\d\d)(?P<rest>.*)")
+WET_READ = re.compile(r" *(?P<name>WET READ)\b(?P<rest>.*)")  # a version and a time may stand where the colon would
 # In the order in which they are tried. The misspellings all occur.
 KINDS = {
     "impression": r"(FINDINGS? ?(AND|&|/) ?)?IMPRESSIONS?|CONCLUSIONS?"
@@ -18,11 +19,12 @@ KINDS = {
     "comparison": r"COMPARISONS?( (EXAM|STUD|FILM)\w*)?|COMPARISON\(S\)|REFERENCE EXAM\w*",
     "preamble": r"(TYPE OF )?EXAM(INATION)?|TECHNIQUE|(CLINICAL |PATIENT )?(INDICATIONS?|HISTORY|INFORMATION)"
     r"|REASON .*|DATE|STUDY|PROCEDURE",
-    "aside": r"NOTIFICATIONS?|RECOMMENDATIONS?(\(S\))?|ADDENDUM|COMMENTS?|WET READ.*|PFI|PROVISIONAL .*",
+    "aside": r"NOTIFICATIONS?|RECOMMENDATIONS?(\(S\))?|ADDENDUM|COMMENTS?|WET READ|PFI|PROVISIONAL .*",
     "view": r".*\b(CHEST|PORTABLE|VIEWS?|AP|PA|FRONTAL|LATERAL|UPRIGHT|SUPINE|RADIOGRAPHS?|CXR)\b.*",
     "anatomy": r".*\b(LUNG|PLEURA|HEART|CARDI|MEDIASTIN|HIL[AU]|BON[EY]|OSSEOUS|RIB|SPINE|SOFT TISSUE|ABDOM|LINES"
     r"|TUBE|DEVICE|OTHER).*",
 }
+READING = ("findings", "impression")
 LEAST_WORDS_OF_A_READING = 12  # a comparison that only lists earlier films is shorter
 
 
@@ -65,8 +67,8 @@ def _sections(text: str) -> list[_Section]:
     sections = [_Section("top")]
     opens_paragraph = True
     for line in text.split("\n"):
-        heading = HEADING.fullmatch(line)
-        kind = _kind_started(heading["name"], sections[-1], opens_paragraph) if heading else None
+        heading = WET_READ.fullmatch(line) or HEADING.fullmatch(line)
+        kind = _kind_started(heading["name"], sections, opens_paragraph) if heading else None
         if heading and kind:
             sections.append(_Section(kind, [heading["rest"]]))
         else:
@@ -75,13 +77,17 @@ def _sections(text: str) -> list[_Section]:
     return sections
 
 
-def _kind_started(name: str, current: _Section, opens_paragraph: bool) -> str | None:
+def _kind_started(name: str, sections: list[_Section], opens_paragraph: bool) -> str | None:
     """The kind of section that these words before a colon start, or None if they belong to the current one."""
     words = " ".join(name.upper().split())
     kind = next((kind for kind, pattern in KINDS.items() if re.fullmatch(pattern, words)), "unknown")
     if not name.isupper():
-        return kind if kind in ("findings", "impression") and opens_paragraph and name[0].isupper() else None
-    if kind in ("view", "anatomy", "unknown") and current.kind in ("findings", "impression", "view", "anatomy"):
+        return kind if kind in READING and opens_paragraph and name[0].isupper() else None
+    current = sections[-1]
+    repeated = kind in READING and any(section.kind == kind and has_words(section.text) for section in sections)
+    if repeated and current.kind in READING and not opens_paragraph:
+        return None  # pasted into a paragraph, where it must not replace what was written
+    if kind in ("view", "anatomy", "unknown") and current.kind in (*READING, "view", "anatomy"):
         # Inside a reading these are sub-headings, or capitals that the wrapping has put at the start of a line.
         written = any(map(str.strip, current.lines))
         if current.kind in ("view", "anatomy") and not written:

@@ -22,7 +22,8 @@ def main(argv: list[str]) -> None:
     add("--size", type=int, default=256, help="the most pixels on an image's short side")
     add("--shard_size", type=int, help="samples in a shard; unset: 100 to 1,000, by the size of the data")
     for split in ("val", "test"):
-        add(f"--{split}", type=float, help=f"if the source has no {split} split: a share, a count or 0; unset: a tenth")
+        drawn = f"if the source has no {split} split: a share, a count or 0; unset: a tenth, at most 5,000"
+        add(f"--{split}", type=int | float | None, metavar="AMOUNT", help=drawn)
     add("--max_rejected", type=float, default=0.5, help="fail if more than this share of the samples is rejected")
     add("--keep_bare", action="store_true", help="keep images with neither text nor class, for embed and search")
     add("--dicom", choices=DICOM_RECIPES, help="DICOM to pixels; unset: equalize for mimic-cxr, otherwise window")

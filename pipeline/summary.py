@@ -32,6 +32,11 @@ def class_counts(dataset: DataSet) -> dict[str, list[int]]:
     return {name: [counter[name] for counter in counters] for name in dataset.classes}
 
 
+def can_train(dataset: DataSet) -> bool:
+    train = dataset.index.filter(pc.field("split") == "train")
+    return bool(pc.sum(train["texts"]).as_py() or len(pc.list_flatten(train["classes"])))
+
+
 def print_summary(dataset: DataSet) -> None:
     manifest = dataset.manifest
     console.table(SPLIT_HEADER, [(split, *(f"{n:,}" for n in counts)) for split, *counts in split_counts(dataset)])

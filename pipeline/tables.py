@@ -17,10 +17,11 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.delimited import bounded_lines, split_rows
 from pipeline.fetch import open_parquet, open_unpacked
-from pipeline.limits import MAX_ROW_BYTES
+from pipeline.limits import MAX_FILE_BYTES, MAX_ROW_BYTES
 
 DELIMITERS = "\t,;|"
 LINES_TO_FIND_HEADER = 60
+JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 TOO_LARGE = ("row too large", f"the limit is {MAX_ROW_BYTES:,} characters")
 
 
@@ -176,24 +177,33 @@ class JsonTable(TableFile):
             yield row._replace(cells={column: row.cells[key] for column, key in keys if key in row.cells})
 
     def _objects(self) -> Iterator[Row]:
-        decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
         with open_unpacked(self.file) as stream:
             is_list = re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", stream.read(4096))
-        texts = ["".join(filter(None, read_lines(self.file)))] if is_list else read_lines(self.file)
-        for number, text in enumerate(texts, 1):
-            if text is None:
-                yield Row(number, {}, TOO_LARGE)
-            elif text := text.strip().removeprefix("\ufeff"):
-                try:
-                    value = decoder.decode(text)
-                except (ValueError, RecursionError) as error:
-                    yield Row(number, {}, ("malformed row", f"it is not JSON ({error})"))
-                    continue
-                for position, item in enumerate(value, 1) if is_list else [(number, value)]:
-                    if not isinstance(item, dict):
-                        yield Row(position, {}, ("malformed row", "it is not a JSON object"))
-                    elif item:
-                        yield Row(position, item)
+        for number, item in enumerate(self._list() if is_list else self._lines(), 1):
+            if isinstance(item, Row):
+                yield item
+            elif not isinstance(item, dict):
+                yield Row(number, {}, ("malformed row", "it is not a JSON object"))
+            elif item:
+                yield Row(number, item)
+
+    def _lines(self) -> Iterator[object]:
+        """Each line's value, or a Row with its fault."""
+        for number, line in enumerate(read_lines(self.file), 1):
+            try:
+                yield Row(number, {}, TOO_LARGE) if line is None else JSON.decode(line.strip("\ufeff \t\n") or "{}")
+            except (ValueError, RecursionError) as error:
+                yield Row(number, {}, ("malformed row", f"it is not JSON ({error})"))
+
+    def _list(self) -> list:
+        with open_unpacked(self.file) as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise UserError(f"{self.file} is one JSON list of over {MAX_FILE_BYTES:,} bytes. Save it as JSON Lines.")
+        try:
+            return JSON.decode(data.decode("utf-8-sig"))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{self.file} is not a JSON list in UTF-8 ({error}). Mend it.") from None
 
 
 class ParquetTable(TableFile):

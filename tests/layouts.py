@@ -63,6 +63,8 @@ def dicom(pixels, photometric="MONOCHROME2", preamble=True, **elements):
     header = pydicom.Dataset()
     header.SOPClassUID, header.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
     header.PatientName, header.PatientID = "Secret^Name", "SECRET42"
+    header.file_meta = pydicom.FileMetaDataset()
+    header.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
     if pixels is not None:
         header.set_pixel_data(pixels, photometric, 8 * pixels.itemsize, generate_instance_uid=False)
     for name, value in elements.items():

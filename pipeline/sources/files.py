@@ -40,7 +40,10 @@ def list_files(folder: Location) -> list[str]:
     """The relative names of the files below, sorted, but for hidden ones and a data set that is being written."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. {describe(folder.parent)}")
-    names = list(folder.files())
+    try:
+        names = list(folder.files())
+    except UnicodeDecodeError as error:
+        raise UserError(f"The file name {error.object!r} is not UTF-8. Rename it.") from None
     outputs = tuple(name.removesuffix(CLAIM) for name in names if name.endswith(f"/{CLAIM}"))
     return [name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name) and not name.startswith(outputs)]
 
@@ -84,8 +87,9 @@ def image_at(folder: Location, written: str, view: str | None = None) -> ImageRe
         file = Location(name) if name.startswith("/") or "://" in name else folder / posixpath.normpath(name)
     except UserError as error:
         raise BadImage("missing file", str(error)) from None
-    inside = file.uri.startswith(f"{folder.uri}/")
-    return ImageRef(file.uri.removeprefix(f"{folder.uri}/") if inside else posixpath.normpath(name), file.uri, view)
+    if file.uri.startswith(f"{folder.uri}/") or "://" in name:
+        return ImageRef(file.uri.removeprefix(f"{folder.uri}/"), file.uri, view)
+    return ImageRef(posixpath.normpath(name), file.uri, view)
 
 
 def _bytes(name: str) -> bytes:

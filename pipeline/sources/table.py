@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -84,7 +85,7 @@ class _Reader:
         self.table, self.split = table, split
         self.name = table.file.uri.removeprefix(f"{root.uri}/")
         self.root, self.folder = source.images or root, source.images or table.file.parent
-        self.ignored = {label.strip().casefold() for label in source.ignore_labels or []}
+        self.ignored = {_composed(label.strip()).casefold() for label in source.ignore_labels or []}
         self.separators = source.label_separators
         self.columns: dict[str, Any] = {role: self._find(role, given[role]) for role in USUAL_NAMES}
         self.class_names = None
@@ -131,7 +132,7 @@ class _Reader:
             if split is None:
                 return Rejection(sample_id, "unknown split", f"{word!r} is none of {', '.join(SPELLINGS)}")
         texts = _items(row.cells.get(self.columns["text"]))
-        group = row.text(self.columns["group"]) or None
+        group = _composed(row.text(self.columns["group"])) or None
         return Record(sample_id, images, texts, classes=self._classes(row), group=group, split=split)
 
     def _image(self, path: str) -> ImageRef:
@@ -144,7 +145,7 @@ class _Reader:
         listed = _as_list(value)
         if listed == []:
             return []
-        labels = [as_text(label) for label in listed or [value]]
+        labels = [_composed(as_text(label)) for label in listed or [value]]
         if self.class_names:
             numbers = [int(label) for label in labels if label.isdigit()]  # -1 means unlabelled
             if any(number >= len(self.class_names) for number in numbers):
@@ -153,6 +154,11 @@ class _Reader:
         elif listed is None and self.separators:
             labels = [label.strip() for label in re.split(f"[{re.escape(self.separators)}]", labels[0])]
         return self.without_ignored(labels) or None
+
+
+def _composed(name: str) -> str:
+    """An accent is typed as part of its letter or after it, and that must not make two classes or two patients."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _as_list(value: object) -> list | None:

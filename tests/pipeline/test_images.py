@@ -87,8 +87,9 @@ def test_the_short_side_is_at_most_size_and_never_enlarged(width, height, size, 
 
 
 def test_quick_decoding_of_a_large_jpeg_matches_full_decoding():
-    data = encode(NOISE.resize((1001, 803), Image.Resampling.BICUBIC), "JPEG", quality=95)
-    assert distance(pixels(data, size=100), pixels(Image.open(io.BytesIO(data)), size=100)) < 6
+    data = encode(NOISE.convert("L").resize((1001, 803), Image.Resampling.BICUBIC, (0, 0, 24, 16)), "JPEG", quality=95)
+    quick, full = pixels(data, size=100), pixels(Image.open(io.BytesIO(data)), size=100)
+    assert distance(quick, full) < 0.2 * distance(np.roll(full, 1, axis=1), full)  # a fifth of a pixel
 
 
 def test_a_clean_small_jpeg_is_stored_as_it_is_and_metadata_never_is():

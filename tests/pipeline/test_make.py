@@ -119,6 +119,22 @@ def test_dots_and_repeated_names_give_whole_samples(raw, shard):
     }
 
 
+def test_training_is_not_suggested_for_bare_images(raw, shard, capsys):
+    assert len(shard("folder", write(raw, pictures("a.jpg")), keep_bare=True, quiet=False)) == 1
+    assert "trainer.run" not in capsys.readouterr().out
+
+
+def test_classes_that_look_alike_are_named(raw, shard, capsys):
+    assert len(shard("folder", write(raw, pictures("cat/1.jpg", "cat./1.jpg", "cats/1.jpg"))).classes) == 3
+    assert "typing mistakes: 'cat' and 'cat.'.\n" in capsys.readouterr().err
+
+
+def test_a_file_name_that_is_not_utf_8_is_named(raw, shard):
+    (layouts.folder(raw) / os.fsdecode(b"caf\xe9.jpg")).touch()
+    with pytest.raises(UserError, match=r"caf.xe9\.jpg' is not UTF-8"):
+        shard("folder", raw)
+
+
 def test_classes_are_shuffled_across_shards(raw, shard):
     index = shard("folder", layouts.folder(raw, each=30), shard_size=15).index.to_pylist()
     assert len({(row["shard"], *row["classes"]) for row in index}) == 8

@@ -51,6 +51,11 @@ def test_sections(paragraphs, findings, impression):
     assert sections(wrap(*paragraphs).replace("\n", "\r\n")) == (findings, impression)
 
 
+def test_a_heading_that_the_wrapping_repeats_replaces_nothing():
+    report = " FINDINGS:  Clear.\n IMPRESSION:  Fine.\n FINDINGS:  Pasted.\n IMPRESSION:  Again."
+    assert sections(report) == ("Clear.", "Fine. FINDINGS: Pasted. IMPRESSION: Again.")
+
+
 def test_an_addendum_is_no_part_of_the_reading():
     addendum = f" FINAL ADDENDUM\n ADDENDUM:  Told.\n \n IMPRESSION:  Later.\n {RULE}\n"
     assert sections(addendum + wrap("COMPARISON:  ___.", "Lungs are clear.")) == ("Lungs are clear.", "")

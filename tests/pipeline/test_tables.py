@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -68,6 +69,7 @@ def test_a_lone_quote_in_a_tsv_merges_no_rows(tmp_path, captions):
         ("image,caption\na.jpg,one, two", "line 2: malformed row"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
+        ('[{"image": "a.jpg", "caption": "cut', "not a JSON list"),
         (b"PK\x03\x04", "workbook"),
         (b"PAR1 and no more", "damaged Parquet"),
     ],
@@ -75,6 +77,11 @@ def test_a_lone_quote_in_a_tsv_merges_no_rows(tmp_path, captions):
 def test_an_unreadable_table_is_an_error_with_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         rows_of(tmp_path, text)
+
+
+def test_a_json_list_on_one_line_may_be_longer_than_a_row(tmp_path):
+    rows = [{"image": "a.jpg", "caption": "x" * 2**16}] * (MAX_ROW_BYTES // 2**16)
+    assert rows_of(tmp_path, json.dumps(rows), "t.json") == rows
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet"])
@@ -113,6 +120,25 @@ def test_labels(raw, shard):
     expected = {"a.jpg": ["Cat", "dog"], "b.jpg": ["Cat", "bird"], "c.jpg": ["dog", "a, b"], "e.jpg": []}
     assert {name: sample.classes for name, sample in found.items()} == expected
     assert samples(shard("table", raw / "t.csv", label_separators="|"))["a.jpg"].classes == ["Cat, dog"]
+
+
+def test_an_accent_typed_apart_is_the_same_label_and_patient(raw, shard):
+    rows = [("image", "label", "patient"), ("a.jpg", "café", "Zoé"), ("b.jpg", "cafe\u0301", "Zoe\u0301")]
+    dataset = shard("table", write(raw, PHOTOS | {"t.csv": as_csv(*rows)}) / "t.csv")
+    assert (list(dataset.classes), dataset.groups()) == (["café"], {"Zoé"})
+
+
+def test_a_huge_row_is_passed_over_without_being_held(raw, shard):
+    with (write(raw, PHOTOS) / "t.csv").open("wb") as file:
+        file.write(b"image,text\na.jpg,x\nb.jpg,x")
+        file.seek(6 * MAX_ROW_BYTES)
+        file.write(b"\nc.jpg,x\n")
+    tracemalloc.start()
+    dataset = shard("table", raw / "t.csv")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(dataset), reasons(dataset)) == (2, {"t.csv:3": "row too large"})
+    assert peak < 5 * MAX_ROW_BYTES
 
 
 def test_a_bad_row_is_rejected_and_the_job_goes_on(raw, shard):
