@@ -1,3 +1,4 @@
+import importlib
 import json
 import math
 import shutil
@@ -6,6 +7,7 @@ import layouts
 import pages
 import pytest
 
+from infra.errors import UserError
 from pipeline import make_dataset
 from trainer.flags import config_from, recipes
 from trainer.job import Job
@@ -61,3 +63,17 @@ def test_the_two_mimic_recipes_differ_only_in_the_loss():
 def test_a_recipe_s_command_names_that_recipe(name):
     runs = [words for module, words in pages.commands(recipes()[name]) if module == "trainer.run"]
     assert all(words[words.index("--config") + 1] == name for words in runs if "--config" in words)
+
+
+TEXTS = recipes() | {page: "".join(pages.blocks(page, "sh")) for page in ("reproduce.md", "using.md")}
+
+
+@pytest.mark.parametrize("name", [name for name in TEXTS if name not in ("demo", "small")])
+def test_each_written_command_lacks_only_its_input(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("trainer.launch.check_machine", lambda config: None)  # some ask for eight workers
+    commands = pages.commands(TEXTS[name])
+    assert commands
+    for module, words in commands:
+        with pytest.raises(UserError, match="does not exist"):
+            importlib.import_module(module).main(words)

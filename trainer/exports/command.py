@@ -1,6 +1,5 @@
 """What every export shares: it is made and checked in a temporary folder, and only then copied to its place."""
 
-import shlex
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -26,15 +25,9 @@ class Form(NamedTuple):
 
 
 FORMS = {
-    "timm": Form(
-        to_timm.write, "config.json", lambda out: f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
-    ),
-    "onnx": Form(
-        to_onnx.write, to_onnx.PREPROCESS, lambda out: shlex.join(["python", f"{out}/embed.py", "PICTURE", "TEXT"])
-    ),
-    "mlflow": Form(
-        to_mlflow.write, "MLmodel", lambda out: f"mlflow models serve -m {shlex.quote(out)} --env-manager local"
-    ),
+    "timm": Form(to_timm.write, "config.json", to_timm.use),
+    "onnx": Form(to_onnx.write, to_onnx.PREPROCESS, to_onnx.use),
+    "mlflow": Form(to_mlflow.write, "MLmodel", to_mlflow.use),
 }
 
 

@@ -1,7 +1,9 @@
 """An MLflow model. It carries our code, so a server decodes images as training did, with no unireco installed."""
 
 import base64
+import shlex
 import tempfile
+import warnings
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,10 @@ REQUIREMENTS = (
 )
 
 
+def use(folder: str) -> str:
+    return f"mlflow models serve -m {shlex.quote(folder)} --env-manager local"
+
+
 def write(model: DualEncoder, folder: Path) -> None:
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
@@ -40,7 +46,8 @@ def write(model: DualEncoder, folder: Path) -> None:
         inputs=Schema([ColSpec("string", name, required=False) for name in ("text", "image")]),
         outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.blueprint.dim))]),
     )
-    with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="unireco-") as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*input example")  # the signature is written out, and needs none
         save_model(model, Location(scratch) / "model")
         mlflow.pyfunc.save_model(
             str(folder),
@@ -70,11 +77,9 @@ class Served:
     def _embed(self, rows: Any) -> np.ndarray:
         is_text, is_image = rows["text"].notna().to_numpy(), rows["image"].notna().to_numpy()
         if not len(rows) or (is_text == is_image).any():
-            raise UserError(
-                'Each row needs either "text" or "image", as in {"dataframe_records": [{"text": "a dog"}]}.'
-            )
+            raise UserError('A row needs either "text" or "image", as in {"dataframe_records": [{"text": "a dog"}]}.')
         try:
-            files = [base64.b64decode(image) for image in rows["image"][is_image]]
+            files = [base64.b64decode("".join(image.split()), validate=True) for image in rows["image"][is_image]]
         except ValueError as error:
             raise UserError(f'"image" must be a file\'s bytes in base64 ({error}).') from None
         embeddings = np.empty((len(rows), self.model.blueprint.dim), np.float32)

@@ -1,6 +1,7 @@
 """Both towers as ONNX graphs for any batch and length, with all that it takes to run them."""
 
 import logging
+import shlex
 import warnings
 from dataclasses import asdict
 from importlib import resources
@@ -40,6 +41,10 @@ class _Texts(_Images):
         return unit(self.model.text_head(self.model.pool(self.model.text(input_ids, mask), mask)))
 
 
+def use(folder: str) -> str:
+    return shlex.join(["python", f"{folder}/embed.py", "PICTURE", "TEXT"])
+
+
 def write(model: DualEncoder, folder: Path) -> None:
     if missing := [name for name in PACKAGES if not find_spec(name)]:
         raise UserError(f"This export needs more packages. Install them: pip install {' '.join(missing)}")
@@ -50,9 +55,8 @@ def write(model: DualEncoder, folder: Path) -> None:
     mask[0, -1] = 0
     pixels = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     _write_graph(_Images(model), {"pixels": pixels}, {0: "batch"}, folder / "image.onnx")
-    _write_graph(
-        _Texts(model), {"input_ids": ids, "attention_mask": mask}, {0: "batch", 1: "length"}, folder / "text.onnx"
-    )
+    tokens = {"input_ids": ids, "attention_mask": mask}
+    _write_graph(_Texts(model), tokens, {0: "batch", 1: "length"}, folder / "text.onnx")
 
     tokenizer = Tokenizer.from_str(model.tokenize.tokenizer.to_str())
     tokenizer.enable_padding(pad_id=0, pad_token=tokenizer.id_to_token(0))
@@ -74,7 +78,7 @@ def _write_graph(module: nn.Module, inputs: dict[str, Tensor], free: dict[int, s
                 module.eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
-                output_names=["embedding"],
+                output_names=["embeddings"],  # "embedding" would clash with the name of that operation
                 dynamic_shapes=[free] * len(inputs),
                 verbose=False,
             )
@@ -91,14 +95,14 @@ def _check(model: DualEncoder, folder: Path) -> None:
     """Run the export as its recipient will, at other sizes than it was traced at."""
     from trainer.exports.onnx_embed import Model
 
-    exported, rng = Model(folder), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     pictures = [Image.fromarray(rng.integers(0, 256, (side, 48, 3), np.uint8)) for side in (40, 48, 67)]
-    differences = [
-        exported.embed_images(pictures) - model.embed_images(pictures).numpy(),
-        exported.embed_texts(TRIAL_TEXTS) - model.embed_texts(TRIAL_TEXTS).numpy(),
-    ]
-    if not (largest := np.abs(differences).max()) <= TOLERANCE:
-        raise Failure(
-            f"ONNX Runtime's embeddings are off by {largest:.1e}, so nothing was written. Export --to mlflow."
-        )
+    try:
+        exported = Model(folder)
+        found = np.concatenate([exported.embed_images(pictures), exported.embed_texts(TRIAL_TEXTS)])
+    except Exception as error:  # ONNX Runtime's errors share no narrower class
+        raise Failure(f"ONNX Runtime cannot run this model ({error}). Nothing was written; try --to mlflow.") from error
+    expected = torch.cat([model.embed_images(pictures), model.embed_texts(TRIAL_TEXTS)]).numpy()
+    if not (largest := np.abs(found - expected).max()) <= TOLERANCE:
+        raise Failure(f"ONNX Runtime's embeddings are off by {largest:.1e}. Nothing was written; try --to mlflow.")
     console.say(f"ONNX Runtime's embeddings are within {largest:.0e} of PyTorch's.")

@@ -11,6 +11,10 @@ from trainer.model.towers import TimmTower
 CROP_MODES = {"crop": "center", "pad": "border", "squash": "squash"}
 
 
+def use(folder: str) -> str:
+    return f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
+
+
 def write(model: DualEncoder, folder: Path) -> None:
     from timm.models._hub import save_config_for_hf  # its public caller would write channels-last tensors, and fail
 

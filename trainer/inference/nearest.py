@@ -57,7 +57,7 @@ def search(
 
     encoder = open_model(model, trust_code=trust_code).to("cuda" if torch.cuda.is_available() else "cpu")
     with redirect_stdout(sys.stderr):
-        hits = nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
+        hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
         if file:
             file.write_text(_render(samples, hits, query, text or Location(str(image)).name))
     for hit in hits:
@@ -67,7 +67,7 @@ def search(
             console.say(f"Wrote {file}")
 
 
-def nearest(
+def _nearest(
     model: DualEncoder, samples: Split, query: str | Image.Image, top: int, stored: Location | None
 ) -> list[Hit]:
     """The best first. Equal cosines are in the data set's order."""
@@ -76,7 +76,7 @@ def nearest(
         cosines = stored_cosines(stored, model, samples, wanted[0])
     else:
         cosines = Features(model, keep=True).image_embeddings(samples.dataset, samples.rows) @ wanted[0]
-    require_finite(cosines)
+    require_finite(cosines[:, None])
     cosines, places = cosines.sort(descending=True, stable=True)
     rows = samples.rows[places[:top].numpy()]
     ids = samples.dataset.index["id"].take(rows).to_pylist()
