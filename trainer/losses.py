@@ -38,7 +38,7 @@ class Loss(nn.Module):
         self, image: Tensor, text: Tensor, labels: Tensor | None = None, rows: slice = slice(None)
     ) -> dict[str, Tensor]:
         """The named terms that `rows` add to the loss of the whole batch."""
-        if image.ndim != 2 or image.shape != text.shape:
+        if image.ndim != 2 or image.shape != text.shape or not len(image):
             raise ValueError(f"image and text must both be [N, D], not {list(image.shape)} and {list(text.shape)}")
         size = len(image)
         image, text, labels = unit(image), unit(text), self.matching_labels(labels, size, image.device)

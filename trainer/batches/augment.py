@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from trainer.model.pictures import Preprocess
 
 BLUR_RADIUS = 9  # three times the largest σ
-GREY = (0.2989, 0.587, 0.114)
+GREY = (0.299, 0.587, 0.114)
 PICTURES_IN_CPU_CACHE = 4
 
 
