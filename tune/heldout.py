@@ -23,7 +23,11 @@ class _Tester(Validator):
         for entry in entries:
             dataset = DataSet(entry.path)
             split = Split(dataset, "test", dataset.rows("test"))
-            for make in (Retrieval, partial(ZeroShot, prompts=entry.prompts), partial(Precision, queries=entry.queries)):
+            for make in (
+                Retrieval,
+                partial(ZeroShot, prompts=entry.prompts),
+                partial(Precision, queries=entry.queries),
+            ):
                 with suppress(Unsupported):
                     task = make(split)
                     self.tasks.setdefault(entry.name, []).append(task)

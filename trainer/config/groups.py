@@ -22,6 +22,7 @@ class DataConfig(Group):
         name: Its name in the scores. Default: the folder's.
         share: Its share of each batch.
         prompts: Templates for its class names: photo, chest, or a file with one a line. Default: by its source.
+        queries: A table of queries, with which validation also scores its precision.
     """
 
     prefix = "data."
@@ -30,10 +31,12 @@ class DataConfig(Group):
     name: str | None = None
     share: float | None = None
     prompts: str | list[str] | None = None
+    queries: str | None = None
 
     def __post_init__(self) -> None:
         place = Location(self.path)
         self.path, self.name = str(place), self.name or place.name
+        self.queries = self.queries and str(Location(self.queries))
         self._check_range(0, 1, "share", above=True)
 
     @classmethod
