@@ -27,7 +27,7 @@ from trainer.runfolder import RunFolder
 
 FORMAT = 1
 RESULTS = "results.json"
-MOST_LINES = 60
+MOST_LINES, MOST_CLASSES = 60, 20
 
 TASKS: dict[str, Callable[..., Task]] = {
     "retrieval": Retrieval,
@@ -65,7 +65,7 @@ def evaluate(
     folder = folder or home.home() / "evaluations" / label
     results = _stored(folder, protocol)
     run = RunFolder.of_model(Location(model))
-    overlap = trained_on(run, job.split.dataset, job.rows()) if run else None
+    overlap = trained_on(run, job.split.dataset, job.groups()) if run else None
     if complete := results is not None:
         results["trained_on"] = overlap
     else:
@@ -78,8 +78,8 @@ def evaluate(
 
     _print(results)
     if run:
-        best = "best/" if Location(model).name == "best" else ""
-        prefix = f"{best}{job.split.dataset.name}/{split}/{task}"
+        earlier = "" if Location(model) == run.model else f"{Location(model).name}/"
+        prefix = f"{earlier}{job.split.dataset.name}/{split}/{task}"
         metrics = {f"{prefix}/{name}": value for name, value in results["metrics"].items()}
         tracking.add_to_run(run.record["id"], metrics, folder, f"evaluations/{label}")
     console.say(f"{folder} was already complete." if complete else f"Wrote {folder}: {', '.join(folder.files())}")
@@ -130,6 +130,16 @@ def _print(results: dict[str, Any]) -> None:
     console.table(("metric", "%", "95% interval"), rows)
     if len(names) < len(metrics):
         console.say(f"The scores by class are in {RESULTS}.")
-    if undefined := protocol.get("undefined"):
-        more = f" and {len(undefined) - 20:,} more" if len(undefined) > 20 else ""
-        console.say(f"Undefined on this split, and left out: {', '.join(undefined[:20])}{more}.")
+    for way, chance in results.get("chance", {}).items():
+        console.say(f"A random order scores {chance:.1f} in {way}.")
+    undefined = protocol.get("undefined", [])
+    if undefined:
+        console.say(f"Undefined on this split, and left out: {_some(undefined)}.")
+    for fraction, choice in results.get("selection", {}).items():
+        if missed := sorted(set(choice["not_learned"]).difference(undefined)):
+            console.say(f"Scored, although {fraction} has nothing to learn them from: {_some(missed)}.")
+
+
+def _some(classes: list[str]) -> str:
+    more = f" and {len(classes) - MOST_CLASSES:,} more" if len(classes) > MOST_CLASSES else ""
+    return ", ".join(classes[:MOST_CLASSES]) + more

@@ -62,10 +62,9 @@ class Labels:
 
     def undefined(self, targets: np.ndarray) -> list[str]:
         """The classes that these targets cannot score."""
-        if self.exclusive:
-            defined = np.bincount(targets, minlength=len(self.classes)) > 0
-        else:
-            defined = (targets == 1).any(0) & (targets == 0).any(0)
+        defined = self._positives(targets) > 0
+        if not self.exclusive:
+            defined &= (targets == 0).any(0)
         return [name for name, known in zip(self.classes, defined, strict=True) if not known]
 
     def measure(self, predictions: np.ndarray, targets: np.ndarray) -> scores.Measure:
@@ -80,7 +79,11 @@ class Labels:
                 "uncertain": self.uncertain,
                 "ties": "a tie counts half",
             }
-        return rule | {"classes": self.classes, "undefined": self.undefined(targets)}
+        positives = dict(zip(self.classes, self._positives(targets).tolist(), strict=True))
+        return rule | {"classes": self.classes, "positives": positives, "undefined": self.undefined(targets)}
+
+    def _positives(self, targets: np.ndarray) -> np.ndarray:
+        return np.bincount(targets, minlength=len(self.classes)) if self.exclusive else (targets == 1).sum(0)
 
 
 def require_classes(dataset: DataSet) -> None:

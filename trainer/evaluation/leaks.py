@@ -1,17 +1,13 @@
 """Whether a model was trained on the patients that it is scored on. No id is stored for this: the data is read."""
 
-import numpy as np
-import pyarrow.compute as pc
-
 from infra import console
 from infra.errors import Failure
 from pipeline.dataset import DataSet
 from trainer.runfolder import RunFolder
 
 
-def trained_on(run: RunFolder, dataset: DataSet, rows: np.ndarray) -> dict[str, int | None]:
-    """For each training set, how many of the rows' groups are in its train split; None if it is not at hand."""
-    scored = pc.unique(dataset.index["group"].take(rows))
+def trained_on(run: RunFolder, dataset: DataSet, scored: set[str]) -> dict[str, int | None]:
+    """For each training set, how many of the scored groups are in its train split; None if it is not at hand."""
     counts: dict[str, int | None] = {}
     for entry in run.config().data:
         name = str(entry.name)
@@ -20,12 +16,12 @@ def trained_on(run: RunFolder, dataset: DataSet, rows: np.ndarray) -> dict[str, 
             console.say(f"{entry.path} is gone or has changed, so it was not checked for the groups scored here.")
             counts[name] = None
             continue
-        shared = scored.filter(pc.is_in(scored, pc.unique(source.index["group"].take(source.rows("train")))))
+        shared = scored.intersection(source.index["group"].take(source.rows("train")).unique().to_pylist())
         counts[name] = len(shared)
-        if len(shared):
+        if shared:
             console.warn(
                 f"{len(shared):,} of the {len(scored):,} groups (patients) scored here were trained on: the train "
-                f"split of {name} has the same ids, such as {shared[0].as_py()[:80]!r}. If they are the same people "
+                f"split of {name} has the same ids, such as {min(shared)[:80]!r}. If they are the same people "
                 "or pictures, these scores are too high. Score a held-out split, or train without them."
             )
     return counts

@@ -43,7 +43,7 @@ class Precision(FrozenTask):
         require_classes(split.dataset)
         if features not in SPACES:
             raise unknown("--features", features, SPACES)
-        self.space = features
+        self.space, self.is_benchmark = features, not queries
         labels = split.column("classes")
         super().__init__(split, np.flatnonzero([classes is not None for classes in labels]))
         self.labels = [labels[place] for place in self.places]
@@ -57,6 +57,8 @@ class Precision(FrozenTask):
         self.queries = [query for query in given if query.class_id not in self.undefined]
         if not self.queries:
             raise Unsupported(f"No sample of {split} has the class of any query. Choose another --split.")
+        if len(super().groups()) < 2:
+            raise Unsupported(f"{split} has only one group (patient), and precision needs two. Choose another --split.")
         self.names = [f"{way}/precision_{depth}" for way in self._ways() for depth in DEPTHS] + ["mean_precision"]
 
     def drop_texts(self) -> None:
@@ -64,8 +66,10 @@ class Precision(FrozenTask):
         if not self.queries:
             raise Unsupported("A bare backbone reads no text, and every query is a text. Add queries that are images.")
 
-    def rows(self) -> np.ndarray:
-        return np.union1d(super().rows(), np.array([query.row for query in self.queries if query.row >= 0], int))
+    def groups(self) -> set[str]:
+        if self.is_benchmark:  # all of it is scored, and its query images have patients too
+            return self.split.dataset.groups()
+        return super().groups() | {self._group(query) for query in self.queries if query.row >= 0}
 
     def protocol(self) -> dict[str, Any]:
         return {
@@ -81,7 +85,7 @@ class Precision(FrozenTask):
 
     def score(self, features: Features, images: Tensor) -> Scores:
         model, images = features.model, images[self.places]
-        counts, groups = {}, []
+        counts, chance, groups = {}, {}, []
         for way, queries in self._ways().items():
             if way == "text_to_image":
                 asked = features.text_embeddings([query.text for query in queries])
@@ -91,18 +95,19 @@ class Precision(FrozenTask):
                 if self.space == "embedding":
                     asked, gallery = (model.project(model.image_head, side) for side in (asked, gallery))
             own = [self._group(query) for query in queries]
-            counts[way] = slice(len(groups), len(groups) + len(own)), *self._count(queries, own, asked, gallery)
+            shares, prevalence = self._count(queries, own, asked, gallery)
+            counts[way], chance[way] = (slice(len(groups), len(groups) + len(own)), shares), 100 * prevalence.mean()
             groups += own
 
         def measure(weights: np.ndarray) -> dict[str, float]:
             precisions = {
-                f"{way}/precision_{depth}": percent(weights[span] @ shares[:, at], weights[span] @ answered)
-                for way, (span, shares, answered) in counts.items()
+                f"{way}/precision_{depth}": percent(weights[span] @ shares[:, at], weights[span].sum())
+                for way, (span, shares) in counts.items()
                 for at, depth in enumerate(DEPTHS)
             }
             return precisions | {"mean_precision": sum(precisions.values()) / len(precisions)}
 
-        return Scores(groups, measure)
+        return Scores(groups, measure, {"chance": chance})
 
     def _ways(self) -> dict[str, list[Query]]:
         ways = {
@@ -119,27 +124,27 @@ class Precision(FrozenTask):
     def _count(
         self, queries: list[Query], groups: list[str], asked: Tensor, gallery: Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each query's precision at each depth, and whether it had any gallery to search."""
+        """Each query's precision at each depth, and over its whole gallery."""
         wanted = {query.class_id for query in queries}
         members = {name: torch.tensor([name in classes for classes in self.labels]) for name in wanted}
         everyone = np.array(groups + self.split.groups(self.places), dtype=object)
         numbers = torch.from_numpy(np.unique(everyone, return_inverse=True)[1])
         query_groups, gallery_groups = numbers[: len(groups)], numbers[len(groups) :]
 
-        shares, answered = [], []
+        shares, prevalence = [], []
         for rows, cosines in tiles(exact(asked), exact(gallery)):
             own = query_groups[rows, None] == gallery_groups
             relevant = torch.stack([members[query.class_id] for query in queries[rows]])
             shares.append(shares_of_hits(cosines, relevant, own))
-            answered.append(~own.all(1))
-        return torch.cat(shares).numpy(), torch.cat(answered).numpy()
+            prevalence.append((relevant & ~own).sum(1).double() / (~own).sum(1))
+        return torch.cat(shares).numpy(), torch.cat(prevalence).numpy()
 
 
 def shares_of_hits(cosines: Tensor, relevant: Tensor, left_out: Tensor) -> Tensor:
     """For each row of `exact` cosines, its precision at each of DEPTHS."""
     hits = top_hits(cosines.masked_fill(left_out, -torch.inf), relevant & ~left_out, max(DEPTHS)).double()
     sizes = (~left_out).sum(1)
-    return torch.stack([hits[:, :depth].sum(1) / sizes.clamp(1, depth) for depth in DEPTHS], dim=1)
+    return torch.stack([hits[:, :depth].sum(1) / sizes.clamp(max=depth) for depth in DEPTHS], dim=1)
 
 
 def read_queries(file: Location, dataset: DataSet) -> list[Query]:

@@ -15,7 +15,7 @@ from infra.errors import UserError
 
 GRID = 2.0**24
 NUDGE = 2.0**-50  # less than the gap between two cosines, and still exact
-TILE_ENTRIES = 2**22  # of the cosine matrix at a time: 32 MiB
+TILE_ENTRIES = 2**23  # of the cosine matrix at a time: 64 MiB
 
 
 def exact(vectors: Tensor) -> Tensor:

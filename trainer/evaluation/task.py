@@ -64,9 +64,9 @@ class Task(ABC):
             "Give a model folder, or choose probe, finetune, precision or similarity."
         )
 
-    def rows(self) -> np.ndarray:
-        """The data set's samples that the score depends on."""
-        return self.split.rows[self.places]
+    def groups(self) -> set[str]:
+        """The patients whom the score depends on."""
+        return set(self.split.groups(self.places))
 
     @abstractmethod
     def protocol(self) -> dict[str, Any]:

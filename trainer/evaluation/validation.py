@@ -37,6 +37,8 @@ class Validator:
                 )
         if config.val.metric not in (SCORE, *self.names):
             known = f"Choose from: {', '.join(self.names)}." if self.names else "No data set has a val split to score."
+            if "precision" in config.val.metric:
+                known += " Precision is scored for a data entry with queries: '{path: FOLDER, queries: TABLE}'."
             raise UserError(f"val.metric {config.val.metric!r} is not a score of this run. {known}")
 
     def score(self, features: Features) -> dict[str, float]:
@@ -65,6 +67,6 @@ def _tasks(entry: DataConfig, max_samples: int) -> list[FrozenTask]:
         tasks.append(Retrieval(split))
     with suppress(Unsupported):
         tasks.append(ZeroShot(split, entry.prompts))
-    with suppress(Unsupported):
-        tasks.append(Precision(split))
+    if entry.queries:
+        tasks.append(Precision(split, entry.queries))
     return tasks

@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import layouts
 import pytest
 
+from infra import tracking
 from infra.errors import UserError
 from infra.mlflow_store import Store
-from pipeline import DataSet
+from pipeline import DataSet, make_dataset
 from trainer import train
 from trainer.evaluate import TASKS, main
 from trainer.evaluation import command
@@ -40,6 +42,7 @@ from trainer.runfolder import RunFolder
         ("finetune MODEL labelled --batch_size 1", "above 1"),
         ("finetune MODEL labelled --steps 1 --epochs 1", "Give one of them"),
         ("finetune MODEL labelled --loss supcon --augment none", "two views"),
+        ("finetune MODEL labelled --frozen_image_layers 9", "has 4 layers"),
         ("similarity MODEL captioned --prompts photo", "Drop --prompts"),
     ],
 )
@@ -138,6 +141,15 @@ def test_scores_and_files_join_the_models_mlflow_run(trained, labelled, home, ca
     assert results["trained_on"] == {"captioned": 0, "labelled": 0}
 
 
+def test_an_earlier_model_of_a_run_has_its_own_names_in_mlflow(trained, labelled, tmp_path, monkeypatch):
+    run, sent = tmp_path / "run", {}
+    shutil.copytree(trained, run, ignore=shutil.ignore_patterns("best"))
+    monkeypatch.setattr(tracking, "add_to_run", lambda _, metrics, *files: sent.update(metrics))
+    for name in ("best", "checkpoints/step-1"):
+        main(["zero-shot", str(shutil.copytree(run / "model", run / name)), str(labelled)])
+    assert {name.partition("/labelled/test/")[0] for name in sent} == {"best", "step-1"}
+
+
 def test_patients_who_were_trained_on_are_counted(evaluate, table_set, tiny_config, tmp_path, capsys):
     training = table_set([("red", f"red {n}", "", f"patient-{n}", "train") for n in range(8)])
     scored = table_set([("red", f"red {n}", "", f"patient-{n // 2}", "test") for n in range(12, 20)])
@@ -150,6 +162,13 @@ def test_patients_who_were_trained_on_are_counted(evaluate, table_set, tiny_conf
     shutil.rmtree(training)
     assert evaluate("retrieval", tmp_path / "run/model", scored)["trained_on"] == {"set": None}
     assert "was not checked" in capsys.readouterr().out
+
+
+def test_the_patient_of_a_benchmarks_query_is_counted_too(evaluate, table_set, tiny_config, tmp_path):
+    make_dataset("chexpert-8x200", layouts.chexpert_8x200(tmp_path / "raw"), tmp_path / "8x200", local=True, quiet=True)
+    training = table_set([("red", f"red {n}", "", "patient00003", "train") for n in range(8)])
+    train(tiny_config(data=[training], steps=1, out=tmp_path / "run"))
+    assert evaluate("precision", tmp_path / "run/model", tmp_path / "8x200")["trained_on"] == {"set": 1}
 
 
 def test_a_patient_whom_the_source_puts_in_two_splits_is_only_scored(evaluate, model, table_set):

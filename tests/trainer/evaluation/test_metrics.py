@@ -202,7 +202,7 @@ def test_ranks_are_the_same_at_any_tile_size_and_in_any_order(seed, entries):
 def test_a_tile_of_50000_by_50000_is_small():
     many = torch.zeros(50_000, 4, dtype=torch.float64)
     _, tile = next(ranking.tiles(many, many))
-    assert tile.untyped_storage().nbytes() <= 32 * 2**20
+    assert tile.untyped_storage().nbytes() <= 64 * 2**20
 
 
 def test_k_may_be_larger_than_the_gallery():

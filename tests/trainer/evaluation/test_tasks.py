@@ -10,8 +10,9 @@ from sklearn.metrics import roc_auc_score
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
 from trainer import load_model
-from trainer.evaluation import similarity
+from trainer.evaluation import finetune, similarity
 from trainer.features import Features
+from trainer.model.build import freeze
 from trainer.prompts import TEMPLATES, prompt, templates
 
 SHORT = ("--steps", 10, "--batch_size", 16)
@@ -78,6 +79,7 @@ def test_auc_follows_the_label_rule_and_names_what_is_undefined(evaluate, model,
     assert metrics["zero_shot/auc/Edema"] == pytest.approx(wanted)
     assert metrics["zero_shot/auc"] == pytest.approx((wanted + metrics["zero_shot/auc/Cardiomegaly"]) / 2)
     assert results["protocol"]["uncertain"] == policy
+    assert results["protocol"]["positives"]["Edema"] == sum(truth)
     assert "Fracture" in results["protocol"]["undefined"]
     assert "Fracture" in capsys.readouterr().out.partition("Undefined")[2]
 
@@ -113,6 +115,7 @@ def test_precision_with_a_table_of_queries(evaluate, model, labelled, tmp_path):
         assert metrics["text_to_image/precision_5"] == metrics["image_to_image/precision_5"] == 100
         assert metrics["text_to_image/precision_50"] == 25  # of all 48
         assert metrics.pop("mean_precision") == pytest.approx(sum(metrics.values()) / 6)
+    assert before["chance"] == {"text_to_image": 25, "image_to_image": 25}
     assert "before the head" in before["protocol"]["features"]
     assert "after the head" in after["protocol"]["features"]
 
@@ -123,7 +126,12 @@ def test_a_query_never_finds_its_own_patient(evaluate, model, table_set, tmp_pat
     (tmp_path / "q.csv").write_text("class,image\nred,0.png\ngreen,5.png\n")
     results = evaluate("precision", model, dataset, "--queries", tmp_path / "q.csv")
     assert results["metrics"]["image_to_image/precision_5"] == 50
+    assert results["chance"] == {"image_to_image": 50}
     assert results["protocol"]["undefined"] == ["green"]
+
+    (texts := tmp_path / "texts.csv").write_text("class,text\nred,red\n")
+    with pytest.raises(UserError, match="only one group"):
+        evaluate("precision", model, table_set([rows[0], ("blue", "", "blue", "1", "test")]), "--queries", texts)
 
 
 def test_precision_uses_a_benchmarks_own_queries(evaluate, model, tmp_path):
@@ -136,12 +144,13 @@ def test_precision_uses_a_benchmarks_own_queries(evaluate, model, tmp_path):
     assert "queries" in evaluate("similarity", model, tmp_path / "set")["protocol"]["pairs"]["text_to_image"]
 
 
-def test_the_probe_learns_from_each_fraction(evaluate, model, labelled):
+def test_the_probe_learns_from_each_fraction(evaluate, model, labelled, capsys):
     results = evaluate("probe", model, labelled)
     assert [each["samples"] for each in results["protocol"]["fractions"].values()] == [1, 5, 48]
     assert results["metrics"]["labels_1/accuracy"] == 25
     assert results["metrics"]["labels_100/accuracy"] == 100
     assert len(results["selection"]["labels_1"]["not_learned"]) == 3
+    assert "labels_1 has nothing to learn them from" in capsys.readouterr().out
     alone = evaluate("probe", model, labelled, "--fractions", 10)
     assert alone["metrics"].items() <= results["metrics"].items()
 
@@ -168,6 +177,17 @@ def test_finetuning_a_bare_backbone_is_repeatable_and_each_fraction_starts_afres
     assert one["metrics"].items() <= both["metrics"].items()
     assert one["selection"]["labels_100"] == both["selection"]["labels_100"]
     assert one["metrics"]["labels_100/accuracy"] > 40
+
+
+@pytest.mark.parametrize("loss", ["ce", "supcon"])
+def test_frozen_layers_keep_their_weights_and_statistics(evaluate, model, labelled, loss, monkeypatch):
+    trained = []
+    monkeypatch.setattr(finetune, "freeze", lambda copy, config: trained.append(copy) or freeze(copy, config))
+    flags = ["--loss", loss, "--fractions", 100, "--steps", 1, "--batch_size", 8, "--frozen_image_layers", 3]
+    assert evaluate("finetune", model, labelled, *flags)["protocol"]["frozen_image_layers"] == 3
+
+    before, after = (each.image.encoder.state_dict() for each in (load_model(model), *trained))
+    assert {name.partition(".")[0] for name in before if not before[name].equal(after[name])} == {"layer4"}
 
 
 def test_similarity_keeps_positives_and_negatives_apart(evaluate, model, captioned, labelled):

@@ -1,10 +1,11 @@
+import json
 import pickle
 
 import pytest
 
 from infra.errors import UserError
 from pipeline import DataSet
-from trainer import load_model
+from trainer import load_model, train
 from trainer.evaluation.validation import Validator
 from trainer.features import Features
 
@@ -57,3 +58,17 @@ def test_a_set_with_no_val_split_is_left_out_unless_it_is_only_there_to_be_score
     assert (validator.names, validator.score(features)) == ([], {})
     with pytest.raises(UserError, match="never reads a test split"):
         Validator(tiny_config({"val.data": [dataset]}))
+
+
+def test_precision_can_be_the_score_of_a_run(tiny_config, evaluate, labelled, tmp_path, monkeypatch):
+    metric = "labelled/val/mean_precision"
+    with pytest.raises(UserError, match="queries: TABLE"):
+        Validator(tiny_config({"val.metric": metric}, data=[labelled]))
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "q.csv").write_text("class,text,image\nred,red,\nblue,,val/blue/2.png\n")
+    train(tiny_config({"val.metric": metric, "val.data": [{"path": labelled, "queries": "q.csv"}]}, out="run"))
+    wanted = evaluate("precision", "run/model", labelled, "--split", "val", "--queries", "q.csv")["metrics"]
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    assert results["metrics"][metric] == pytest.approx(wanted["mean_precision"])
+    assert str(tmp_path / "q.csv") in (tmp_path / "run/config.yaml").read_text()
