@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -12,13 +13,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from infra import NO_CHATTER, NO_OUTSIDE_CONTACT, console
-from infra.errors import UserError
-from infra.home import cache, in_job, local_home
+from infra.errors import Stopped, UserError
+from infra.home import cache, in_job, job_variables, local_home
 from infra.storage import PARTIAL, Location
 
 AUTOSCALER_WAIT_SECONDS = 900
+SECONDS_TO_ANSWER = 10
 _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 
 
@@ -80,14 +83,25 @@ def _start_private(options: dict) -> None:
 def _join(options: dict) -> None:
     import ray
 
-    # A job's own runtime environment cannot be amended; there, workers get these when they import `infra`.
-    variables = {} if in_job() else {name: os.environ[name] for name in NO_OUTSIDE_CONTACT | NO_CHATTER}
-    try:
-        ray.init(runtime_env={"env_vars": variables} if variables else None, **options)
-    except ConnectionError as error:
+    address = os.environ.get("RAY_ADDRESS", "")
+    if "://" in address:
         raise UserError(
-            f"No Ray cluster answers at {os.environ.get('RAY_ADDRESS')} ({error}). Mend RAY_ADDRESS, or unset it."
+            "RAY_ADDRESS is a URL, as `ray job submit` wants it. Put `ray job submit --` before this command, "
+            "or run it on a node with RAY_ADDRESS=auto, or unset RAY_ADDRESS to use this machine alone."
+        )
+    # Ray's own processes never import `infra`. A variable that the job sets as well would be a conflict to Ray.
+    variables = {name: os.environ[name] for name in NO_OUTSIDE_CONTACT | NO_CHATTER if name not in job_variables()}
+    try:
+        host, _, port = address.rpartition(":")
+        if port.isdigit():  # Ray would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), SECONDS_TO_ANSWER).close()
+        ray.init(runtime_env={"env_vars": variables}, **options)
+    except ray.exceptions.AuthenticationError:
+        raise UserError(
+            f"The Ray cluster at {address} wants its token. Put that in ~/.ray/auth_token, or in RAY_AUTH_TOKEN."
         ) from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"No Ray cluster answers at {address} ({error}). Mend RAY_ADDRESS, or unset it.") from None
 
 
 @contextmanager
@@ -116,10 +130,15 @@ def nodes() -> list[dict[str, float]]:
     return [{"CPU": get_num_cpus(), "GPU": torch.cuda.device_count()}]
 
 
+def has_gpus() -> bool:
+    """Whether a node has a GPU, or the autoscaler can add one that has."""
+    return any(node["GPU"] for node in nodes()) or any(group.resources.get("GPU") for group in _node_groups())
+
+
 def require(workers: int, each: Mapping[str, float], wait: float | None = None) -> None:
     """Return once `workers` with `each` of CPU and GPU fit. Ray itself would wait for them without end."""
     if wait is None:
-        wait = AUTOSCALER_WAIT_SECONDS if _autoscales() else 0
+        wait = AUTOSCALER_WAIT_SECONDS if _node_groups() else 0
     deadline, said = time.monotonic() + wait, False
     while room_for(each) < workers:
         totals = {kind: sum(node[kind] for node in nodes()) for kind in ("CPU", "GPU")}
@@ -132,11 +151,36 @@ def require(workers: int, each: Mapping[str, float], wait: float | None = None) 
             )
         if not said:
             console.say(f"{gap}. Waiting up to {wait:g} s for the cluster to grow.")
-            _request([dict(each)] * workers)
+            _request([{kind: amount for kind, amount in each.items() if amount}] * workers)
             said = True
         time.sleep(1)
     if said:
         _request([])
+
+
+class Room:
+    """Watches whether running workers still fit. After a node is lost, Ray would wait for another in silence."""
+
+    def __init__(self, workers: int, each: Mapping[str, float], wait: float | None) -> None:
+        self.workers, self.each = workers, each
+        self.patience = AUTOSCALER_WAIT_SECONDS if wait is None else wait
+        self._can_shrink = len(nodes()) > 1
+        self._deadline: float | None = None
+
+    @property
+    def is_short(self) -> bool:
+        return self._deadline is not None
+
+    def check(self) -> None:
+        if not self._can_shrink or room_for(self.each) >= self.workers:
+            self._deadline = None
+        elif self._deadline is None:
+            self._deadline = time.monotonic() + self.patience
+            console.say(
+                f"A node was lost, and the workers no longer fit. Waiting up to {self.patience:g} s for another."
+            )
+        elif time.monotonic() > self._deadline:
+            raise Stopped("No node took the lost one's place. Add one, or lower --workers.")
 
 
 def room_for(each: Mapping[str, float]) -> int:
@@ -148,22 +192,18 @@ def _describe(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {kind}" for kind, amount in resources.items())
 
 
-def _autoscales() -> bool:
-    if is_private():
-        return False
-    import ray
-
-    config = ray._private.state.state.get_cluster_config()
-    return bool(config and config.node_group_configs)
+def _node_groups() -> list[Any]:
+    """The kinds of node that the autoscaler can add. A cluster of a fixed size has none."""
+    ray = _import_ray()
+    config = ray._private.state.state.get_cluster_config() if ray.is_initialized() else None
+    return list(config.node_group_configs) if config else []
 
 
 def _request(bundles: list[dict[str, float]]) -> None:
-    if _autoscales():
+    if _node_groups():
         from ray.autoscaler.sdk import request_resources
 
-        request_resources(
-            bundles=[{kind: max(int(amount), 1) for kind, amount in b.items() if amount} for b in bundles]
-        )
+        request_resources(bundles=bundles)
 
 
 def require_shared(*places: Location) -> None:

@@ -1,11 +1,15 @@
 """Where things go when the user has not said, and where they must not go."""
 
+import json
 import os
+import tempfile
 from pathlib import Path
 
 from infra import console
 from infra.errors import UserError
 from infra.storage import Location
+
+JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def home() -> Location:
@@ -25,7 +29,13 @@ def cache() -> Path:
 
 def in_job() -> bool:
     """Whether this process was started by `ray job submit`."""
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return JOB_CONFIG in os.environ
+
+
+def job_variables() -> dict[str, str]:
+    """The environment variables that this job was submitted with."""
+    job = json.loads(os.environ.get(JOB_CONFIG, "{}"))
+    return (job.get("runtime_env") or {}).get("env_vars") or {}
 
 
 def output(path: "str | os.PathLike[str] | Location") -> Location:
@@ -42,8 +52,9 @@ def output(path: "str | os.PathLike[str] | Location") -> Location:
 
 
 def warn_if_fleeting(place: Location, what: str, cure: str) -> None:
-    """In a submitted job, what is not on a mount of its own goes away with the pod or the node."""
+    """In a submitted job, what is temporary or not on a mount of its own goes away with the pod or the node."""
     if in_job() and not place.is_remote:
         path = place.path.resolve()
-        if not any(folder.is_mount() for folder in (path, *path.parents[:-1])):
+        mounted = any(folder.is_mount() for folder in (path, *path.parents[:-1]))
+        if not mounted or path.is_relative_to(Path(tempfile.gettempdir()).resolve()):
             console.warn(f"{what} {place} is on this node's own disk, and will vanish with the pod or node. {cure}")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
+import posixpath
 import shutil
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,7 +25,19 @@ from infra.errors import StorageError, UserError
 SCHEMES = ("s3", "gs")
 PARTIAL = ".partial"  # ends the name of a local file that is still being written
 PATIENCE_SECONDS = float(os.environ.get("UNIRECO_STORAGE_PATIENCE", "120"))
-_REFUSALS = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET", "Permission")
+SECONDS_A_REQUEST = 30
+# What S3, Cloud Storage and the system say when asking again cannot help.
+_REFUSALS = (
+    "ACCESS_DENIED",
+    "INVALID_ACCESS_KEY_ID",
+    "SIGNATURE_DOES_NOT_MATCH",
+    "NO_SUCH_BUCKET",
+    "configured region",
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+    "Permission",
+)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 T = TypeVar("T")
 
@@ -42,12 +57,17 @@ class Location:
         scheme, found, rest = text.partition("://")
         if not found or "/" in scheme:
             self.uri = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111 (keeps symbolic links)
-        elif scheme not in SCHEMES:
+            return
+        bucket, _, key = rest.partition("/")
+        if scheme.lower() not in SCHEMES:
             raise UserError(f"{scheme}:// is not supported. Give a path, or an s3:// or gs:// URI.")
-        elif "@" in rest.partition("/")[0]:
-            raise UserError("A URI must not hold credentials, as it is logged. Put them in the environment.")
-        else:
-            self.uri = text.rstrip("/")
+        if ":" in bucket or "@" in bucket:
+            raise UserError(
+                "A URI must begin with its bucket. It is logged, so credentials and the endpoint go in the environment."
+            )
+        if not bucket:
+            raise UserError(f"{text} names no bucket. Write it as {scheme}://BUCKET/FOLDER.")
+        self.uri = f"{scheme.lower()}://{bucket}{posixpath.normpath('/' + key.lstrip('/'))}".rstrip("/")
 
     def __str__(self) -> str:
         return self.uri
@@ -83,7 +103,7 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        return Location(self.uri.rpartition("/")[0] or "/")
+        return self / ".."
 
     def exists(self) -> bool:
         return self._info().type != fs.FileType.NotFound
@@ -141,7 +161,7 @@ class Location:
     def download(self, target: Path) -> None:
         """Copy this file to a local path, without holding it in memory."""
         with Location(target).writing() as partial:
-            self._try(lambda system: _copy(system, self._key, fs.LocalFileSystem(), str(partial)))
+            self._try(lambda system: _download(system, self._key, partial))
 
     @contextmanager
     def local_file(self) -> Iterator[Path]:
@@ -173,7 +193,7 @@ class Location:
             folder.mkdir(parents=True, exist_ok=True)
             yield partial
             if self.is_remote:
-                self._try(lambda system: _copy(fs.LocalFileSystem(), str(partial), system, self._key))
+                self._try(lambda system: _upload(partial, system, self._key))
             else:
                 with partial.open("rb") as file:
                     os.fsync(file.fileno())
@@ -196,13 +216,11 @@ class Location:
 
     def remove(self) -> None:
         """Delete this file, or this folder with all that is in it, if it is there."""
-        if self.is_file():
-            self._try(lambda system: system.delete_file(self._key))
-        elif self.is_remote:
-            for name in self.files():
-                (self / name).remove()
-        elif self.is_dir():
-            shutil.rmtree(self.path)
+        with suppress(FileNotFoundError):  # also when a request is repeated because its answer was lost
+            if self.is_file():
+                self._try(lambda system: system.delete_file(self._key))
+            elif self.is_dir():
+                self._try(lambda system: system.delete_dir(self._key))
 
     def arrow(self) -> tuple[fs.FileSystem, str]:
         """The file system and the path within it, for libraries that take those."""
@@ -229,7 +247,7 @@ class Location:
             except OSError as error:
                 if any(refusal in str(error) for refusal in _REFUSALS):
                     raise UserError(f"{self} was refused: {error}. Check its name and your credentials.") from error
-                if not self.is_remote or time.monotonic() + pause > deadline:
+                if not self.is_remote or error.errno in _DISK_FULL or time.monotonic() + pause > deadline:
                     raise StorageError(f"The storage failed at {self}: {error}") from error
             time.sleep(pause)
             pause = min(2 * pause, 5)
@@ -241,12 +259,21 @@ def _file_system(scheme: str, process: int) -> fs.FileSystem:
     if scheme == "s3":
         return fs.S3FileSystem(
             endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            allow_delayed_open=True,  # a small object is one request, and not three
             connect_timeout=10,
-            request_timeout=30,
+            request_timeout=SECONDS_A_REQUEST,
         )
-    return fs.GcsFileSystem() if scheme == "gs" else fs.LocalFileSystem()
+    if scheme == "gs":
+        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=SECONDS_A_REQUEST))
+    return fs.LocalFileSystem()
 
 
-def _copy(source: fs.FileSystem, source_key: str, target: fs.FileSystem, target_key: str) -> None:
-    with source.open_input_file(source_key) as reader, target.open_output_stream(target_key, None) as writer:
+def _download(system: fs.FileSystem, key: str, file: Path) -> None:
+    with system.open_input_file(key) as reader, file.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 8 << 20)
+
+
+def _upload(file: Path, system: fs.FileSystem, key: str) -> None:
+    """In one write: Ctrl-C in a loop would close the stream, and publish half. `fs.copy_files` can hide a failure."""
+    with pa.memory_map(str(file)) as reader, system.open_output_stream(key, compression=None) as writer:
+        writer.write(reader.read_buffer())

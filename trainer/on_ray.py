@@ -31,10 +31,12 @@ def reserve(config: Config) -> dict[str, float]:
     """The CPUs and GPUs of each worker, once the cluster has them."""
     gpus = config.gpus_per_worker
     if gpus is None:
-        gpus = int(any(node["GPU"] for node in cluster.nodes()))
+        gpus = int(cluster.has_gpus())
     if config.workers > 1 and 0 < gpus < 1:
         raise UserError("Several workers cannot share a GPU. Set gpus_per_worker to 1.")
     cluster.require(config.workers, {"CPU": config.cpus_per_worker or 1, "GPU": gpus}, config.wait)
+    if config.gpus_per_worker is None and not gpus and cluster.has_gpus():  # the nodes that joined meanwhile have some
+        return reserve(config)
     if config.cpus_per_worker:
         return {"CPU": config.cpus_per_worker, "GPU": gpus}
     choices = ({"CPU": cpus, "GPU": gpus} for cpus in range(MAX_CPUS_PER_WORKER, 0, -1))
@@ -54,16 +56,18 @@ def fit_on_ray(
     """Train on the workers, while this process follows their log."""
     job.config = replace(job.config, cpus_per_worker=each["CPU"])
     follower = _Follower(job, start, on_line)
+    room = cluster.Room(job.config.workers, each, job.config.wait)
     outcome: Future = Future()
     # In a thread, so that Ray leaves our signal handlers alone.
     threading.Thread(target=_launch, args=(job, each, outcome), name="unireco-ray", daemon=True).start()
     try:
         while not (should_stop() or wait([outcome], POLL_SECONDS).done):
             follower.poll()
-    except (Exception, SystemExit):  # `on_line` ended the run
-        _stop_workers(job, follower, outcome)
+            room.check()
+    except (Exception, SystemExit):  # `on_line` ended the run, or a lost node was not replaced
+        _stop_workers(job, follower, room, outcome)
         raise
-    _stop_workers(job, follower, outcome)
+    _stop_workers(job, follower, room, outcome)
     follower.poll()
     if should_stop() and (not outcome.done() or outcome.exception()):  # a signal to the whole group takes Ray along
         raise Stopped(f"Stopped. The last checkpoint is at step {job.saved_step():,} of {job.steps:,}.")
@@ -73,10 +77,10 @@ def fit_on_ray(
     return result
 
 
-def _stop_workers(job: Job, follower: "_Follower", outcome: Future) -> None:
+def _stop_workers(job: Job, follower: "_Follower", room: cluster.Room, outcome: Future) -> None:
     if not outcome.done():
         job.run.stop_file.write_text("")
-        if follower.started():
+        if follower.started() and not room.is_short:
             wait([outcome])
 
 

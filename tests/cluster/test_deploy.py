@@ -1,0 +1,68 @@
+"""The deployment files, each under its own validator. None of this starts a container or a machine."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from cluster.nodes import CHECKOUT
+
+from infra.cli import Parser
+from trainer import flags
+
+DEPLOY = CHECKOUT / "infra/deploy"
+SECRETS = dict.fromkeys(["POSTGRES_PASSWORD", "RAY_AUTH_TOKEN", "S3_SECRET"], "secret")
+
+
+def run(program, *arguments, **variables):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not on PATH. `source .ci/services` installs it.")
+    environment = {"PATH": os.environ["PATH"]} | variables
+    return subprocess.run([program, *arguments], cwd=CHECKOUT, env=environment, capture_output=True, text=True)
+
+
+def compose(**variables):
+    files = ["--file", DEPLOY / "compose.yaml", "--env-file", os.devnull]
+    return run("docker-compose", *files, "config", "--format", "json", **variables)
+
+
+@pytest.mark.parametrize(
+    "command", ["shellcheck infra/deploy/train.sbatch .ci/services", "actionlint .github/workflows/ci.yml"]
+)
+def test_a_linter_finds_nothing(command):
+    result = run(*command.split())
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_compose_publishes_ports_on_loopback_alone():
+    services = json.loads(compose(**SECRETS).stdout)["services"]
+    assert [port["host_ip"] for service in services.values() for port in service.get("ports", [])] == ["127.0.0.1"] * 3
+
+
+@pytest.mark.parametrize("secret", SECRETS)
+def test_compose_has_no_default_secret(secret):
+    result = compose(**SECRETS | {secret: ""})
+    assert result.returncode and secret in result.stderr
+
+
+def test_the_launcher_file_fits_rays_schema():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = prepare_config(yaml.safe_load((DEPLOY / "ray-aws.yaml").read_text()))
+    validate_config(config)
+    assert config["head_setup_commands"] == config["worker_setup_commands"] == []
+
+
+def test_the_ray_job_has_a_valid_command_and_the_gpus_for_it():
+    job = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())["spec"]
+    parser = Parser("trainer.run")
+    flags.add_training_flags(parser)
+    args = parser.parse_args(shlex.split(job["entrypoint"].removeprefix("python -m trainer.run")), defaults=False)
+    config = flags.config_from(args.config, flags.given_keys(args))
+
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    (container,) = group["template"]["spec"]["containers"]
+    assert config.workers == group["replicas"] * int(container["resources"]["limits"]["nvidia.com/gpu"])

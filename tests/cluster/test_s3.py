@@ -1,0 +1,86 @@
+"""Locations and data sets against a real S3 server."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+from cluster.services import SECRET, wait_for
+
+from infra import storage
+from infra.errors import StorageError, UserError
+from pipeline import make_dataset
+from pipeline.cache import shard_cache
+from trainer.batches.mix import Mix
+from trainer.batches.triplets import Triplets
+
+
+def test_files_and_folders_behave_as_on_a_disk(bucket):
+    large = os.urandom(12 << 20)  # goes up in parts
+    for name, data in {"a/b c+é%20.gz": b"odd", "a/deep/large": large, "empty": b""}.items():
+        (bucket / name).write_bytes(data)
+        assert (bucket / name).read_bytes() == data
+    assert bucket.files() == {"a/b c+é%20.gz": 3, "a/deep/large": len(large), "empty": 0}
+    assert bucket.children() == [bucket / "a", bucket / "empty"]
+    assert (bucket / "a/deep/large").read_range(11 << 20, 9) == large[11 << 20 :][:9]
+    with (bucket / "a").local_folder() as copy:
+        assert (copy / "deep/large").read_bytes() == large
+    with pytest.raises(FileNotFoundError):
+        (bucket / "missing").read_bytes()
+
+    (bucket / "a/deep/large").remove()
+    (bucket / "a").remove()
+    (bucket / "a").remove()
+    assert bucket.children() == [bucket / "empty"]
+
+
+def test_a_write_that_fails_leaves_the_old_object(bucket):
+    (bucket / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt), (bucket / "file").writing() as partial:
+        partial.write_text("half")
+        raise KeyboardInterrupt
+    assert (bucket / "file").read_text() == "old"
+
+
+def test_a_wrong_secret_is_refused_and_not_repeated(s3, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"not-the-{SECRET}")
+    for action in (bucket.exists, bucket.children, lambda: bucket.write_text("x")):
+        with pytest.raises(UserError, match="Check its name and your credentials") as caught:
+            action()
+        assert SECRET not in str(caught.value)
+
+
+def test_a_store_that_stays_away_is_a_failure_and_not_a_missing_file(s3, bucket, monkeypatch):
+    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0)
+    s3.is_cut = True
+    for action in (bucket.exists, lambda: bucket.write_text("x")):
+        with pytest.raises(StorageError, match=bucket.name):
+            action()
+
+
+def test_sharding_reads_the_uris_of_an_image_column_many_at_once(s3, bucket, upload, tmp_path):
+    images = upload(tiny.write_folder(tmp_path / "raw", captions=False, classes=False, sizes={"train": 8}))
+    (bucket / "table.csv").write_text("image,text\n" + "".join(f"{images / name},x\n" for name in images.files()))
+    s3.stalled = r"GET .*\.png"
+    with ThreadPoolExecutor() as pool:
+        sharding = pool.submit(make_dataset, "table", bucket / "table.csv", bucket / "set", local=True, val=0, test=0)
+        wait_for(lambda: len(set(s3.held)) == 8 or sharding.done())
+        s3.stalled = None
+    assert sharding.result().manifest["kept"] == len(s3.held) == 8
+
+
+def test_a_node_fetches_little_more_than_its_share_of_an_epoch(s3, upload, tiny_config, tmp_path, monkeypatch):
+    nodes, shards = 4, 128
+    dataset = tiny.make_set(tmp_path / "set", shard_size=4, captions=True, classes=False, sizes={"train": 4 * shards})
+    config = tiny_config(data=[upload(dataset)], epochs=1, batch_size=32)
+    mix, each = Mix(config), config.batch_size // nodes
+    for node in range(nodes):
+        monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / f"node-{node}"))
+        s3.requests.clear()
+        triplets = Triplets(mix, config, slice(node * each, (node + 1) * each))
+        for index in range(mix.steps):
+            triplets.prefetch(index)
+            triplets.draw(index)
+        fetched = [request for request in s3.requests if request.startswith("GET") and request.endswith(".tar")]
+        assert len(fetched) == len(list(shard_cache().folder.glob("*.tar")))
+        assert shards / nodes <= len(fetched) <= 1.5 * shards / nodes
