@@ -1,0 +1,35 @@
+# One image for Ray's head, its workers and the MLflow server. From the root of a checkout:
+#
+#   docker build -f infra/deploy/Dockerfile -t unireco .
+#
+# PyTorch's wheels bring their own CUDA libraries, so a GPU host needs only its driver and the container toolkit.
+FROM python:3.11-slim-bookworm
+
+# torch.compile needs a compiler, KubeRay's probes wget, and Ray's cluster launcher ssh and rsync.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+# The dependencies are a layer of their own, so that a change to the code rebuilds in seconds.
+WORKDIR /src
+COPY pyproject.toml README.md ./
+RUN pip install --no-cache-dir . boto3 psycopg2-binary
+COPY infra infra
+COPY pipeline pipeline
+COPY trainer trainer
+COPY tune tune
+RUN pip install --no-cache-dir --no-deps --force-reinstall .
+
+RUN useradd --create-home --uid 1000 unireco && install -d -o unireco /data /cache
+USER unireco
+WORKDIR /home/unireco
+
+# Without this file a Ray head asks three clouds' metadata addresses where it is.
+RUN echo '{}' > ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9 \
+    MLFLOW_DISABLE_TELEMETRY=true \
+    MLFLOW_MODEL_CATALOG_URI="" \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    HF_HOME=/cache/huggingface \
+    UNIRECO_CACHE=/cache/unireco
