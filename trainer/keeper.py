@@ -45,7 +45,7 @@ class Keeper:
         self.features = Features(learner.model, keep=self.config.model.freeze == "both")
         self.scores: dict[str, float] = {}
         self.best = Best()
-        for line in self.log.earlier:
+        for line in self.log.earlier(self.config.val.metric):
             if line["step"] and line.get(self.config.val.metric, -math.inf) > self.best.score:
                 self.best = Best(line["step"], line[self.config.val.metric])
 

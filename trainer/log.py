@@ -2,6 +2,7 @@
 
 import json
 import math
+from bisect import bisect_right
 from typing import Any
 
 from infra.errors import StorageError
@@ -18,11 +19,7 @@ class LogReader:
         self._lines: list[Line] = []
 
     def lines(self) -> list[Line]:
-        try:
-            text = self.file.read_bytes()
-        except FileNotFoundError:
-            text = b""
-        text = text[: text.rfind(b"\n") + 1]  # the last line may be half written
+        text = _whole_lines(self.file)
         if not text.startswith(self._text):  # a resumed run has taken lines back
             self._text, self._lines = b"", []
         self._lines = self._lines + [json.loads(line) for line in text[len(self._text) :].splitlines()]
@@ -35,9 +32,14 @@ class LogWriter:
 
     def __init__(self, file: Location, step: int) -> None:
         self.file = file
-        self.earlier = [line for line in LogReader(file).lines() if step and line["step"] <= step]
-        self._encoded = [_encode(line) for line in self.earlier]
+        lines = _whole_lines(file).splitlines(keepends=True) if step else []
+        self._encoded = lines[: bisect_right(lines, step, key=lambda line: json.loads(line)["step"])]
         file.write_bytes(b"".join(self._encoded))
+
+    def earlier(self, key: str) -> list[Line]:
+        """The kept lines that have this key. Parsing them all would make a late resume slower than an early one."""
+        quoted = json.dumps(key).encode()
+        return [json.loads(line) for line in self._encoded if quoted in line]
 
     def append(self, line: Line) -> None:
         if self.file.is_remote:
@@ -52,6 +54,14 @@ class LogWriter:
     def upload(self) -> None:
         if self.file.is_remote:
             self.file.write_bytes(b"".join(self._encoded))
+
+
+def _whole_lines(file: Location) -> bytes:
+    try:
+        text = file.read_bytes()
+    except FileNotFoundError:
+        return b""
+    return text[: text.rfind(b"\n") + 1]  # the last line may be half written
 
 
 def _encode(line: Line) -> bytes:
