@@ -8,7 +8,7 @@ metadata:
   name: unireco
 spec:
   entrypoint: >-
-    python -m trainer.run --config mimic-reco --data s3://my-bucket/sets/mimic --out s3://my-bucket/runs/mimic-reco
+    python -m trainer.run --config unicl-resnet50 --data s3://my-bucket/sets/pairs --out s3://my-bucket/runs/unicl
     --workers 8 --gpus_per_worker 1 --wait 1800
   backoffLimit: 3  # after a lost head: a new cluster, on which the same command carries on
   shutdownAfterJobFinishes: true

@@ -70,9 +70,9 @@ def test_sharding_reads_the_uris_of_an_image_column_many_at_once(s3, bucket, upl
 
 
 def test_a_node_fetches_little_more_than_its_share_of_an_epoch(s3, upload, tiny_config, tmp_path, monkeypatch):
-    nodes, shards = 4, 128
-    dataset = tiny.make_set(tmp_path / "set", shard_size=4, captions=True, classes=False, sizes={"train": 4 * shards})
-    config = tiny_config(data=[upload(dataset)], epochs=1, batch_size=32)
+    nodes, shards = 3, 63  # and a batch that 32 lanes cannot share evenly
+    dataset = tiny.make_set(tmp_path / "set", shard_size=5, captions=True, classes=False, sizes={"train": 5 * shards})
+    config = tiny_config(data=[upload(dataset)], epochs=1, batch_size=45)
     mix, each = Mix(config), config.batch_size // nodes
     for node in range(nodes):
         monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / f"node-{node}"))

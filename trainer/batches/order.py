@@ -12,7 +12,7 @@ WINDOW_SHARDS = 2
 class Order:
     """A new shuffle of `rows` for each epoch, in which a worker's slice of a batch touches few shards at a time.
 
-    The shards are shuffled and laid end to end from a random offset. That line is cut into equal lanes, and each lane
+    The shards are shuffled and laid end to end from a random offset. That line is cut into lanes, and each lane
     is shuffled in windows of a few shards. A step takes the next samples of each lane, in lane order.
     """
 
@@ -20,6 +20,7 @@ class Order:
         self.slots, self.seed = slots, tuple(seed)
         self.steps_per_epoch = len(rows) // slots
         self._shards = np.split(rows, np.flatnonzero(np.diff(shards)) + 1)
+        self._widths = [len(lane) for lane in np.array_split(np.arange(slots), min(MAX_LANES, slots))]  # in slots
         self._epochs: dict[int, np.ndarray] = {}
 
     def take(self, index: int) -> tuple[int, np.ndarray]:
@@ -29,16 +30,16 @@ class Order:
             # Two are kept, because fetching ahead looks into the next one.
             self._epochs = {near: lanes for near, lanes in self._epochs.items() if abs(near - epoch) == 1}
             self._epochs[epoch] = self._lanes(epoch)
-        return epoch, self._epochs[epoch][:, place].ravel()
+        return epoch, self._epochs[epoch][place]
 
     def _lanes(self, epoch: int) -> np.ndarray:
-        """The epoch's rows as [lane, step, slot in the lane]."""
+        """The epoch's rows as [step, slot]."""
         rng = np.random.default_rng([*self.seed, epoch])
         line = np.concatenate([self._shards[shard] for shard in rng.permutation(len(self._shards))])
         window = WINDOW_SHARDS * math.ceil(len(line) / len(self._shards))
         line = np.roll(line, -rng.integers(len(line)))[: self.steps_per_epoch * self.slots]
-        lanes = line.reshape(math.gcd(MAX_LANES, self.slots), -1)
-        for start in range(0, lanes.shape[1], window):
-            part = lanes[:, start : start + window]
-            rng.permuted(part, axis=1, out=part)
-        return lanes.reshape(len(lanes), self.steps_per_epoch, -1)
+        lanes = np.split(line, np.cumsum(self._widths[:-1], dtype=int) * self.steps_per_epoch)
+        for start in range(0, len(lanes[0]), window):
+            for lane in lanes:
+                rng.shuffle(lane[start : start + window])
+        return np.hstack([lane.reshape(self.steps_per_epoch, -1) for lane in lanes])
