@@ -28,6 +28,7 @@ LOST = {"status": FAILED, "note": "Its process died, perhaps for lack of memory.
 def run_trials(coordinator: Coordinator, scratch: Location) -> None:
     """Return when no trial is left, the time is up, or a signal asks to stop."""
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each trial has its own log
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new one prints a table however quiet it is told to be
     for name in ("ray.tune", "ray.air", "ray.train"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     share = coordinator.share

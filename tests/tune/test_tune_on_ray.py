@@ -118,12 +118,11 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(swept):
 
 
 def test_trials_with_two_workers_each_stop_fail_and_give_everything_back(ray, recipe, tmp_path):
-    flags = ["--losses", MOODY, "--vary", "loss.options.mood", "fine", "backwards", "raises", "--stop_early"]
+    flags = ["--losses", MOODY, "--vary", "loss.options.mood", "fine", "backwards", "diverges", "--stop_early"]
     half = ray.cluster_resources()["CPU"] // 2
     sizes = ["--workers", "2", "--cpus_per_worker", str(half), "--steps", "630", "--log_every", "70"]
     results = sweep_lambda.main(["--config", recipe, "--out", str(tmp_path), *sizes, *flags])
-    assert [trial["status"] for trial in results["trials"]] == ["complete", "stopped", "failed"]
-    assert "not today" in results["trials"][2]["note"]
+    assert [trial["status"] for trial in results["trials"]] == ["complete", "stopped", "diverged"]
     assert_all_is_given_back(ray)
 
 
@@ -141,6 +140,7 @@ def test_a_killed_search_carries_on_and_repeats_no_finished_trial(ray, recipe, o
     assert 2 <= len(logs) < 7
 
     results = sweep_lambda.main(flags)
+    assert capsys.readouterr().out.splitlines()[3].startswith(f"Trial {len(logs)} ")  # and nothing of Ray's before it
     assert [log.stat().st_mtime_ns for log in logs] == written
     assert [trial["params"] for trial in results["trials"][: len(before)]] == [trial["params"] for trial in before]
     assert len({trial["params"]["loss.lam"] for trial in results["trials"]}) == 7
