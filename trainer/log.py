@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from bisect import bisect_right
 from typing import Any
 
@@ -34,7 +35,10 @@ class LogWriter:
         self.file = file
         lines = _whole_lines(file).splitlines(keepends=True) if step else []
         self._encoded = lines[: bisect_right(lines, step, key=lambda line: json.loads(line)["step"])]
-        file.write_bytes(b"".join(self._encoded))
+        if self._encoded and not file.is_remote:
+            os.truncate(file.path, sum(map(len, self._encoded)))
+        else:
+            file.write_bytes(b"".join(self._encoded))
 
     def earlier(self, key: str) -> list[Line]:
         """The kept lines that have this key. Parsing them all would make a late resume slower than an early one."""
