@@ -13,7 +13,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+
+import yaml
 
 from infra import NO_CHATTER, NO_OUTSIDE_CONTACT, console
 from infra.errors import Stopped, UserError
@@ -22,6 +23,8 @@ from infra.storage import PARTIAL, Location
 
 AUTOSCALER_WAIT_SECONDS = 900
 SECONDS_TO_ANSWER = 10
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"  # set in all of its pods, more of which may be on their way
 _QUIET = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 
 
@@ -29,7 +32,11 @@ def is_private() -> bool:
     """Whether `connect` would start a Ray of its own."""
     ray = sys.modules.get("ray")
     connected = ray is not None and ray.is_initialized()
-    return not (connected or in_job() or os.environ.get("RAY_ADDRESS"))
+    return not (connected or _is_joined())
+
+
+def _is_joined() -> bool:
+    return in_job() or bool(os.environ.get("RAY_ADDRESS"))
 
 
 @contextmanager
@@ -67,7 +74,7 @@ def _start_private(options: dict) -> None:
 
     # A Ray head asks three clouds' metadata addresses where it is, unless its home holds this file.
     ray_home = cache() / "ray"
-    Location(ray_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    Location(ray_home / BOOTSTRAP_FILE).write_text("{}\n")
     real_home = {"HOME": str(Path.home())}
     os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ray_home / "auth_token"))
     token = Location(os.environ["RAY_AUTH_TOKEN_PATH"])
@@ -131,31 +138,35 @@ def nodes() -> list[dict[str, float]]:
 
 
 def has_gpus() -> bool:
-    """Whether a node has a GPU, or the autoscaler can add one that has."""
-    return any(node["GPU"] for node in nodes()) or any(group.resources.get("GPU") for group in _node_groups())
+    """Whether a node has a GPU, or the cluster launcher can add one that has."""
+    return any(resources.get("GPU") for resources in [*nodes(), *_launchable()])
 
 
 def require(workers: int, each: Mapping[str, float], wait: float | None = None) -> None:
     """Return once `workers` with `each` of CPU and GPU fit. Ray itself would wait for them without end."""
+    if room_for(each) >= workers:
+        return
     if wait is None:
-        wait = AUTOSCALER_WAIT_SECONDS if _node_groups() else 0
-    deadline, said = time.monotonic() + wait, False
-    while room_for(each) < workers:
-        totals = {kind: sum(node[kind] for node in nodes()) for kind in ("CPU", "GPU")}
-        gap = f"{workers} worker(s) need {_describe(each)} each, and Ray has {_describe(totals)}"
-        gap += f" on {len(nodes())} node(s)"
-        if is_private() or time.monotonic() >= deadline:
-            raise UserError(
-                f"{gap}. Lower --workers, --cpus_per_worker or --gpus_per_worker, "
-                "or give --wait SECONDS if the cluster is still growing."
-            )
-        if not said:
-            console.say(f"{gap}. Waiting up to {wait:g} s for the cluster to grow.")
-            _request([{kind: amount for kind, amount in each.items() if amount}] * workers)
-            said = True
-        time.sleep(1)
-    if said:
-        _request([])
+        wait = AUTOSCALER_WAIT_SECONDS if _launchable() or (_is_joined() and KUBERAY in os.environ) else 0
+    if wait and not is_private():
+        console.say(f"{_shortage(workers, each)}. Waiting up to {wait:g} s for the cluster to grow.")
+        _wait_for_room(workers, each, time.monotonic() + wait)
+    if room_for(each) < workers:
+        raise UserError(
+            f"{_shortage(workers, each)}. Lower --workers, --cpus_per_worker or --gpus_per_worker, "
+            "or give --wait SECONDS if the cluster is still growing."
+        )
+
+
+def _wait_for_room(workers: int, each: Mapping[str, float], deadline: float) -> None:
+    from ray.autoscaler.sdk import request_resources
+
+    request_resources(bundles=[{kind: amount for kind, amount in each.items() if amount}] * workers)
+    try:
+        while room_for(each) < workers and time.monotonic() < deadline:
+            time.sleep(1)
+    finally:
+        request_resources(bundles=[])  # a standing request would keep idle machines running
 
 
 class Room:
@@ -188,22 +199,22 @@ def room_for(each: Mapping[str, float]) -> int:
     return sum(int(min(node[kind] / amount for kind, amount in each.items() if amount) + 1e-9) for node in nodes())
 
 
+def _shortage(workers: int, each: Mapping[str, float]) -> str:
+    found = nodes()
+    totals = {kind: sum(node[kind] for node in found) for kind in ("CPU", "GPU")}
+    return f"{workers} worker(s) need {_describe(each)} each, and Ray has {_describe(totals)} on {len(found)} node(s)"
+
+
 def _describe(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {kind}" for kind, amount in resources.items())
 
 
-def _node_groups() -> list[Any]:
-    """The kinds of node that the autoscaler can add. A cluster of a fixed size has none."""
-    ray = _import_ray()
-    config = ray._private.state.state.get_cluster_config() if ray.is_initialized() else None
-    return list(config.node_group_configs) if config else []
-
-
-def _request(bundles: list[dict[str, float]]) -> None:
-    if _node_groups():
-        from ray.autoscaler.sdk import request_resources
-
-        request_resources(bundles=bundles)
+def _launchable() -> list[dict[str, float]]:
+    """The resources of each kind of node that Ray's cluster launcher may add. It leaves its file on the head."""
+    file = Path.home() / BOOTSTRAP_FILE
+    config = yaml.safe_load(file.read_text()) if _is_joined() and file.exists() else None
+    kinds = (config or {}).get("available_node_types", {}).values()
+    return [kind.get("resources", {}) for kind in kinds if kind.get("max_workers")]
 
 
 def require_shared(*places: Location) -> None:
