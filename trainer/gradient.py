@@ -70,7 +70,9 @@ class Gradient:
         self.text_features: Callable = model.text_features
         if config.compile:
             # A CUDA graph reuses its output's memory, so it cannot run twice in a step, as micro-batches need.
-            mode = "reduce-overhead" if device.type == "cuda" and not config.micro_batch else None
+            # Nor can it hold the exchanges of synchronised batch norm.
+            graphs = device.type == "cuda" and not config.micro_batch and not (self.statistics and ranks.size > 1)
+            mode = "reduce-overhead" if graphs else None
             self.image_features = torch.compile(model.image_features, mode=mode)
             self.text_features = torch.compile(model.text_features, mode=mode)
 
@@ -78,8 +80,9 @@ class Gradient:
         if self.config.compile:
             torch.compiler.cudagraph_mark_step_begin()
         *others, last = enumerate(batch.parts)
-        with torch.no_grad(), self._statistics_unchanged() if others else nullcontext():
-            encoded = [self._encode(step, *part) for part in others]
+        with self._statistics_unchanged() if others else nullcontext():
+            # Not under no_grad, where other kernels may be chosen, and they would draw other dropout masks.
+            encoded = [self._encode(step, *part).detach() for part in others]
         encoded.append(self._encode(step, *last))
 
         embeddings = self.ranks.gather(torch.cat(encoded).detach()).requires_grad_()
@@ -104,6 +107,8 @@ class Gradient:
             image, text = part
         else:
             self._seed(step, number)
+            if self.config.compile:  # or the second count of packed rows would compile the text tower again
+                torch._dynamo.maybe_mark_dynamic(part.tokens.source, 0)
             pixels = self.augment(part.pixels, part.draws)
             with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype != torch.float32):
                 image, text = self.image_features(pixels), self.text_features(part.tokens)
@@ -132,7 +137,12 @@ class Gradient:
         if self.ranks.size == 1:
             return
         means = [buffer.div_(self.ranks.size) for buffer in self.statistics if buffer.is_floating_point()]
-        self.ranks.add_up([*(p.grad for p in self.parameters if p.grad is not None), *means, *losses])
+        gradients = []
+        for parameter in self.parameters:
+            if parameter.grad is None:  # a layer that this rank skipped, and another may not have
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        self.ranks.add_up([*gradients, *means, *losses])
 
     @contextmanager
     def _statistics_unchanged(self) -> Iterator[None]:

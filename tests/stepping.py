@@ -1,0 +1,108 @@
+"""Single training steps, in a module that spawned workers can import."""
+
+import itertools
+import pickle
+from datetime import timedelta
+
+import torch
+from torch import distributed as dist
+from torch import nn
+
+from trainer.batches.loader import RawBatches
+from trainer.batches.triplets import Triplets
+from trainer.job import Job
+from trainer.learner import Diverged, Learner
+from trainer.loop import fit
+from trainer.ranks import Ranks
+
+# Label 7 is in both halves and in three of the four quarters.
+LABELS = torch.tensor([7, 1, 2, 7, 3, 3, 7, 4])
+# With no dropout and no batch statistics, nothing may depend on how a batch is divided.
+PLAIN = {
+    "model.image": "test_vit",
+    "model.image_options.depth": 2,
+    "model.text_options.hidden_dropout_prob": 0.0,
+    "model.text_options.attention_probs_dropout_prob": 0.0,
+    "inputs.augment": "convirt",
+}
+
+
+class OwnLoss(nn.Module):
+    """A user's loss with a weight of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.tensor(-1.0))
+
+    def forward(self, image, text, labels=None):
+        logits = image @ text.T + self.bias
+        return nn.functional.binary_cross_entropy_with_logits(logits, (labels[:, None] == labels).float())
+
+
+class SkippingLoss(OwnLoss):
+    """Only rank 1 uses the weight, as can happen with layer drop or a mixture of experts."""
+
+    def forward(self, image, text, labels=None):
+        return (image * text).mean() + (self.bias if dist.get_rank() else 0)
+
+
+def prepare(config, ranks=None, device="cpu"):
+    """A new learner, and this rank's slice of the first batch."""
+    job, ranks = Job(config), ranks or Ranks()
+    model, mine = job.model_at(0).to(device), ranks.share(len(LABELS))
+    batch = RawBatches(Triplets(job.mix, job.config, mine), model)[0]._replace(labels=LABELS[mine])
+    return Learner(model, job.config, job.steps, ranks), batch.to(torch.device(device))
+
+
+def raw_step(learner, batch, step=1):
+    """The losses, the gradients before clipping and Adam, and the running statistics."""
+    learner.optimiser.zero_grad()
+    losses = learner.gradient(step, batch).losses
+    named = [*learner.model.named_parameters(), *learner.loss.named_parameters("loss")]
+    return {
+        "losses": {name: value.cpu() for name, value in losses.items()},
+        "gradients": {name: p.grad.cpu().clone() for name, p in named if p.requires_grad},
+        "statistics": {name: b.cpu().clone() for name, b in learner.model.named_buffers() if ".bn" in name},
+    }
+
+
+def assert_same(one, other, tolerance=1e-4):
+    """Each gradient is held to its own size, so a wrong scale in a small one shows."""
+    torch.testing.assert_close(one["losses"], other["losses"], rtol=tolerance, atol=0)
+    assert one["gradients"].keys() == other["gradients"].keys()
+    noise = 1e-3 * max(gradient.norm() for gradient in other["gradients"].values())  # some are zero but for rounding
+    for name, gradient in other["gradients"].items():
+        assert (one["gradients"][name] - gradient).norm() <= tolerance * (gradient.norm() + noise), name
+
+
+def on_two_ranks(configs, folder, diverging=None, device="cpu"):
+    """Each rank's `raw_step` for each named config, and its error when `diverging` meets a NaN on rank 1."""
+    torch.multiprocessing.spawn(_worker, (configs, folder, diverging, device), nprocs=2)
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+
+
+def _worker(rank, configs, folder, diverging, device):
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timeout=timedelta(minutes=5), world_size=2, rank=rank)
+    ranks = Ranks(2)
+    results = {name: raw_step(*prepare(config, ranks, device)) for name, config in configs.items()}
+    if diverging:
+        results["error"] = _diverge(Job(diverging), ranks)
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    dist.destroy_process_group()
+
+
+def _diverge(job, ranks):
+    model, steps = job.model_at(0), itertools.count(1)
+    with ranks.together():
+        pass  # both have seen the run folder empty
+    if ranks.rank == 0:
+        job.run.begin(job.config, job.fingerprints, job.samples)
+    else:
+        model.image_head.register_forward_hook(lambda _, __, out: out * torch.nan if next(steps) == 3 else out)
+    try:
+        fit(job, torch.device("cpu"), ranks, lambda: False, model=model)
+    except Diverged as error:
+        return str(error)
