@@ -33,6 +33,13 @@ class Cluster:
             "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback alone
             "RAY_health_check_period_ms": "500",  # a dead node is noticed sooner
+            # For a busy machine
+            "RAY_worker_niceness": "0",
+            "RAY_agent_register_timeout_ms": "300000",
+            "RAY_health_check_timeout_ms": "60000",
+            "RAY_raylet_start_wait_time_s": "300",
+            "RAY_worker_register_timeout_seconds": "300",
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
         }
 
     def start_head(self):
@@ -78,7 +85,9 @@ class Cluster:
 
     def _start(self, command):
         command += ["--block", "--num-cpus", 1, "--num-gpus", 0, "--object-store-memory", 100_000_000]
-        command += ["--min-worker-port", 0, "--max-worker-port", 0, "--dashboard-agent-listen-port", free_port()]
+        command += ["--min-worker-port", 0, "--max-worker-port", 0]
+        for agent in ("dashboard-agent-listen", "dashboard-agent-grpc", "metrics-export", "runtime-env-agent"):
+            command += [f"--{agent}-port", free_port()]  # Ray would wait only 15 s for an agent to choose its own
         process = Process(command, next(self._logs), cwd=self.folder, env=self.environment)
         self.processes.append(process)
         wait_for(lambda: "Ray runtime started" in process.output(), process)

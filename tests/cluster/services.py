@@ -21,7 +21,7 @@ from pyarrow import fs
 
 HOST, BUCKET = "127.0.0.1", "unireco"
 KEY, SECRET = "key-of-the-tests", "secret-of-the-tests"
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 500
 _ports = itertools.count(random.randrange(20_000, 32_000))  # below those that the system gives to clients
 
 

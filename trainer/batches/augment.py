@@ -17,7 +17,7 @@ from trainer.model.pictures import Preprocess
 
 BLUR_RADIUS = 9  # three times the largest σ
 GREY = (0.299, 0.587, 0.114)
-PICTURES_IN_CPU_CACHE = 4
+PLANES_IN_CPU_CACHE = 12
 
 
 class Augmentation:
@@ -68,12 +68,13 @@ class ConVIRT(Crop):
     def finish(self, pixels: Tensor, draws: Tensor) -> Tensor:
         if pixels.is_cuda:
             return self._change(pixels, draws)
-        pieces = zip(pixels.split(PICTURES_IN_CPU_CACHE), draws.split(PICTURES_IN_CPU_CACHE), strict=True)
+        count = PLANES_IN_CPU_CACHE // pixels.shape[1]
+        pieces = zip(pixels.split(count), draws.split(count), strict=True)
         return torch.cat([self._change(*piece) for piece in pieces])
 
     def _change(self, pixels: Tensor, draws: Tensor) -> Tensor:
         flip, degrees, shift_x, shift_y, scale, brightness, contrast, sigma = draws[:, 4:].unbind(1)
-        pixels = _warp(pixels.float(), flip < 0, degrees, shift_x, shift_y, scale)
+        pixels = _warp(pixels.contiguous().float(), flip < 0, degrees, shift_x, shift_y, scale)
         pixels = pixels.mul_(brightness.view(-1, 1, 1, 1)).clamp_(max=255)
         means = pixels.mean((2, 3))
         grey = means[:, 0] if means.shape[1] == 1 else sum(w * means[:, c] for c, w in enumerate(GREY))
@@ -87,8 +88,11 @@ def _warp(pixels: Tensor, flip: Tensor, degrees: Tensor, shift_x: Tensor, shift_
     x, y = 2 * shift_x, 2 * shift_y  # the grid runs from -1 to 1
     to_x = torch.stack([cos, sin, -cos * x - sin * y], 1) * torch.where(flip, -1, 1)[:, None]
     to_y = torch.stack([-sin, cos, sin * x - cos * y], 1)
-    grid = F.affine_grid(torch.stack([to_x, to_y], 1), list(pixels.shape), align_corners=False)
-    return F.grid_sample(pixels, grid, align_corners=False)
+    # What affine_grid gives for a square, without its slow matrix product.
+    per_column, per_row, offset = torch.stack([to_x, to_y], 1)[..., None, None].unbind(2)
+    centres = (2 * torch.arange(pixels.shape[3], device=pixels.device) + 1) / pixels.shape[3] - 1
+    grid = per_column * centres + (per_row * centres[:, None] + offset)
+    return F.grid_sample(pixels, grid.permute(0, 2, 3, 1), align_corners=False)
 
 
 def _blur(pixels: Tensor, sigma: Tensor) -> Tensor:
@@ -99,6 +103,8 @@ def _blur(pixels: Tensor, sigma: Tensor) -> Tensor:
     kernels = (-0.5 * (taps / sigma[:, None]).square()).clamp(min=-20).softmax(1)
     kernels = kernels[:, None].expand(-1, channels, -1).reshape(count * channels, 1, 1, -1)
     planes = F.pad(pixels, (BLUR_RADIUS,) * 4, mode="reflect").flatten(0, 1)[None]
+    if not planes.is_cuda:  # a CPU's vector units work across the groups
+        planes = planes.contiguous(memory_format=torch.channels_last)
     planes = F.conv2d(planes, kernels, groups=count * channels)
     return F.conv2d(planes, kernels.transpose(2, 3), groups=count * channels).reshape(pixels.shape)
 

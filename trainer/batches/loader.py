@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -96,10 +97,20 @@ def load(batches: Batches, indices: range, loaders: int, device: torch.device) -
         # An object store's client has threads, which a fork would leave behind.
         multiprocessing_context=("spawn" if remote else None) if loaders else None,
     )
-    for batch in loader:
+    in_thread = not loaders and device.type == "cpu" and isinstance(batches, RawBatches)
+    for batch in _one_ahead(iter(loader)) if in_thread else loader:
         if isinstance(batch, Failure):
             raise batch
         yield batch.to(device)
+
+
+def _one_ahead(batches: Iterator[Batch | Failure]) -> Iterator[Batch | Failure]:
+    """Pillow and torch both release the GIL, so a thread can decode the next batch during this step."""
+    with ThreadPoolExecutor(1, "unireco-loader") as thread:
+        coming = thread.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield batch
 
 
 class _FailuresAsValues(torch.utils.data.Dataset):

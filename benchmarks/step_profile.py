@@ -1,0 +1,56 @@
+"""Where the time of a training step goes: the costliest operators, and the making of a batch.
+
+    python -m benchmarks.step_profile small|paper
+
+The workloads are those of benchmarks.train. On a GPU the times are the device's.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.train import ON_CPU, ON_GPU, learner_and_batches
+from benchmarks.workload import WORKLOADS, best_device, hardware, prepare
+from infra import console
+
+OPERATORS = 10
+
+
+def profile(name: str, folder: Path, device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    batch_size, schedule = ON_GPU if on_gpu else ON_CPU[name]
+    learner, source = learner_and_batches(prepare(WORKLOADS[name], folder, batch_size), device)
+    learner.learn(1, source[0].to(device))
+    began = time.perf_counter()
+    batches = [source[index] for index in range(1, schedule.steps + 1)]
+    making = (time.perf_counter() - began) / len(batches)
+
+    with torch.profiler.profile() as profiler:
+        for step, batch in enumerate(batches, 2):
+            learner.learn(step, batch.to(device))
+        learner.check()  # waits for the device
+    times = {
+        event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3 / len(batches)
+        for event in profiler.key_averages()
+        if event.key.startswith("aten::")
+    }
+    total = sum(times.values())
+    top = sorted(times.items(), key=lambda item: -item[1])[:OPERATORS]
+    top.append(("all others", total - sum(spent for _, spent in top)))
+    console.say(f"{name}: batch {batch_size}, {hardware(device)}")
+    console.table(["operator", "ms a step", "share"], [[key, spent, f"{spent / total:.0%}"] for key, spent in top])
+    console.say(f"Operators take {total:.0f} ms a step. A loader takes {1e3 * making:.0f} ms to make a batch.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=WORKLOADS)
+    with tempfile.TemporaryDirectory() as scratch:
+        profile(parser.parse_args().model, Path(scratch), best_device())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Samples a second from shards to optimiser step, beside open_clip's trainer. The programs take turns.
+
+    python -m benchmarks.train [small] [paper]
+
+It uses a GPU if there is one, and needs no network, Ray or MLflow. Without open_clip it times only unireco.
+"""
+
+import argparse
+import itertools
+import os
+import shlex
+import sys
+import tempfile
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import mean
+
+import torch
+
+from benchmarks import open_clip_peer
+from benchmarks.turns import Program, Schedule, Timings, take_turns
+from benchmarks.workload import WORKLOADS, best_device, hardware, prepare
+from infra import console
+from trainer import Config
+from trainer.batches.loader import Batch, RawBatches
+from trainer.batches.triplets import Triplets
+from trainer.gradient import choose_dtype
+from trainer.job import Job
+from trainer.learner import Learner
+from trainer.log import Line
+from trainer.loop import MAX_LOADERS, fit
+from trainer.ranks import Ranks
+
+OURS = "unireco"
+BATCHES_IN_MEMORY = 4
+ON_GPU = 64, Schedule(rounds=3, steps=50, lead_in=20)
+ON_CPU = {"small": (64, Schedule(rounds=3, steps=3)), "paper": (16, Schedule(rounds=3, steps=1))}
+
+
+def from_shards(config: Config, device: torch.device, timings: Timings) -> None:
+    """The loop that trainer.run calls, with its log."""
+
+    def note_wait(line: Line) -> None:
+        if line["step"] > config.log_every:  # the first line includes the loaders' start
+            timings.waits.append(line["data_wait"] * config.batch_size / line["samples_per_second"])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(config.changed({"out": f"{scratch}/run"}))
+        job.run.begin(job.config, job.fingerprints, job.samples)
+        fit(job, device, Ranks(), lambda: False, note_wait)
+
+
+def in_memory(config: Config, device: torch.device, _: Timings) -> None:
+    """The ceiling: the same step, on batches that are already on the device."""
+    learner, source = learner_and_batches(config, device)
+    batches: list[Batch] = [source[index].to(device) for index in range(BATCHES_IN_MEMORY)]
+    for step, batch in enumerate(itertools.cycle(batches), 1):
+        learner.learn(step, batch)
+
+
+def learner_and_batches(config: Config, device: torch.device) -> tuple[Learner, RawBatches]:
+    torch.backends.cudnn.benchmark = True
+    job = Job(config)
+    learner = Learner(job.model_at(0).to(device), job.config, job.steps, Ranks())
+    return learner, RawBatches(Triplets(job.mix, job.config, slice(None)), learner.model)
+
+
+def contenders(config: Config, device: torch.device, peer_flags: list[str]) -> dict[str, Program]:
+    on_gpu, compiled = device.type == "cuda", config.changed({"compile": True})
+    programs: dict[str, Program] = {OURS: partial(from_shards, config, device)}
+    if on_gpu:
+        programs[f"{OURS}, compiled"] = partial(from_shards, compiled, device)
+        programs[f"{OURS}, compiled, batches in memory"] = partial(in_memory, compiled, device)
+    else:
+        programs[f"{OURS}, batches in memory"] = partial(in_memory, config, device)
+    if not all(map(find_spec, ("open_clip_train", "webdataset", "pandas"))):
+        console.warn("open_clip is left out. To time it: pip install open_clip_torch webdataset pandas")
+        return programs
+
+    peer = partial(open_clip_peer.train, config, device)
+    fastest = open_clip_peer.fastest_flags(config, min((os.cpu_count() or 1) - 1, MAX_LOADERS) if on_gpu else 0)
+    programs["open_clip, defaults"] = partial(peer, False, [])
+    programs["open_clip, tuned"] = partial(peer, True, fastest)
+    if on_gpu:
+        programs["open_clip, tuned, compiled"] = partial(peer, True, fastest + open_clip_peer.COMPILED)
+    for flags in peer_flags:
+        programs[f"open_clip, tuned, {flags}"] = partial(peer, True, fastest + shlex.split(flags))
+    return programs
+
+
+def report(timings: dict[str, Timings], batch_size: int) -> None:
+    rows = []
+    for name, timing in timings.items():
+        seconds, ours = mean(timing.turns), timings[OURS].turns
+        ratios = [theirs / own for theirs, own in zip(timing.turns, ours, strict=True)]
+        ratio = f"{seconds / mean(ours):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        wait = f"{mean(timing.waits) / seconds:.1%}" if timing.waits else ""
+        rows.append([name, timing.parameters / 1e6, f"{batch_size / seconds:.2f}", ratio, wait])
+    console.table(["", "trained, M", "samples/s", f"time over {OURS}'s (by round)", "waits for data"], rows)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="small or paper; default: both")
+    parser.add_argument("--batch_size", type=int, help="default: 64, but 16 for paper on a CPU")
+    parser.add_argument("--rounds", type=int, help="timed turns of each program")
+    parser.add_argument(
+        "--peer_flags", action="append", default=[], help="also time open_clip with these: --peer_flags='--workers 2'"
+    )
+    flags = parser.parse_args(argv)
+    if not set(flags.models) <= set(WORKLOADS):
+        parser.error(f"the models are {' and '.join(WORKLOADS)}")
+
+    device, failed = best_device(), False
+    for name in flags.models or WORKLOADS:
+        batch_size, usual = ON_GPU if device.type == "cuda" else ON_CPU[name]
+        schedule = Schedule(flags.rounds or usual.rounds, usual.steps, usual.lead_in)
+        with tempfile.TemporaryDirectory() as scratch:
+            config = prepare(WORKLOADS[name], Path(scratch), flags.batch_size or batch_size)
+            config = config.changed({"log_every": min(config.log_every, schedule.steps)})
+            console.say(f"\n{name}: batch {config.batch_size}, {choose_dtype('auto', device)}, {hardware(device)}")
+            programs = contenders(config, device, flags.peer_flags)
+            timings = take_turns(programs, schedule, device)
+        if OURS in timings:
+            report(timings, config.batch_size)
+        failed |= len(timings) < len(programs)
+    if failed:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
