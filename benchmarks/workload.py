@@ -97,4 +97,4 @@ def _write_dataset(workload: Workload, words: list[str], out: Path, samples: int
         for number, length in enumerate(lengths):
             text = " ".join(words[index] for index in rng.integers(len(words), size=length))
             rows.writerow([number, f"{number % PICTURES}.jpg", text])
-    make_dataset("table", table, out, local=True, shard_size=SHARD_SIZE, val=0, test=0, quiet=True)
+    make_dataset("table", table, out, id_column="id", local=True, shard_size=SHARD_SIZE, val=0, test=0, quiet=True)

@@ -93,7 +93,7 @@ def _lengths(texts_by_words: Counter[int]) -> Iterator[Html]:
 
 def _rejections(dataset: DataSet) -> Iterator[Html]:
     counts: Counter[tuple[str, str]] = Counter()
-    examples = {}
+    examples: dict[tuple[str, str], str] = {}
     file = dataset.location / REJECTED
     for line in map(json.loads, filter(None, read_lines(file) if file.is_file() else [])):
         kind = line["reason"], "one image of a sample" if "image" in line else "the sample"

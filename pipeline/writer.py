@@ -67,7 +67,7 @@ class ShardWriter:
 
     def _digest_inputs(self, plan: ShardPlan) -> str:
         """The settings, the records and the size of every file, so a file that is mended or added is noticed."""
-        uris = set()
+        uris: set[str] = set()
         for record in plan.records():
             uris.update(image.uri for image in record.images)
             if record.document and record.document.uri:

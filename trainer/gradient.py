@@ -126,7 +126,7 @@ class Gradient:
         if type(self.loss).forward is not Loss.forward:  # a user's own, which we cannot divide by rows
             return {"loss": self.loss(image, text, labels) / self.ranks.size}
         parts = self.loss.parts(image, text, labels, mine)  # type: ignore[operator]
-        return {"loss": sum(parts.values())} | {f"loss/{name}": value for name, value in parts.items()}
+        return {"loss": torch.stack([*parts.values()]).sum()} | {f"loss/{name}": value for name, value in parts.items()}
 
     def _backward(self, encoded: Tensor, gradient: Tensor) -> None:
         with self._statistics_unchanged() if self.config.activation_checkpointing else nullcontext():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ class Ranks:
         self.size = size
         self.rank = dist.get_rank() if size > 1 else 0
         # Flags go over CPU sockets, so that agreeing on one never waits for a GPU.
-        self._flags = dist.new_group(backend="gloo") if size > 1 else None
+        self._flags: Any = dist.new_group(backend="gloo") if size > 1 else None
 
     def share(self, batch_size: int) -> slice:
         """This rank's rows of a global batch."""

@@ -63,7 +63,7 @@ class Table(Source):
         expected = [*filter(None, given.values()), *(name for names in USUAL_NAMES.values() for name in names)]
         rows: list[Record | Rejection] = []
         classes: dict[str, list[str]] = {}
-        notes = {}
+        notes: dict[str, None] = {}
         for file, split in splits.items():
             reader = _Reader(self, open_table(file, expected), given, root, split)
             rows += reader.records()

@@ -38,12 +38,12 @@ class WebDataset(Source):
     class_names: Location | None = place("a name a line, for the numbers in .cls; unset: classnames.txt in INPUT")
 
     def inputs(self, origin: Location) -> list[Location]:
-        from braceexpand import UnbalancedBracesError, braceexpand
+        from braceexpand import braceexpand
 
         try:
             patterns = [] if origin.exists() else origin.uri.split("::")
             return [Location(name) for pattern in patterns for name in braceexpand(pattern, escape=False)] or [origin]
-        except UnbalancedBracesError:
+        except ValueError:
             raise UserError(f"{origin} has a brace that is not closed. Write it as '{{00000..00099}}.tar'.") from None
 
     def read(self, origin: Location) -> Contents:

@@ -26,7 +26,8 @@ class CachedBatches:
         self.samples: dict[tuple[int, int], Sample] = {}
         self.first_image: dict[tuple[int, int], int] = {}
         self.text_number: dict[str, int] = {}
-        images, texts = [], []
+        images: list[torch.Tensor] = []
+        texts: list[torch.Tensor] = []
         for number, member in enumerate(triplets.mix.members):
             counts = member.dataset.column("images")[member.rows].astype(np.int64)
             firsts = sum(map(len, images)) + np.cumsum(counts) - counts

@@ -2,9 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -83,7 +83,7 @@ class RawBatches:
         return Batch(parts, torch.tensor([triplet.label for triplet in triplets]))
 
 
-def load(batches: Batches, indices: range, loaders: int, device: torch.device) -> Iterator[Batch]:
+def load(batches: Batches, indices: range, loaders: int, device: torch.device) -> Generator[Batch, None, None]:
     """The batches with these numbers, made by `loaders` processes, or by this one if that is 0."""
     remote = any(member.dataset.location.is_remote for member in batches.triplets.mix.members)
     loader: DataLoader = DataLoader(
@@ -126,7 +126,7 @@ class _FailuresAsValues(torch.utils.data.Dataset):
             return failure
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Any:
     return batch
 
 

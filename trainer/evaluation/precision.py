@@ -85,7 +85,8 @@ class Precision(FrozenTask):
 
     def score(self, features: Features, images: Tensor) -> Scores:
         model, images = features.model, images[self.places]
-        counts, chance, groups = {}, {}, []
+        counts, chance = {}, {}
+        groups: list[str] = []
         for way, queries in self._ways().items():
             if way == "text_to_image":
                 asked = features.text_embeddings([query.text for query in queries])

@@ -58,7 +58,7 @@ def recall(images: Tensor, texts: Tensor, pairs: np.ndarray) -> Measure:
     """The recalls, as a measure over the images. A text counts once for each image that has it."""
     image_ranks, text_ranks = ranks(images, texts, pairs)
     owners, own_texts = pairs.T
-    hits = [np.bincount(owners, text_ranks[own_texts] < depth) for depth in DEPTHS]
+    hits: list[np.ndarray] = [np.bincount(owners, text_ranks[own_texts] < depth) for depth in DEPTHS]
     hits += [image_ranks < depth for depth in DEPTHS]
     queries = [np.bincount(owners)] * len(DEPTHS) + [np.ones(len(images))] * len(DEPTHS)
     counts = np.array([hits, queries], dtype=float)

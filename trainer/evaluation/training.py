@@ -57,7 +57,8 @@ class Schedule:
     def take(cls, options: dict[str, Any], dataset: DataSet, lr: float) -> Self:
         """The schedule that a task's options ask for. Its keys are removed from them."""
         given = {key.name: options.pop(key.name) for key in fields(cls) if key.name in options}
-        return cls(**{"lr": lr, "augment": "convirt" if is_chest(dataset) else "crop"} | given)
+        usual: dict[str, Any] = {"lr": lr, "augment": "convirt" if is_chest(dataset) else "crop"}
+        return cls(**usual | given)
 
     def shape(self, samples: int) -> tuple[int, int]:
         """The number of steps, and the samples in each. Batch norm needs two."""

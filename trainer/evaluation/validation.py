@@ -42,11 +42,12 @@ class Validator:
             raise UserError(f"val.metric {config.val.metric!r} is not a score of this run. {known}")
 
     def score(self, features: Features) -> dict[str, float]:
-        scores, means = {}, []
+        scores: dict[str, float] = {}
+        means = []
         for name, tasks in self.tasks.items():
             split = tasks[0].split
             images = features.images(split.dataset, split.rows)
-            own = {}
+            own: dict[str, float] = {}
             for task in tasks:
                 metrics = task.score(features, images).metrics()
                 own |= {metric: metrics[metric] for metric in task.names}

@@ -30,7 +30,7 @@ class Model:
         )
 
     def embed_images(self, images: Sequence[str | Path | Image.Image]) -> np.ndarray:
-        pixels = np.stack([square(read(image), self.settings) for image in images])
+        pixels = np.stack([np.asarray(square(read(image), self.settings)) for image in images])
         return self.image.run(None, {"pixels": pixels})[0]
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:

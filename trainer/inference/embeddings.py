@@ -139,7 +139,7 @@ def _reserve(local: bool, workers: int | None = None, **sizes: Any) -> tuple[int
     config = as_training(1)
     if local:
         check_machine(config)
-        gpus = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
+        gpus: float = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
         return 1, {"CPU": config.cpus_per_worker or torch.get_num_threads(), "GPU": gpus}
     if workers is None:
         gpus = on_ray.reserve(config)["GPU"]

@@ -25,7 +25,7 @@ class Blueprint:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Blueprint":
-        parts = {
+        parts: dict[str, Any] = {
             "image": Tower(**stored["image"]),
             "text": Tower(**stored["text"]),
             "preprocess": Preprocess(**stored["preprocess"]),

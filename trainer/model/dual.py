@@ -36,7 +36,7 @@ class DualEncoder(nn.Module):
         super().__init__()
         self.blueprint = blueprint
         self.tokenize = TextReader(tokenizer, blueprint.max_tokens)
-        self.image = image.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.image = image.to(memory_format=torch.channels_last)
         self.text = text
         for name in ("mean", "std"):
             values = torch.tensor(getattr(blueprint.preprocess, name)).view(1, -1, 1, 1)

@@ -43,5 +43,5 @@ class Preprocess:
 def stack(squares: Sequence[Image.Image]) -> Tensor:
     """A uint8 tensor [N, C, H, W]. If all the pictures are grey it has one channel, and a third of the bytes."""
     grey = all(square.mode == "L" for square in squares)
-    arrays = [np.atleast_3d(square if grey or square.mode == "RGB" else square.convert("RGB")) for square in squares]
-    return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
+    alike = [square if grey or square.mode == "RGB" else square.convert("RGB") for square in squares]
+    return torch.from_numpy(np.stack([np.atleast_3d(np.asarray(square)) for square in alike])).permute(0, 3, 1, 2)
