@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from infra.errors import Failure
+from infra.memory import reuse_freed_memory
 from trainer import optim
 from trainer.batches.loader import Batch, RawPart
 from trainer.config import Config
@@ -26,6 +27,8 @@ class Diverged(Failure):
 class Learner:
     def __init__(self, model: DualEncoder, config: Config, steps: int, ranks: Ranks) -> None:
         self.model, self.config, self.steps = model, config, steps
+        if model.device.type == "cpu":
+            reuse_freed_memory()
         self.loss = make_loss(config.loss.name, **config.loss.arguments()).to(model.device)
         self.gradient = Gradient(model, self.loss, config, ranks)
         self.optimiser = optim.make_optimiser(

@@ -1,0 +1,17 @@
+"""Keeps a CPU training step from paying for fresh pages."""
+
+import ctypes
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def reuse_freed_memory() -> None:
+    """glibc gives each large block back to the kernel, which clears it again for the next step's activations.
+
+    After this call the process stays at its peak size instead.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
