@@ -1,3 +1,8 @@
+# Emoji and their names. It makes its own data set.
+#
+#   python -m trainer.run
+#
+# DEMOSCORE
 steps: 100
 batch_size: 64
 model:

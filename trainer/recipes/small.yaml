@@ -1,3 +1,8 @@
+# For a laptop: ResNet-18 at 128 px and MiniLM, of which the upper layers train.
+#
+#   python -m trainer.run --config small --data sets/flickr8k --steps 312 --out runs/reco-0
+#
+# SMALLSCORE
 epochs: 5
 batch_size: 64
 model:
