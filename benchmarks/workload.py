@@ -70,6 +70,7 @@ def prepare(workload: Workload, folder: Path, batch_size: int) -> Config:
         "local": True,
         "model.text": str(folder / "text"),
         "model.pretrained": False,
+        "model.frozen_batch_norm": False,  # open_clip cannot freeze it in layers that train
         "val.data": [],
     }
     return Config.of(recipe).changed(changes)

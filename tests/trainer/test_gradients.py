@@ -135,9 +135,11 @@ def test_ranks_keep_one_set_of_running_statistics(two_ranks):
     assert first["image.encoder.bn1.running_mean"].any()
 
 
-@pytest.mark.parametrize(("freeze", "warnings"), [("none", 1), ("image", 0)])
-def test_divided_batch_norm_is_said_once_unless_frozen(freeze, warnings, tiny_config, tmp_path, capsys):
-    config = tiny_config({"model.freeze": freeze, "val.data": []}, micro_batch=4, steps=2, out=tmp_path / "run")
+@pytest.mark.parametrize(
+    ("frozen", "warnings"), [({}, 1), ({"model.freeze": "image"}, 0), ({"model.frozen_batch_norm": True}, 0)]
+)
+def test_divided_batch_norm_is_said_once_unless_frozen(frozen, warnings, tiny_config, tmp_path, capsys):
+    config = tiny_config(frozen | {"val.data": []}, micro_batch=4, steps=2, out=tmp_path / "run")
     run_job(Job(config), track=False)
     assert capsys.readouterr().err.count("Batch norm takes its statistics from 4 samples") == warnings
 

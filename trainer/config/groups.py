@@ -66,6 +66,7 @@ class ModelConfig(Group):
         text_pooling: How a text's tokens become one vector.
         frozen_image_layers: Freeze the image encoder's stem and this many stages or blocks.
         frozen_text_layers: Freeze the text encoder's embeddings and this many layers.
+        frozen_batch_norm: Freeze every batch norm, so that the layers that train keep their statistics.
         freeze: Freeze whole encoders. The heads always train.
         image_options: Arguments for the image encoder, such as drop_path_rate.
         text_options: Changes to the text encoder's configuration, or arguments for its class.
@@ -82,6 +83,7 @@ class ModelConfig(Group):
     text_pooling: Literal["mean", "max", "cls", "last"] = "mean"
     frozen_image_layers: int = 0
     frozen_text_layers: int = 0
+    frozen_batch_norm: bool = False
     freeze: Literal["none", "image", "text", "both"] = "none"
     image_options: dict[str, Any] = field(default_factory=dict)
     text_options: dict[str, Any] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from tokenizers import Tokenizer
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from infra.errors import UserError, unknown
 from infra.storage import Location
@@ -65,6 +66,9 @@ def freeze(model: DualEncoder, config: ModelConfig) -> None:
         elif count:
             for parameter in tower.lower_layers(count):
                 parameter.requires_grad_(False)
+    for module in model.modules() if config.frozen_batch_norm else ():
+        if isinstance(module, _BatchNorm):
+            module.requires_grad_(False)
 
 
 def _names_code(config: ModelConfig) -> bool:

@@ -12,6 +12,7 @@ model:
   dim: 512
   frozen_image_layers: 3
   frozen_text_layers: 4
+  frozen_batch_norm: true  # in a short run, new statistics cost more than the training gains
 inputs:
   image_size: 128
   augment: none

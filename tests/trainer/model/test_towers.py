@@ -150,6 +150,13 @@ def test_frozen_image_layers_keep_their_statistics(build):
     assert moved == training == {"layer2", "layer3", "layer4"}
 
 
+def test_frozen_batch_norm_lets_convolutions_train_on_the_features_of_inference(build):
+    model, pixels = build(), 255 * torch.rand(4, 3, 32, 32)
+    freeze(model, ModelConfig(frozen_batch_norm=True))
+    assert torch.equal(model.train().image_features(pixels), model.eval().image_features(pixels))
+    assert all(weight.requires_grad == (weight.ndim == 4) for weight in model.image.parameters())
+
+
 def test_frozen_towers_have_no_dropout_and_leave_the_heads_training(build):
     model = build()
     freeze(model, ModelConfig(freeze="both"))
