@@ -6,6 +6,7 @@ from infra import cli
 from infra.errors import unknown
 
 LABELS = ["classes", "uncertain"]
+FROZEN = ["frozen_image_layers", "frozen_batch_norm"]
 BACKBONE = ["image_size", "resize", "pretrained"]
 TRAINING = ["epochs", "steps", "batch_size", "lr", "augment"]
 
@@ -22,7 +23,7 @@ TASKS = {
     ),
     "finetune": (
         "Train the image backbone to classify. The model folder is not changed.",
-        ["fractions", *LABELS, "seed", "loss", *TRAINING, "head_lr", "frozen_image_layers", *BACKBONE],
+        ["fractions", *LABELS, "seed", "loss", *TRAINING, "head_lr", *FROZEN, *BACKBONE],
     ),
     "similarity": (
         "Histograms of text-image and image-image cosines, positives and negatives apart.",
@@ -50,6 +51,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "lr": {"type": float, "help": "unset: 0.01 for probe, 0.0001 for finetune"},
     "head_lr": {"type": float, "help": "the learning rate of the new layers; unset: --lr"},
     "frozen_image_layers": {"type": int, "help": "keep the stem and this many stages as they are; unset: 0"},
+    "frozen_batch_norm": {"type": bool, "help": "true keeps every batch norm as it is"},
     "augment": {"choices": ("none", "crop", "convirt"), "help": "unset: convirt for a chest source, otherwise crop"},
     "image_size": {"type": int, "help": "for a bare backbone; unset: 224"},
     "resize": {"choices": ("crop", "pad", "squash"), "help": "for a bare backbone; unset: crop"},

@@ -18,6 +18,7 @@ from trainer.losses import unit
 from trainer.model.build import freeze
 
 LR = 1e-4
+FROZEN = ("frozen_image_layers", "frozen_batch_norm")
 SUPCON_TAU, SUPCON_DIM = 0.1, 128
 METHODS = {
     "ce": "the backbone and a linear layer, by cross-entropy on augmented images; the best step on val",
@@ -28,18 +29,18 @@ METHODS = {
 class Finetune(Transfer):
     """Each fraction of the labels trains its own copy of the backbone."""
 
-    def __init__(self, split: Split, loss: str = "ce", frozen_image_layers: int = 0, **options: Any) -> None:
+    def __init__(self, split: Split, loss: str = "ce", **options: Any) -> None:
         if loss not in METHODS:
             raise unknown("--loss", loss, METHODS)
         self.loss, self.schedule = loss, Schedule.take(options, split.dataset, LR)
         if loss == "supcon" and self.schedule.augment == "none":
             raise UserError("supcon contrasts two views of each image. Give --augment crop or convirt.")
-        self.frozen = ModelConfig(frozen_image_layers=frozen_image_layers)
+        self.frozen = ModelConfig(**{key: options.pop(key) for key in FROZEN if key in options})
         super().__init__(split, **options)
 
     def protocol(self) -> dict[str, Any]:
         method = {"loss": self.loss, "method": METHODS[self.loss]} | asdict(self.schedule)
-        return method | {"frozen_image_layers": self.frozen.frozen_image_layers} | super().protocol()
+        return method | {key: getattr(self.frozen, key) for key in FROZEN} | super().protocol()
 
     def learn(self, features: Features, labelled: Labelled) -> Learned:
         torch.manual_seed(self.seed)

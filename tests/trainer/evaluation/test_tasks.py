@@ -179,15 +179,17 @@ def test_finetuning_a_bare_backbone_is_repeatable_and_each_fraction_starts_afres
     assert one["metrics"]["labels_100/accuracy"] > 40
 
 
-@pytest.mark.parametrize("loss", ["ce", "supcon"])
-def test_frozen_layers_keep_their_weights_and_statistics(evaluate, model, labelled, loss, monkeypatch):
+@pytest.mark.parametrize(("loss", "norms"), [("ce", False), ("supcon", True)])
+def test_frozen_layers_keep_their_weights_and_statistics(evaluate, model, labelled, loss, norms, monkeypatch):
     trained = []
     monkeypatch.setattr(finetune, "freeze", lambda copy, config: trained.append(copy) or freeze(copy, config))
     flags = ["--loss", loss, "--fractions", 100, "--steps", 1, "--batch_size", 8, "--frozen_image_layers", 3]
-    assert evaluate("finetune", model, labelled, *flags)["protocol"]["frozen_image_layers"] == 3
+    protocol = evaluate("finetune", model, labelled, *flags, "--frozen_batch_norm", norms)["protocol"]
+    assert (protocol["frozen_image_layers"], protocol["frozen_batch_norm"]) == (3, norms)
 
     before, after = (each.image.encoder.state_dict() for each in (load_model(model), *trained))
     assert {name.partition(".")[0] for name in before if not before[name].equal(after[name])} == {"layer4"}
+    assert before["layer4.0.bn1.running_mean"].equal(after["layer4.0.bn1.running_mean"]) == norms
 
 
 def test_similarity_keeps_positives_and_negatives_apart(evaluate, model, captioned, labelled):
