@@ -7,7 +7,7 @@ demo: .venv/.installed  ## shard, train on Ray, score and search
 	@$(BIN)/python -m trainer.run
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -7,11 +7,22 @@ from hypothesis import settings
 import infra  # noqa: F401 (turns off the libraries' outside contacts before any of them loads)
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# Two test processes run side by side, and neither may starve the other.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "UNIRECO_CACHE"):
     os.environ.pop(name, None)
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ray's tests are the slow ones, so one process starts on them at once. The other takes the rest, file by file."""
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,7 +34,6 @@ class Cluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback alone
             "RAY_health_check_period_ms": "500",  # a dead node is noticed sooner
             # For a busy machine
-            "RAY_worker_niceness": "0",
             "RAY_agent_register_timeout_ms": "300000",
             "RAY_health_check_timeout_ms": "60000",
             "RAY_raylet_start_wait_time_s": "300",
