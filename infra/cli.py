@@ -18,7 +18,7 @@ class Parser(ArgumentParser):
         super().__init__(description=description, **options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UserError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+        raise UserError(f"{' '.join(message.split()).rstrip('.')}. See `{self.prog} --help`.")
 
 
 def run(main: Callable[[list[str]], object]) -> NoReturn:

@@ -1,8 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 import yaml
 
 from infra.errors import UserError
 from trainer import Config, demo
+from trainer.config import flatten
 from trainer.flags import config_from, recipes
 from trainer.losses import LOSSES
 
@@ -65,6 +68,13 @@ def test_a_file_is_read_however_it_was_saved(from_file, text):
 def test_a_bad_file_names_the_cause(from_file, text, message):
     with pytest.raises(UserError, match=f"(?s){message}"):
         from_file(text)
+
+
+@pytest.mark.parametrize("key", flatten(Config().to_dict()))
+def test_an_empty_value_is_refused_by_name_unless_the_key_can_be_unset(from_file, key):
+    can_be_unset = flatten(Config().to_dict())[key] is None or key in ("loss.reference_batch", "optim.clip")
+    with nullcontext() if can_be_unset else pytest.raises(UserError, match=f"{key} is empty"):
+        assert flatten(from_file(f"{key}:").to_dict())[key] is None
 
 
 def test_flags_win_and_steps_replace_epochs(from_file):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import fields
+from types import NoneType
 from typing import Any, Literal, Self, get_args, get_origin
 
 from infra.errors import UserError, unknown
@@ -18,10 +19,12 @@ class Group:
             return given
         if not isinstance(given, Mapping):
             raise UserError(f"{cls.prefix.rstrip('.')} must be a mapping of keys to values, not {given!r}.")
-        known = [cls.prefix + key.name for key in fields(cls)]  # type: ignore[arg-type]
-        for key in given:
-            if f"{cls.prefix}{key}" not in known:
-                raise unknown("key", f"{cls.prefix}{key}", known)
+        types = {cls.prefix + key.name: key.type for key in fields(cls)}  # type: ignore[arg-type]
+        for name, value in given.items():
+            if (key := f"{cls.prefix}{name}") not in types:
+                raise unknown("key", key, types)
+            if value is None and NoneType not in get_args(types[key]):
+                raise UserError(f"{key} is empty. Give it a value, or leave it out.")
         return cls(**given)
 
     def _check_choices(self) -> None:
