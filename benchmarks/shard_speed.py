@@ -118,9 +118,10 @@ def main() -> None:
         photos = [load_image(file) for file in sorted(flags.photos.rglob("*.jpg"))[:16]]
         originals = {
             "films": [enlarge(film, folder / "film.jpg", *FILM)],
+            "smooth films": [enlarge(film.reduce(8), folder / "smooth.jpg", *FILM[:2], 0)],
             "photos": [enlarge(photo, folder / f"photo{n}.jpg", *PHOTO) for n, photo in enumerate(photos)],
         }
-        counts = dict(zip(originals, flags.counts, strict=True))
+        counts = {name: flags.counts[name == "photos"] for name in originals}
         jobs = {name: (write_table(originals[name], count, folder / name), count) for name, count in counts.items()}
         jobs["warm-up"] = write_table(originals["photos"], 200 * CORES, folder / "warm-up"), 200 * CORES
         few = write_table(originals["photos"], CORES, folder / "few"), CORES
