@@ -121,7 +121,8 @@ def main() -> None:
             "smooth films": [enlarge(film.reduce(8), folder / "smooth.jpg", *FILM[:2], 0)],
             "photos": [enlarge(photo, folder / f"photo{n}.jpg", *PHOTO) for n, photo in enumerate(photos)],
         }
-        counts = {name: flags.counts[name == "photos"] for name in originals}
+        film_count, photo_count = flags.counts
+        counts = {"films": film_count, "smooth films": film_count, "photos": photo_count}
         jobs = {name: (write_table(originals[name], count, folder / name), count) for name, count in counts.items()}
         jobs["warm-up"] = write_table(originals["photos"], 200 * CORES, folder / "warm-up"), 200 * CORES
         few = write_table(originals["photos"], CORES, folder / "few"), CORES

@@ -13,14 +13,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from infra.errors import UserError
 from trainer.batches.augment import AUGMENTATIONS
 from trainer.batches.loader import Batch, FeaturePart, RawPart
 from trainer.config import Config
 from trainer.losses import Loss
-from trainer.model.dual import DualEncoder
+from trainer.model.dual import DualEncoder, batch_norms
 from trainer.ranks import Ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,8 +41,8 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def live_batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
+def live_batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [norm for norm in batch_norms(model) if norm.training]
 
 
 class Gradient:

@@ -18,7 +18,6 @@ from trainer.losses import unit
 from trainer.model.build import freeze
 
 LR = 1e-4
-FROZEN = ("frozen_image_layers", "frozen_batch_norm")
 SUPCON_TAU, SUPCON_DIM = 0.1, 128
 METHODS = {
     "ce": "the backbone and a linear layer, by cross-entropy on augmented images; the best step on val",
@@ -29,18 +28,27 @@ METHODS = {
 class Finetune(Transfer):
     """Each fraction of the labels trains its own copy of the backbone."""
 
-    def __init__(self, split: Split, loss: str = "ce", **options: Any) -> None:
+    def __init__(
+        self,
+        split: Split,
+        loss: str = "ce",
+        frozen_image_layers: int = 0,
+        frozen_batch_norm: bool = False,
+        **options: Any,
+    ) -> None:
         if loss not in METHODS:
             raise unknown("--loss", loss, METHODS)
         self.loss, self.schedule = loss, Schedule.take(options, split.dataset, LR)
         if loss == "supcon" and self.schedule.augment == "none":
             raise UserError("supcon contrasts two views of each image. Give --augment crop or convirt.")
-        self.frozen = ModelConfig(**{key: options.pop(key) for key in FROZEN if key in options})
+        self.frozen = ModelConfig(frozen_image_layers=frozen_image_layers, frozen_batch_norm=frozen_batch_norm)
         super().__init__(split, **options)
 
     def protocol(self) -> dict[str, Any]:
         method = {"loss": self.loss, "method": METHODS[self.loss]} | asdict(self.schedule)
-        return method | {key: getattr(self.frozen, key) for key in FROZEN} | super().protocol()
+        method["frozen_image_layers"] = self.frozen.frozen_image_layers
+        method["frozen_batch_norm"] = self.frozen.frozen_batch_norm
+        return method | super().protocol()
 
     def learn(self, features: Features, labelled: Labelled) -> Learned:
         torch.manual_seed(self.seed)

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from tokenizers import Tokenizer
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from infra.errors import UserError, unknown
 from infra.storage import Location
@@ -15,7 +14,7 @@ from trainer import plugins
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model import clip, hub, open_clip, towers
 from trainer.model.blueprint import Blueprint, Tower
-from trainer.model.dual import DualEncoder
+from trainer.model.dual import DualEncoder, batch_norms
 from trainer.model.folder import CONFIG, load_model
 from trainer.model.pictures import Preprocess
 from trainer.model.tokens import TextReader
@@ -66,9 +65,9 @@ def freeze(model: DualEncoder, config: ModelConfig) -> None:
         elif count:
             for parameter in tower.lower_layers(count):
                 parameter.requires_grad_(False)
-    for module in model.modules() if config.frozen_batch_norm else ():
-        if isinstance(module, _BatchNorm):
-            module.requires_grad_(False)
+    if config.frozen_batch_norm:
+        for norm in batch_norms(model):
+            norm.requires_grad_(False)
 
 
 def _names_code(config: ModelConfig) -> bool:

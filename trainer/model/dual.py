@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from pipeline.images import load_image
 from trainer.losses import unit
@@ -116,6 +117,10 @@ class DualEncoder(nn.Module):
                 yield
         finally:
             self.train(was_training)
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
 def _head(kind: str, width: int, dim: int) -> nn.Module:

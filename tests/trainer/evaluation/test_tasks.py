@@ -179,7 +179,8 @@ def test_finetuning_a_bare_backbone_is_repeatable_and_each_fraction_starts_afres
     assert one["metrics"]["labels_100/accuracy"] > 40
 
 
-@pytest.mark.parametrize(("loss", "norms"), [("ce", False), ("supcon", True)])
+@pytest.mark.parametrize("norms", [False, True])
+@pytest.mark.parametrize("loss", ["ce", "supcon"])
 def test_frozen_layers_keep_their_weights_and_statistics(evaluate, model, labelled, loss, norms, monkeypatch):
     trained = []
     monkeypatch.setattr(finetune, "freeze", lambda copy, config: trained.append(copy) or freeze(copy, config))
