@@ -102,7 +102,7 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
     if shared < config.batch_size and live_batch_norms(model):
         console.warn(
             f"Batch norm takes its statistics from {shared} samples at a time, not the batch's {config.batch_size}, "
-            "so results depend on workers and micro_batch. With model.frozen_batch_norm they do not."
+            "so results depend on workers and micro_batch. model.frozen_batch_norm keeps its stored ones."
         )
 
 
