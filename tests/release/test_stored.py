@@ -1,0 +1,131 @@
+"""What users stored with the release opens, and carries on. Only public names are used, so no move can break these."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from release import commands
+from release.commands import call
+from safetensors.torch import load_file
+
+from pipeline import DataSet
+from trainer import load_model
+
+
+def read(file):
+    return json.loads(file.read_text())
+
+
+def contents(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def samples(folder):
+    """All but the JPEG bytes, which depend on Pillow's version."""
+    dataset = DataSet(folder)
+    splits = {split: map(dataset.read, dataset.rows(split)) for split in ("train", "val", "test")}
+    return {split: [(s.id, s.group, s.texts, s.classes, len(s.images)) for s in own] for split, own in splits.items()}
+
+
+def weights(folder):
+    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
+
+
+def losses(run):
+    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_data_set_opens_whole(stored):
+    found = samples(stored / "shapes")
+    assert {split: len(own) for split, own in found.items()} == {"train": 16, "val": 8, "test": 8}
+    assert ("0.png", "0.png", ["a red circle", "red circle number 0"], ["red"], 1) in found["train"]
+    call("pipeline.check {root}/shapes --out {out}", stored, "check.html")
+    assert (stored / "check.html").is_file()
+
+
+def test_a_killed_sharding_carries_on(stored):
+    call(commands.SHARD, stored, "half-shapes", "--local")
+    assert samples(stored / "half-shapes") == samples(stored / "shapes")
+
+
+def test_a_model_gives_the_same_embeddings(stored):
+    model, expected = load_model(stored / "run" / "model"), read(stored / "embedded.json")
+    found = {"images": model.embed_images(commands.pictures(stored)), "texts": model.embed_texts(commands.TEXTS)}
+    torch.testing.assert_close(found, {kind: torch.tensor(rows) for kind, rows in expected.items()}, atol=1e-4, rtol=0)
+
+
+def test_a_stopped_run_carries_on_to_the_weights_of_an_unbroken_one(stored, capsys):
+    half, unbroken = stored / "half-run", stored / "run"
+    to_go = torch.dist(weights(half / "checkpoints" / "step-00000003"), weights(unbroken / "model"))
+    call(commands.TRAIN, stored, "half-run")
+    assert "from step 3" in capsys.readouterr().out
+    assert losses(half) == pytest.approx(losses(unbroken), rel=1e-3)
+    # By distance, since Adam magnifies a CPU's rounding in any weight whose true gradient is zero.
+    assert torch.dist(weights(half / "model"), weights(unbroken / "model")) < 1e-3 * to_go
+
+
+@pytest.mark.ray
+def test_a_killed_sweep_carries_on(stored):
+    half, (unbroken,) = stored / "half-sweep", (stored / "home" / "sweeps").iterdir()
+    first_log = (half / "trials" / "0" / "metrics.jsonl").read_bytes()
+    call(commands.SWEEP, stored, None, "--out", half)
+    assert [trial["status"] for trial in read(half / "results.json")["trials"]] == ["complete"] * 3
+    assert (half / "trials" / "0" / "metrics.jsonl").read_bytes() == first_log
+    for number in "012":
+        assert losses(half / "trials" / number) == pytest.approx(losses(unbroken / "trials" / number), rel=1e-3)
+
+
+def test_a_finished_sweep_is_found_again_by_its_settings(stored, stored_home):
+    (folder,) = (stored_home / "sweeps").iterdir()
+    before = contents(folder)
+    call(commands.SWEEP, stored)
+    assert list((stored_home / "sweeps").iterdir()) == [folder]
+    assert contents(folder) == before
+
+
+def test_embeddings_carry_on_with_the_same_rows(stored):
+    before = pq.read_table(stored / "embeddings").to_pydict()
+    for name in ("_SUCCESS", "part-000001.parquet"):
+        (stored / "embeddings" / name).unlink()
+    call(commands.EMBED, stored, "embeddings")
+    after = pq.read_table(stored / "embeddings").to_pydict()
+    torch.testing.assert_close(after.pop("embedding"), before.pop("embedding"), atol=1e-4, rtol=0)
+    assert after == before  # with the model's fingerprint
+
+
+def test_stored_embeddings_are_searched(stored, capsys):
+    call("trainer.search {root}/run/model {root}/shapes --embeddings {out} --top 1 --text", stored, "embeddings", "red")
+    table = pq.read_table(stored / "embeddings").to_pydict()
+    cosines = torch.tensor(table["embedding"]) @ load_model(stored / "run" / "model").embed_texts(["red"])[0]
+    assert table["id"][cosines.argmax()] in capsys.readouterr().out.split()
+
+
+@pytest.mark.parametrize(
+    ("command", "folder"),
+    [(commands.SHARD, "shapes"), (commands.TRAIN, "run"), (commands.EMBED, "embeddings"), (commands.EXPORT, "export")],
+    ids=["shard", "train", "embed", "export"],
+)
+def test_a_finished_folder_accepts_its_own_command(stored, command, folder):
+    before = contents(stored / folder)
+    call(command, stored, folder)
+    assert contents(stored / folder) == before
+
+
+@pytest.mark.parametrize("task", commands.EVALUATE)
+def test_an_evaluation_is_found_again_and_accepts_its_own_command(stored, stored_home, task):
+    (file,) = stored_home.glob(f"evaluations/*-{task}-*/results.json")
+    before = file.read_bytes()
+    call(commands.EVALUATE[task], stored, None, "--out", file.parent)
+    call(commands.EVALUATE[task], stored)
+    assert list(stored_home.glob(f"evaluations/*-{task}-*/results.json")) == [file]
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("task", commands.EVALUATE)
+def test_a_task_gives_the_same_scores(stored, task):
+    (file,) = stored.glob(f"home/evaluations/*-{task}-*/results.json")
+    call(commands.EVALUATE[task], stored, None, "--out", stored / "again")
+    expected, found = read(file)["metrics"], read(stored / "again" / "results.json")["metrics"]
+    assert expected
+    assert {name: found.get(name) for name in expected} == pytest.approx(expected, abs=0.01)
