@@ -5,7 +5,7 @@ import os
 import sys
 
 from infra import cli, console
-from infra.mlflow_store import Store
+from infra.tracking.store import Store
 
 
 def runs_page(store: Store, argv: list[str]) -> str:

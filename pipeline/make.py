@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from infra import cluster, console, home
+from infra.cluster.parallel import map_plans
 from infra.errors import UserError
-from infra.parallel import map_plans
 from infra.storage import Location
 from pipeline import output
 from pipeline.dataset import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet

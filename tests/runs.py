@@ -8,8 +8,8 @@ import time
 import torch
 from safetensors.torch import load_file
 
-from infra import tracking
-from infra.mlflow_store import Store
+from infra.tracking import mirror
+from infra.tracking.store import Store
 from trainer.job import Job
 from trainer.launch import run_job
 
@@ -34,13 +34,13 @@ def in_mlflow(run):
     """A client, and the MLflow runs that mirror this folder."""
     client, experiment = Store.from_environment().open()
     identity = json.loads((run / "run.json").read_text())["id"]
-    return client, client.search_runs([experiment], f"tags.`{tracking.ID_TAG}` = '{identity}'")
+    return client, client.search_runs([experiment], f"tags.`{mirror.ID_TAG}` = '{identity}'")
 
 
 def die_at_step_7(config, environment):
     """Train in a child process, and kill it."""
     os.environ.update(environment)
-    tracking.SECONDS_BETWEEN_PASSES = 0.05
+    mirror.SECONDS_BETWEEN_PASSES = 0.05
 
     def on_line(line):
         # By now MLflow has steps that the checkpoint lacks, and that the next attempt will make again.

@@ -13,7 +13,7 @@ import torch
 from infra import cluster, console
 from infra.errors import Stopped, UserError
 from infra.home import warn_if_fleeting
-from infra.tracking import Mirror
+from infra.tracking.mirror import Mirror
 from trainer import on_ray
 from trainer.config import Config
 from trainer.gradient import live_batch_norms

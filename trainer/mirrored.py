@@ -1,6 +1,6 @@
 """A run folder, as MLflow shows it."""
 
-from infra.tracking import Run
+from infra.tracking.mirror import Run
 from trainer.config import flatten
 from trainer.log import LogReader
 from trainer.runfolder import RunFolder, lasting_settings

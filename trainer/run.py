@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from infra import cli, console
-from infra.mlflow_store import Store
+from infra.tracking.store import Store
 from trainer import demo, flags
 from trainer.config import Config
 from trainer.job import Job

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from infra import console, page, tracking
+from infra import console, page
 from infra.errors import UserError
+from infra.tracking import mirror
 from pipeline.dataset import DataSet
 from trainer.config import DataConfig
 from trainer.runfolder import RunFolder, lasting_settings
@@ -144,7 +145,7 @@ def _finish(groups: Sequence[Group], rows: Sequence[Row], mirrored: MirroredStud
     for group, row in zip(groups, rows, strict=True):
         for seed, run in group.runs.items() if mirrored.complete else ():
             tested = {name: value for name, value in row.scores[seed].items() if heldout.split_of(name) == "test"}
-            tracking.add_to_run(run.record["id"], tested, None, "")
+            mirror.add_to_run(run.record["id"], tested, None, "")
     results = folder.results_file.read_json()
     tables.show(rows, results["metric"])
     console.say(f"\nWrote {folder.location}: table.md, table.csv, report.html, results.json")

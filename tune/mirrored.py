@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from infra.errors import Stopped
-from infra.tracking import Mirror, Run
+from infra.tracking.mirror import Mirror, Run
 from trainer.mirrored import MirroredRun
 from tune.folder import COMPLETE, DIVERGED, FAILED, RUNNING, STOPPED, StudyFolder, Trial
 

@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from infra import console
-from infra.mlflow_store import Store
 from infra.storage import Location
+from infra.tracking.store import Store
 from tune import report, study
 from tune.folder import StudyFolder, Trial, file_name
 from tune.plan import Plan, spell

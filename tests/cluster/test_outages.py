@@ -11,9 +11,9 @@ from cluster.checks import assert_mirrored, assert_same_run, in_mlflow
 from cluster.nodes import CHECKOUT
 from cluster.services import SECRET, Process, wait_for
 
-from infra import tracking
 from infra.errors import Stopped, StorageError, UserError
 from infra.storage import PARTIAL, Location
+from infra.tracking import mirror
 from pipeline.cache import shard_cache
 from trainer import run
 from trainer.checkpoints import Checkpoints
@@ -34,7 +34,7 @@ def unbroken(config, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def eager_mirror(monkeypatch):
-    monkeypatch.setattr(tracking, "SECONDS_BETWEEN_PASSES", 0.1)
+    monkeypatch.setattr(mirror, "SECONDS_BETWEEN_PASSES", 0.1)
 
 
 def train(config, at=None, track=False):

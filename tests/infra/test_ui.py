@@ -1,7 +1,7 @@
 import pytest
 
 from infra import ui
-from infra.mlflow_store import Store
+from infra.tracking.store import Store
 
 
 @pytest.mark.parametrize(("flags", "port"), [([], 5000), (["--dev", "--port", "7000"], 7000), (["--port=80"], 80)])

@@ -57,7 +57,7 @@ def relay(tiny_config, captioned, labelled, proxy, tmp_path_factory):
     flags = ["--config", "tiny.yaml", "--data", *data, "--out", "run", "--local", "false", "--workers", "2"]
     address = f"http://127.0.0.1:{proxy.server_address[1]}"
     variables = {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
-    variables["PYTHONPATH"] = str(Path(__file__).parents[2])
+    variables["PYTHONPATH"] = str(Path(__file__).parents[3])
     driver = subprocess.Popen(
         [sys.executable, "-m", "trainer.run", *flags],
         cwd=folder,

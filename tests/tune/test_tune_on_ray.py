@@ -11,8 +11,8 @@ from statistics import fmean
 import pytest
 
 from infra import cluster
-from infra.mlflow_store import Store
-from infra.tracking import ID_TAG
+from infra.tracking.mirror import ID_TAG
+from infra.tracking.store import Store
 from trainer import run
 from tune import compare, sweep_lambda
 

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from infra import console, home, tracking
+from infra import console, home
 from infra.errors import UserError, check_format
 from infra.storage import PARTIAL, Location
+from infra.tracking import mirror
 from pipeline.dataset import DataSet
 from trainer.evaluation import backbone
 from trainer.evaluation.finetune import Finetune
@@ -81,7 +82,7 @@ def evaluate(
         earlier = "" if Location(model) == run.model else f"{Location(model).name}/"
         prefix = f"{earlier}{job.split.dataset.name}/{split}/{task}"
         metrics = {f"{prefix}/{name}": value for name, value in results["metrics"].items()}
-        tracking.add_to_run(run.record["id"], metrics, folder, f"evaluations/{label}")
+        mirror.add_to_run(run.record["id"], metrics, folder, f"evaluations/{label}")
     console.say(f"{folder} was already complete." if complete else f"Wrote {folder}: {', '.join(folder.files())}")
     return results
 

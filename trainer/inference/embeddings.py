@@ -17,8 +17,8 @@ from PIL import Image
 from torch import Tensor
 
 from infra import cluster, console, home
+from infra.cluster.parallel import map_plans
 from infra.errors import UserError, check_format
-from infra.parallel import map_plans
 from infra.storage import Location
 from pipeline.dataset import DataSet
 from trainer import on_ray

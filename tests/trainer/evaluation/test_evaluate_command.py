@@ -6,9 +6,9 @@ import shutil
 import layouts
 import pytest
 
-from infra import tracking
 from infra.errors import UserError
-from infra.mlflow_store import Store
+from infra.tracking import mirror
+from infra.tracking.store import Store
 from pipeline import DataSet, make_dataset
 from trainer import train
 from trainer.evaluate import TASKS, main
@@ -144,7 +144,7 @@ def test_scores_and_files_join_the_models_mlflow_run(trained, labelled, home, ca
 def test_an_earlier_model_of_a_run_has_its_own_names_in_mlflow(trained, labelled, tmp_path, monkeypatch):
     run, sent = tmp_path / "run", {}
     shutil.copytree(trained, run, ignore=shutil.ignore_patterns("best"))
-    monkeypatch.setattr(tracking, "add_to_run", lambda _, metrics, *files: sent.update(metrics))
+    monkeypatch.setattr(mirror, "add_to_run", lambda _, metrics, *files: sent.update(metrics))
     for name in ("best", "checkpoints/step-1"):
         main(["zero-shot", str(shutil.copytree(run / "model", run / name)), str(labelled)])
     assert {name.partition("/labelled/test/")[0] for name in sent} == {"best", "step-1"}

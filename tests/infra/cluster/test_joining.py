@@ -31,7 +31,7 @@ def test_a_fixed_cluster_that_is_too_small_is_not_waited_for(nodes, tmp_path):
 
 
 def test_the_launchers_cluster_is_waited_for_and_known_to_get_gpus(nodes, tmp_path, capsys):
-    shutil.copy(Path(cluster.__file__).with_name("deploy") / "ray-aws.yaml", tmp_path / cluster.BOOTSTRAP_FILE)
+    shutil.copy(Path(cluster.__file__).parent.with_name("deploy") / "ray-aws.yaml", tmp_path / cluster.BOOTSTRAP_FILE)
     cluster.require(3, ONE_CPU)
     assert "Waiting up to 900 s" in capsys.readouterr().out and cluster.has_gpus()
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from infra import console
-from infra.mlflow_store import Store, without_credentials
 from infra.storage import Location
+from infra.tracking.store import Store, without_credentials
 
 ID_TAG = "unireco.id"
 SECONDS_BETWEEN_PASSES = 5

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra import tracking
-from infra.mlflow_store import Store
-from infra.tracking import Mirror, Run, legal
+from infra.tracking import mirror
+from infra.tracking.mirror import Mirror, Run, legal
+from infra.tracking.store import Store
 
 LINES = [{"step": step, "loss": 1 / step} for step in range(1, 4)]
 
@@ -39,7 +39,7 @@ def store(empty_store, tmp_path, monkeypatch):
     return Store.from_environment()
 
 
-def mirror(run):
+def send(run):
     with Mirror(lambda: [run]) as mirrored:
         pass
     return mirrored.complete
@@ -55,8 +55,8 @@ def test_a_later_mirror_carries_on_the_same_run(store, tmp_path):
     assert store.uri == f"sqlite:///{tmp_path}/mlflow.db"
     params = {"prompts": "a photo of " * 2000}
     many = [{"step": step, "loss": 1.0} for step in range(1, 1201)]
-    assert mirror(Run("id", "name", params, {"workers": 1}, many[:3], "KILLED"))
-    assert mirror(Run("id", "name", params, {"workers": 2}, many, "FINISHED"))
+    assert send(Run("id", "name", params, {"workers": 1}, many[:3], "KILLED"))
+    assert send(Run("id", "name", params, {"workers": 2}, many, "FINISHED"))
     data, steps = only_run(store)
     assert steps == list(range(1, 1201))
     assert data.tags["workers"] == "2"
@@ -65,7 +65,7 @@ def test_a_later_mirror_carries_on_the_same_run(store, tmp_path):
 
 def test_awkward_names_are_mirrored_apart(store):
     names = ["recall@5", "recall_5", "recall#5", "auc/Mass (left)", "auc/Mass [left]", "a//b", "/a", "a/..", "肺"]
-    assert mirror(Run("id", "name", lines=[{"step": 1} | {name: float(n) for n, name in enumerate(names)}]))
+    assert send(Run("id", "name", lines=[{"step": 1} | {name: float(n) for n, name in enumerate(names)}]))
     metrics = only_run(store)[0].metrics
     assert [metrics[legal(name)] for name in names] == list(range(len(names)))
 
@@ -79,7 +79,7 @@ def test_mlflow_takes_any_name_once_it_is_legal(name):
 
 
 def test_a_locked_store_gives_one_warning_and_catches_up_later(store, monkeypatch, capsys):
-    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 0.5)
     store.open()
     with closing(sqlite3.connect(store.file.path)) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -88,14 +88,14 @@ def test_a_locked_store_gives_one_warning_and_catches_up_later(store, monkeypatc
         assert not first.complete
     first._thread.join()
     assert capsys.readouterr().err.count("warning:") == 1
-    assert mirror(Run("id", "name", lines=LINES, status="FINISHED"))
+    assert send(Run("id", "name", lines=LINES, status="FINISHED"))
     assert only_run(store)[1] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["down", "silent"])
 def test_a_server_that_fails_gives_one_warning_without_the_password(listens, monkeypatch, capsys):
-    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.5)
-    monkeypatch.setattr(tracking, "SECONDS_BETWEEN_PASSES", 0.01)
+    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(mirror, "SECONDS_BETWEEN_PASSES", 0.01)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listens:
