@@ -26,7 +26,8 @@ import torch
 from infra import console
 from infra.errors import Stopped
 from infra.storage import Location
-from pipeline import DataSet, output
+from pipeline import DataSet
+from pipeline.sharding import output
 from trainer import Config
 from trainer.checkpoints import Checkpoints
 from trainer.job import Job

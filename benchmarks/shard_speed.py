@@ -25,7 +25,7 @@ from PIL import Image, ImageOps
 
 from infra import cluster, console
 from pipeline import make_dataset
-from pipeline.images import load_image
+from pipeline.formats.images import load_image
 
 CORES = len(os.sched_getaffinity(0))
 # Width, height and least bytes. Decoding time follows the bytes, and an enlarged picture may be unusually smooth.

@@ -1,6 +1,6 @@
 """Raw data in, a data set of WebDataset shards out."""
 
-from pipeline.dataset import DataSet
-from pipeline.make import make_dataset
+from pipeline.dataset.reader import DataSet
+from pipeline.sharding.make import make_dataset
 
 __all__ = ["DataSet", "make_dataset"]

@@ -1,7 +1,7 @@
 """Verify a data set's checksums, say what it holds, and write a page to look at."""
 
 from infra import cli
-from pipeline.inspection import check_dataset
+from pipeline.checking.verify import check_dataset
 
 
 def main(argv: list[str]) -> None:

@@ -4,8 +4,8 @@ from dataclasses import fields
 
 from infra import cli
 from infra.errors import unknown
-from pipeline.images import DICOM_RECIPES
-from pipeline.make import make_dataset
+from pipeline.formats.images import DICOM_RECIPES
+from pipeline.sharding.make import make_dataset
 from pipeline.sources import SOURCES
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from infra import cluster, console
 from infra.home import home
 from infra.storage import Location
-from pipeline.dataset import MANIFEST, DataSet
+from pipeline.dataset.reader import MANIFEST, DataSet
 from trainer.config import Config
 from trainer.features import Features
 from trainer.launch import check_machine

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from infra import console
 from infra.home import cache
 from infra.storage import Location
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.model.dual import DualEncoder
 from trainer.model.folder import read_tensors, write_tensors
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 
 NAME = "{}"
 MAX_FILE_BYTES = 2**20

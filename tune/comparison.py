@@ -7,7 +7,7 @@ from typing import Any
 from infra import console, page
 from infra.errors import UserError
 from infra.tracking import mirror
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
 from trainer.runfolder import RunFolder, lasting_settings
 from tune import heldout, plots, report, study, tables

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
 from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval

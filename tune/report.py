@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from infra import page
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import plugins
 from trainer.evaluation import similarity
 from trainer.evaluation.task import Unsupported

@@ -8,7 +8,7 @@ from typing import Any
 from infra import cluster, console
 from infra.errors import Failure, Stopped, UserError
 from infra.home import warn_if_fleeting
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import demo, on_ray
 from trainer.batches.cached import can_cache
 from trainer.config import Config, DataConfig

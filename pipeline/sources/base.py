@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from infra.errors import unknown
 from infra.storage import Location
-from pipeline.record import Contents
+from pipeline.formats.record import Contents
 
 
 def option(help: str, default: Any = None, **flag: Any) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from infra.errors import UserError
-from pipeline.record import ImageRef
+from pipeline.formats.record import ImageRef
+from pipeline.formats.tables import Row, TableFile
 from pipeline.sources.base import option
-from pipeline.tables import Row, TableFile
 
 LABELS = (
     "No Finding",

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.record import NOT_DOWNLOADED, OTHER_VIEW, Contents, Document, QueryRecord, Record, Rejection
-from pipeline.sentences import read_prose
+from pipeline.formats.record import NOT_DOWNLOADED, OTHER_VIEW, Contents, Document, QueryRecord, Record, Rejection
+from pipeline.formats.sentences import read_prose
+from pipeline.formats.tables import Row, open_table, read_rows
 from pipeline.sources.base import Source, place
 from pipeline.sources.chest import CLASSES, LabelColumns, choose_views, views_option
 from pipeline.sources.files import ImageTree, list_files, matching, not_found
-from pipeline.tables import Row, open_table, read_rows
 
 # Only this end of a path is the same in every release, and it is unique.
 PATH = re.compile(r"(?:^|/)(?P<id>(?:(?P<folder>[^/]+)/)?(?P<key>(?P<patient>patient\d+)/study\d+/[^/.]+)\.\w+)$")

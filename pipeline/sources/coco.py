@@ -8,11 +8,11 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.record import NO_SPLIT, Contents, Record, Rejection
+from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
+from pipeline.formats.tables import as_text
+from pipeline.sharding.splits import split_named
 from pipeline.sources.base import Source, place
 from pipeline.sources.files import ImageTree, list_files, matching, not_found, split_of_file
-from pipeline.splits import split_named
-from pipeline.tables import as_text
 
 KARPATHY = r"dataset(_\w+)?\.json"
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.limits import BadImage
-from pipeline.output import CLAIM
-from pipeline.record import ImageRef
-from pipeline.splits import split_named
+from pipeline.formats.limits import BadImage
+from pipeline.formats.record import ImageRef
+from pipeline.sharding.output import CLAIM
+from pipeline.sharding.splits import split_named
 
 # Those of the last line are here to be rejected with a reason, and not passed over in silence.
 IMAGE_EXTENSIONS = {

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from infra.storage import Location
-from pipeline.limits import BadImage
-from pipeline.record import NO_SPLIT, Contents, Record, Rejection
+from pipeline.formats.limits import BadImage
+from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
+from pipeline.formats.tables import TOO_LARGE, as_text, open_table, read_lines
+from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources import coco
 from pipeline.sources.base import Source, place
 from pipeline.sources.files import ImageTree, extension, list_files, matching, not_found, split_of_file
-from pipeline.splits import most_held_out, split_named
-from pipeline.tables import TOO_LARGE, as_text, open_table, read_lines
 
 # Those with the published splits come first.
 CAPTION_FILES = (

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.dicom import HEAD_BYTES, is_dicom
-from pipeline.fetch import read_ahead
-from pipeline.record import NO_SPLIT, Contents, Document, ImageRef, Reading, Record, Rejection
+from pipeline.formats.dicom import HEAD_BYTES, is_dicom
+from pipeline.formats.fetch import read_ahead
+from pipeline.formats.record import NO_SPLIT, Contents, Document, ImageRef, Reading, Record, Rejection
+from pipeline.formats.tables import open_table, read_rows
+from pipeline.sharding.splits import split_named
 from pipeline.sources.base import Source, option, place
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
 from pipeline.sources.table import Table
-from pipeline.splits import split_named
-from pipeline.tables import open_table, read_rows
 
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
 NO_CLASS_NAMES = {"images", "image", "imgs", "img", "photos", "pictures", "data", "files", "dicom"}

@@ -12,15 +12,24 @@ from functools import cache
 from infra import console
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.fetch import open_stream
-from pipeline.limits import MAX_TEXT_CHARACTERS
-from pipeline.record import NO_SPLIT, NOT_DOWNLOADED, OTHER_VIEW, Contents, Document, ImageRef, Record, Rejection
-from pipeline.reports import read_report
+from pipeline.formats.fetch import open_stream
+from pipeline.formats.limits import MAX_TEXT_CHARACTERS
+from pipeline.formats.record import (
+    NO_SPLIT,
+    NOT_DOWNLOADED,
+    OTHER_VIEW,
+    Contents,
+    Document,
+    ImageRef,
+    Record,
+    Rejection,
+)
+from pipeline.formats.reports import read_report
+from pipeline.formats.tables import open_table
+from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources.base import Source, option, place
 from pipeline.sources.chest import CLASSES, LabelColumns, choose_views, views_option
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
-from pipeline.splits import most_held_out, split_named
-from pipeline.tables import open_table
 
 IMAGE_PATH = re.compile(r"(?:^|/)p(?P<patient>\d{8})/s(?P<study>\d{8})/[^/]+$")
 REPORT_PATH = re.compile(r"(?:^|/)s(?P<study>\d{8})\.txt$")

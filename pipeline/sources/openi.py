@@ -8,14 +8,14 @@ from xml.etree import ElementTree
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.fetch import read_ahead
-from pipeline.limits import MAX_ROW_BYTES, BadImage
-from pipeline.record import OTHER_VIEW, Contents, Document, Record, Rejection
-from pipeline.sentences import read_prose
+from pipeline.formats.fetch import read_ahead
+from pipeline.formats.limits import MAX_ROW_BYTES, BadImage
+from pipeline.formats.record import OTHER_VIEW, Contents, Document, Record, Rejection
+from pipeline.formats.sentences import read_prose
+from pipeline.formats.tables import TOO_LARGE, open_table, read_rows
 from pipeline.sources.base import Source, place
 from pipeline.sources.chest import choose_views, views_option
 from pipeline.sources.files import ImageTree, list_files, matching, not_found
-from pipeline.tables import TOO_LARGE, open_table, read_rows
 
 NOT_A_FINDING = "no indexing"
 

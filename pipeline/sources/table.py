@@ -15,13 +15,13 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.fetch import fetch
-from pipeline.limits import MAX_TEXT_CHARACTERS, BadImage
-from pipeline.record import Cell, Contents, ImageRef, Record, Rejection
+from pipeline.formats.fetch import fetch
+from pipeline.formats.limits import MAX_TEXT_CHARACTERS, BadImage
+from pipeline.formats.record import Cell, Contents, ImageRef, Record, Rejection
+from pipeline.formats.tables import ParquetTable, Row, TableFile, as_text, open_table
+from pipeline.sharding.splits import SPELLINGS, most_held_out, split_named
 from pipeline.sources.base import Source, option, place
 from pipeline.sources.files import image_at, list_files, matching, not_found, split_of_file
-from pipeline.splits import SPELLINGS, most_held_out, split_named
-from pipeline.tables import ParquetTable, Row, TableFile, as_text, open_table
 
 # In order of preference. An id column is never guessed: a row number would cut one image into several samples.
 USUAL_NAMES = {

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from infra import console
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.dataset import MANIFEST, DataSet
-from pipeline.fetch import is_gzipped, open_unpacked, read_ahead
-from pipeline.limits import MAX_ROW_BYTES
-from pipeline.record import Contents, ImageRef, Record, Rejection, Span
+from pipeline.dataset.reader import MANIFEST, DataSet
+from pipeline.formats.fetch import is_gzipped, open_unpacked, read_ahead
+from pipeline.formats.limits import MAX_ROW_BYTES
+from pipeline.formats.record import Contents, ImageRef, Record, Rejection, Span
+from pipeline.formats.tables import TOO_LARGE, as_text
 from pipeline.sources.base import Source, place
 from pipeline.sources.files import folder_of, is_image_name, list_files, matching, not_found, split_of_file
-from pipeline.tables import TOO_LARGE, as_text
 
 MEMBER = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>[^/]+)")
 SMALL_FIELDS = ("txt", "json", "cls")

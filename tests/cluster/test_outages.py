@@ -14,7 +14,7 @@ from cluster.services import SECRET, Process, wait_for
 from infra.errors import Stopped, StorageError, UserError
 from infra.storage import PARTIAL, Location
 from infra.tracking import mirror
-from pipeline.cache import shard_cache
+from pipeline.dataset.shard_cache import shard_cache
 from trainer import run
 from trainer.checkpoints import Checkpoints
 from trainer.job import Job

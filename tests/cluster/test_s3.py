@@ -10,7 +10,7 @@ from cluster.services import SECRET, wait_for
 from infra import storage
 from infra.errors import StorageError, UserError
 from pipeline import make_dataset
-from pipeline.cache import shard_cache
+from pipeline.dataset.shard_cache import shard_cache
 from trainer.batches.mix import Mix
 from trainer.batches.triplets import Triplets
 

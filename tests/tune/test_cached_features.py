@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import flags, load_model, train
 from trainer.batches import cached
 from trainer.batches.mix import Mix

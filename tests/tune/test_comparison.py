@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from infra.errors import UserError
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import flags, load_model, train
 from tune import compare, tables
 from tune.estimates import Row, estimate_rows

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pipeline.dataset import Sample
+from pipeline.dataset.reader import Sample
 from trainer.batches.loader import Batch, FeaturePart
 from trainer.batches.mix import Mix
 from trainer.batches.triplets import Triplets, class_prompt

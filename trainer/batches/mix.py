@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from infra.errors import UserError
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import prompts
 from trainer.batches.order import Order
 from trainer.config import Config, DataConfig

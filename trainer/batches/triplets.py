@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.dataset import Sample
+from pipeline.dataset.reader import Sample
 from trainer.batches.mix import Member, Mix
 from trainer.config import Config
 from trainer.prompts import prompt

@@ -10,7 +10,7 @@ from infra import console, home
 from infra.errors import UserError, check_format
 from infra.storage import PARTIAL, Location
 from infra.tracking import mirror
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.evaluation import backbone
 from trainer.evaluation.finetune import Finetune
 from trainer.evaluation.leaks import trained_on

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from infra.errors import unknown
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.evaluation import scores
 from trainer.evaluation.task import Split, Unsupported
 

@@ -2,7 +2,7 @@
 
 from infra import console
 from infra.errors import Failure
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.runfolder import RunFolder
 
 

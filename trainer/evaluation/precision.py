@@ -10,9 +10,9 @@ from torch import Tensor
 
 from infra.errors import UserError, unknown
 from infra.storage import Location
-from pipeline.dataset import DataSet
-from pipeline.images import BadImage, read_file, to_jpeg
-from pipeline.tables import open_table
+from pipeline.dataset.reader import DataSet
+from pipeline.formats.images import BadImage, read_file, to_jpeg
+from pipeline.formats.tables import open_table
 from trainer.evaluation.labels import find_classes, require_classes
 from trainer.evaluation.ranking import exact, tiles, top_hits
 from trainer.evaluation.scores import Scores, percent

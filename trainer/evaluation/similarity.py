@@ -9,7 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from infra.storage import Location
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.evaluation.labels import find_classes
 from trainer.evaluation.ranking import exact, tiles
 from trainer.evaluation.scores import Measure, Scores, percent, prefixed

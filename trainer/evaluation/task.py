@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.dataset import SPLITS, DataSet
+from pipeline.dataset.reader import SPLITS, DataSet
 from trainer.evaluation.scores import Scores
 from trainer.features import Features
 

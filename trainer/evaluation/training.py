@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from infra import console
 from infra.errors import UserError, unknown
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import optim
 from trainer.batches.augment import AUGMENTATIONS
 from trainer.config import OptimConfig

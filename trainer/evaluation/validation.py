@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from infra.errors import UserError
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval

@@ -20,7 +20,7 @@ from infra import cluster, console, home
 from infra.cluster.parallel import map_plans
 from infra.errors import UserError, check_format
 from infra.storage import Location
-from pipeline.dataset import DataSet
+from pipeline.dataset.reader import DataSet
 from trainer import on_ray
 from trainer.config import Config, ModelConfig
 from trainer.evaluation.ranking import require_finite

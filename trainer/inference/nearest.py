@@ -11,8 +11,8 @@ from PIL import Image
 from infra import console, home, page
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.dataset import DataSet
-from pipeline.images import load_image, to_jpeg
+from pipeline.dataset.reader import DataSet
+from pipeline.formats.images import load_image, to_jpeg
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.features import Features

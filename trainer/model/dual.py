@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from pipeline.images import load_image
+from pipeline.formats.images import load_image
 from trainer.losses import unit
 from trainer.model.blueprint import Blueprint
 from trainer.model.pictures import stack

@@ -24,7 +24,7 @@ from PIL import Image
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.images import load_image
+from pipeline.formats.images import load_image
 from trainer import load_model
 from trainer.config import InputsConfig, ModelConfig
 from trainer.export import main

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipeline.record import Reading
-from pipeline.sentences import has_words, paragraphs, read_prose
+from pipeline.formats.record import Reading
+from pipeline.formats.sentences import has_words, paragraphs, read_prose
 
 BANNER = re.compile(r"^ *FINAL REPORT *$", re.MULTILINE)
 RULE = re.compile(r"^ *_{20,} *$", re.MULTILINE)  # `___` alone stands for a name or a date

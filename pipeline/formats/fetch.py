@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from infra.errors import StorageError, UserError
 from infra.storage import Location
-from pipeline.images import read_file
-from pipeline.limits import BadImage, check_file_size
-from pipeline.record import Cell, ImageRef, Span
+from pipeline.formats.images import read_file
+from pipeline.formats.limits import BadImage, check_file_size
+from pipeline.formats.record import Cell, ImageRef, Span
 
 OBJECTS_AT_ONCE = 16
 BUFFER_BYTES = 2**20

@@ -17,17 +17,17 @@ from infra import cluster, console, home
 from infra.cluster.parallel import map_plans
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline import output
-from pipeline.dataset import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
-from pipeline.fetch import any_remote, read_ahead
-from pipeline.plan import Plan, make_plan
-from pipeline.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
-from pipeline.settings import Settings
+from pipeline.dataset.reader import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
+from pipeline.dataset.summary import can_train, print_summary
+from pipeline.formats.fetch import any_remote, read_ahead
+from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
+from pipeline.formats.tables import fold
+from pipeline.sharding import output
+from pipeline.sharding.plan import Plan, make_plan
+from pipeline.sharding.settings import Settings
+from pipeline.sharding.writer import Receipt, ShardWriter
 from pipeline.sources import make_source
 from pipeline.sources.files import describe, folder_of
-from pipeline.summary import can_train, print_summary
-from pipeline.tables import fold
-from pipeline.writer import Receipt, ShardWriter
 
 IMAGES_TO_LOOK_FOR = 2000
 

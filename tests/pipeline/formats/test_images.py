@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from layouts import dicom, encode, picture
 from PIL import Image
 
-from pipeline.images import BadImage, load_image, to_jpeg
+from pipeline.formats.images import BadImage, load_image, to_jpeg
 
 RAMP = np.tile(np.linspace(0, 1, 256), (4, 1))
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))

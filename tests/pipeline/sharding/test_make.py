@@ -30,11 +30,12 @@ from layouts import (
 from PIL import Image
 
 from infra.errors import UserError
-from pipeline import DataSet, make
+from pipeline import DataSet
 from pipeline import shard as command
-from pipeline.limits import MAX_FILE_BYTES
+from pipeline.formats.limits import MAX_FILE_BYTES
+from pipeline.sharding import make
+from pipeline.sharding.splits import draw
 from pipeline.sources import SOURCES
-from pipeline.splits import draw
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -171,7 +172,8 @@ def test_the_order_of_rows_does_not_change_the_shards(raw, shard):
 
 KILLED_AT_THE_THIRD_SHARD = """
 import os, signal, sys
-from pipeline import shard, tars
+from pipeline.formats import tars
+from pipeline import shard
 pack, calls = tars.pack, []
 def pack_or_die(*arguments):
     calls.append(1)

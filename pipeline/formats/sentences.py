@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pipeline.record import Reading
+from pipeline.formats.record import Reading
 
 LIST_NUMBER = re.compile(r"(?<!\S)(\d{1,2})[.)](?:\s+|(?=[A-Z]))")
 BULLET = re.compile(r"^[ \t]*[-*•][ \t]+(?=[A-Z])", re.MULTILINE)

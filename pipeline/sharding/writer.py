@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 
 from infra.storage import Location
-from pipeline import gate, tars
-from pipeline.dataset import FORMAT, SHARDS, UNFINISHED
-from pipeline.fetch import any_remote, read_ahead
-from pipeline.plan import ShardPlan, key_of
-from pipeline.record import Rejection
-from pipeline.settings import Settings
+from pipeline.dataset.reader import FORMAT, SHARDS, UNFINISHED
+from pipeline.formats import tars
+from pipeline.formats.fetch import any_remote, read_ahead
+from pipeline.formats.record import Rejection
+from pipeline.sharding import gate
+from pipeline.sharding.plan import ShardPlan, key_of
+from pipeline.sharding.settings import Settings
 
 RECORDS_AT_ONCE = 1000
 

@@ -16,7 +16,7 @@ from pyarrow import fs
 from infra import storage
 from infra.errors import StorageError, UserError
 from pipeline import DataSet, check
-from pipeline.cache import shard_cache
+from pipeline.dataset.shard_cache import shard_cache
 
 
 class Store(fs.FSSpecHandler):

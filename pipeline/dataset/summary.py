@@ -5,7 +5,7 @@ from collections import Counter
 import pyarrow.compute as pc
 
 from infra import console
-from pipeline.dataset import REJECTED, SPLITS, DataSet
+from pipeline.dataset.reader import REJECTED, SPLITS, DataSet
 
 SPLIT_HEADER = ("split", "samples", "groups", "images", "texts", "labelled", "shards")
 CLASSES_TO_PRINT = 12

@@ -8,7 +8,7 @@ import pytest
 from layouts import as_csv, dicom, film, picture, pictures, reasons, rejections, samples, splits, stock, write
 
 from infra.errors import UserError
-from pipeline.dataset import Query
+from pipeline.dataset.reader import Query
 
 
 def test_a_mimic_sample_is_a_study(raw, shard):

@@ -15,9 +15,9 @@ import pyarrow as pa
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.delimited import bounded_lines, split_rows
-from pipeline.fetch import open_parquet, open_unpacked
-from pipeline.limits import MAX_FILE_BYTES, MAX_ROW_BYTES
+from pipeline.formats.delimited import bounded_lines, split_rows
+from pipeline.formats.fetch import open_parquet, open_unpacked
+from pipeline.formats.limits import MAX_FILE_BYTES, MAX_ROW_BYTES
 
 DELIMITERS = "\t,;|"
 LINES_TO_FIND_HEADER = 60

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from infra.storage import Location
-from pipeline.fetch import any_remote, fetch, read_ahead
-from pipeline.images import to_jpeg
-from pipeline.limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS, BadImage
-from pipeline.record import ImageRef, Reading, Record, Rejection
-from pipeline.settings import Settings
+from pipeline.formats.fetch import any_remote, fetch, read_ahead
+from pipeline.formats.images import to_jpeg
+from pipeline.formats.limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS, BadImage
+from pipeline.formats.record import ImageRef, Reading, Record, Rejection
+from pipeline.sharding.settings import Settings
 
 
 @dataclass

@@ -8,12 +8,12 @@ import numpy as np
 
 from infra import console, home
 from infra.errors import StorageError, UserError
-from pipeline.cache import damaged
-from pipeline.dataset import SHARDS, SPLITS, DataSet
-from pipeline.fetch import open_stream, read_ahead
-from pipeline.overview import Survey, render_overview
-from pipeline.summary import can_train, print_summary
-from pipeline.tars import unpack
+from pipeline.checking.overview import Survey, render_overview
+from pipeline.dataset.reader import SHARDS, SPLITS, DataSet
+from pipeline.dataset.shard_cache import damaged
+from pipeline.dataset.summary import can_train, print_summary
+from pipeline.formats.fetch import open_stream, read_ahead
+from pipeline.formats.tars import unpack
 
 PAGE = "check.html"
 

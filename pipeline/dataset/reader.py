@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 
 from infra.errors import StorageError, UserError, check_format, unknown
 from infra.storage import Location
-from pipeline.cache import damaged, shard_cache
-from pipeline.tars import Sample, unpack
+from pipeline.dataset.shard_cache import damaged, shard_cache
+from pipeline.formats.tars import Sample, unpack
 
 __all__ = ["SPLITS", "DataSet", "Query", "Sample"]
 

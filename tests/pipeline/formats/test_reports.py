@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.reports import parse_report, read_report
-from pipeline.sentences import read_prose
+from pipeline.formats.reports import parse_report, read_report
+from pipeline.formats.sentences import read_prose
 
 RULE = "_" * 78
 

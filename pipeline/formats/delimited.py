@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from pipeline.limits import MAX_ROW_BYTES
+from pipeline.formats.limits import MAX_ROW_BYTES
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 

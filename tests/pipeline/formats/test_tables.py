@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from layouts import as_csv, picture, pictures, reasons, samples, splits, write
 
 from infra.errors import UserError
-from pipeline.limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS
-from pipeline.tables import read_rows
+from pipeline.formats.limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS
+from pipeline.formats.tables import read_rows
 
 ROWS = [{"image": "a.jpg", "caption": "One, two; three"}, {"image": "b.jpg", "caption": "Café"}]
 CLEAN = 'image,caption\na.jpg,"One, two; three"\nb.jpg,Café\n'

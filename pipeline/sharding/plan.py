@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from pipeline import gate, splits
-from pipeline.dataset import SPLITS
-from pipeline.record import EXCLUDED_PATIENT, Cell, Contents, Record, Rejection, Span
-from pipeline.settings import Settings
+from pipeline.dataset.reader import SPLITS
+from pipeline.formats.record import EXCLUDED_PATIENT, Cell, Contents, Record, Rejection, Span
+from pipeline.sharding import gate, splits
+from pipeline.sharding.settings import Settings
 
 SHARDS_WANTED = 32  # so that a small data set still keeps many workers busy
 SHARD_SIZES = (100, 1000)

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection
 
-from pipeline.dataset import SPLITS
+from pipeline.dataset.reader import SPLITS
 
 DEFAULT_SHARE = 0.1
 DEFAULT_MOST = 5000

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from infra.errors import UserError, unknown
-from pipeline.images import DICOM_RECIPES
+from pipeline.formats.images import DICOM_RECIPES
 
 
 @dataclass(frozen=True)

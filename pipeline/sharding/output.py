@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 
 from infra.errors import UserError
 from infra.storage import PARTIAL, Location
-from pipeline.dataset import FORMAT, INDEX, INDEX_SCHEMA, MANIFEST, QUERIES, REJECTED, SHARDS, SPLITS, UNFINISHED
-from pipeline.images import BadImage, read_file, to_jpeg
-from pipeline.record import QueryRecord, Rejection
-from pipeline.settings import Settings
+from pipeline.dataset.reader import FORMAT, INDEX, INDEX_SCHEMA, MANIFEST, QUERIES, REJECTED, SHARDS, SPLITS, UNFINISHED
+from pipeline.formats.images import BadImage, read_file, to_jpeg
+from pipeline.formats.record import QueryRecord, Rejection
+from pipeline.sharding.settings import Settings
 
 CLAIM = f"{UNFINISHED}/settings.json"
 QUERY_IMAGES = "queries"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from pipeline.limits import BadImage, check_pixels
+from pipeline.formats.limits import BadImage, check_pixels
 
 if TYPE_CHECKING:
     from pydicom import Dataset

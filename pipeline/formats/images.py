@@ -11,8 +11,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.dicom import decode_dicom, is_dicom
-from pipeline.limits import MAX_PIXELS, BadImage, check_file_size, check_pixels
+from pipeline.formats.dicom import decode_dicom, is_dicom
+from pipeline.formats.limits import MAX_PIXELS, BadImage, check_file_size, check_pixels
 
 __all__ = ["DICOM_RECIPES", "BadImage", "load_image", "read_file", "to_jpeg"]
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from infra import page
 from infra.page import Html, tag
-from pipeline.dataset import REJECTED, SPLITS, DataSet, Sample
-from pipeline.images import to_jpeg
-from pipeline.summary import SPLIT_HEADER, class_counts, split_counts
-from pipeline.tables import read_lines
+from pipeline.dataset.reader import REJECTED, SPLITS, DataSet, Sample
+from pipeline.dataset.summary import SPLIT_HEADER, class_counts, split_counts
+from pipeline.formats.images import to_jpeg
+from pipeline.formats.tables import read_lines
 
 SAMPLES_TO_SHOW = {"train": 10, "val": 5, "test": 5}
 TWINS_TO_SHOW = 30

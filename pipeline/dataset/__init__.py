@@ -1,0 +1,1 @@
+"""The stored data set and its reader."""
