@@ -20,8 +20,8 @@ from torchvision.transforms import InterpolationMode, v2
 
 from benchmarks.workload import best_device, hardware, picture
 from infra import console
-from trainer.batches.augment import AUGMENTATIONS, BLUR_RADIUS
-from trainer.model.pictures import Preprocess, stack
+from trainer.data.augment import AUGMENTATIONS, BLUR_RADIUS
+from trainer.model.preprocess import Preprocess, stack
 
 SIZE, BATCH_SIZE, ROUNDS = 224, 32, 5
 CONVIRT = AUGMENTATIONS["convirt"]

@@ -11,11 +11,12 @@ from statistics import median
 from unittest.mock import patch
 
 from infra import console
-from trainer import flags, load_model
-from trainer.batches import cached
-from trainer.job import Job
-from trainer.launch import run_job
-from trainer.log import Line
+from trainer import load_model
+from trainer.config import flags
+from trainer.data import cached
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+from trainer.runs.log import Line
 
 STEPS_A_LINE = 4
 

@@ -18,7 +18,7 @@ import torch
 from infra import console
 
 ROOT = Path(__file__).parents[1]
-TESTS = "pytest -q -m gpu tests/trainer/test_gpu.py tests/trainer/inference tests/trainer/model/test_folder.py"
+TESTS = "pytest -q -m gpu tests/trainer/training/test_gpu.py tests/trainer/inference tests/trainer/model/test_folder.py"
 BENCHMARKS = ["benchmarks.augment", "benchmarks.loss_memory", "benchmarks.train paper", "benchmarks.train small"]
 
 

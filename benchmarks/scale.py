@@ -29,11 +29,11 @@ from infra.storage import Location
 from pipeline import DataSet
 from pipeline.sharding import output
 from trainer import Config
-from trainer.checkpoints import Checkpoints
-from trainer.job import Job
-from trainer.log import Line
-from trainer.loop import fit
-from trainer.ranks import Ranks
+from trainer.launch.job import Job
+from trainer.runs.checkpoints import Checkpoints
+from trainer.runs.log import Line
+from trainer.training.distributed import Ranks
+from trainer.training.loop import fit
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny

@@ -23,14 +23,14 @@ from benchmarks.turns import Program, Schedule, Timings, take_turns
 from benchmarks.workload import WORKLOADS, best_device, hardware, prepare
 from infra import console
 from trainer import Config
-from trainer.batches.loader import Batch, RawBatches
-from trainer.batches.triplets import Triplets
-from trainer.gradient import choose_dtype
-from trainer.job import Job
-from trainer.learner import Learner
-from trainer.log import Line
-from trainer.loop import MAX_LOADERS, fit
-from trainer.ranks import Ranks
+from trainer.data.loader import Batch, RawBatches
+from trainer.data.triplets import Triplets
+from trainer.launch.job import Job
+from trainer.runs.log import Line
+from trainer.training.distributed import Ranks
+from trainer.training.grad_cache import choose_dtype
+from trainer.training.loop import MAX_LOADERS, fit
+from trainer.training.step import Learner
 
 OURS = "unireco"
 BATCHES_IN_MEMORY = 4

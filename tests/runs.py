@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from infra.tracking import mirror
 from infra.tracking.store import Store
-from trainer.job import Job
-from trainer.launch import run_job
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
 
 PACE = ("samples_per_second", "data_wait")
 

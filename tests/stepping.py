@@ -8,12 +8,12 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from trainer.batches.loader import RawBatches
-from trainer.batches.triplets import Triplets
-from trainer.job import Job
-from trainer.learner import Diverged, Learner
-from trainer.loop import fit
-from trainer.ranks import Ranks
+from trainer.data.loader import RawBatches
+from trainer.data.triplets import Triplets
+from trainer.launch.job import Job
+from trainer.training.distributed import Ranks
+from trainer.training.loop import fit
+from trainer.training.step import Diverged, Learner
 
 # Label 7 is in both halves and in three of the four quarters.
 LABELS = torch.tensor([7, 1, 2, 7, 3, 3, 7, 4])

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from infra import plugins
 from infra.errors import UserError, unknown
-from trainer import plugins
 
 MIN_NORM = 1e-7
 MIN_TAU, MAX_TAU = 0.01, 100.0

@@ -5,10 +5,10 @@ from typing import Any
 
 from infra import cli, console
 from infra.tracking.store import Store
-from trainer import demo, flags
-from trainer.config import Config
-from trainer.job import Job
-from trainer.launch import train
+from trainer.config import Config, flags
+from trainer.launch import demo
+from trainer.launch.driver import train
+from trainer.launch.job import Job
 
 
 def main(argv: list[str]) -> None:

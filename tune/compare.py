@@ -5,7 +5,7 @@ from typing import Any
 from infra import cli
 from infra.errors import UserError
 from trainer.config import DataConfig
-from trainer.flags import given_keys
+from trainer.config.flags import given_keys
 from tune import flags
 from tune.comparison import gather, train_and_compare
 from tune.plan import MAX_TRIALS, Plan

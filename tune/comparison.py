@@ -9,7 +9,7 @@ from infra.errors import UserError
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
-from trainer.runfolder import RunFolder, lasting_settings
+from trainer.runs.folder import RunFolder, lasting_settings
 from tune import heldout, plots, report, study, tables
 from tune.estimates import Row, estimate_rows
 from tune.folder import COMPLETE, FORMAT, StudyFolder, file_name

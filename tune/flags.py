@@ -6,12 +6,11 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from infra import console
+from infra import console, plugins
 from infra.cli import Parser
 from infra.errors import UserError, unknown
 from infra.storage import Location
-from trainer import flags, plugins
-from trainer.config import MACHINE_KEYS, Config, flatten, override
+from trainer.config import MACHINE_KEYS, Config, flags, flatten, override
 from trainer.losses import LOSSES
 from tune.options import keys_for, own_key
 from tune.plan import Arm

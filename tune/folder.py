@@ -10,7 +10,7 @@ from typing import Any
 from infra.errors import UserError, check_format
 from infra.home import home, output
 from infra.storage import PARTIAL
-from trainer.runfolder import RunFolder
+from trainer.runs.folder import RunFolder
 from tune.plan import Params, label
 
 FORMAT = 1

@@ -7,12 +7,12 @@ from functools import partial
 
 from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
+from trainer.data.features import Features
 from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import Split, Unsupported
 from trainer.evaluation.validation import Validator
 from trainer.evaluation.zero_shot import ZeroShot
-from trainer.features import Features
 
 _NAME = re.compile(r"(?P<data>.+?/)??(?P<split>val|test)/(?P<metric>score|(?!val/|test/).+)")
 

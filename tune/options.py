@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import TypeVar
 
-from trainer import losses, plugins
+from infra import plugins
+from trainer import losses
 
 SYMBOLS = {"loss.lam": "λ", "loss.tau": "τ"}
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from infra import page
-from trainer.log import LogReader
-from trainer.runfolder import RunFolder
+from trainer.runs.folder import RunFolder
+from trainer.runs.log import LogReader
 from tune.folder import COMPLETE, STOPPED, Trial
 from tune.options import symbol
 from tune.plan import Plan, is_range, spell

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 
-from infra import page
+from infra import page, plugins
 from pipeline.dataset.reader import DataSet
-from trainer import plugins
+from trainer.data.features import Features
 from trainer.evaluation import similarity
 from trainer.evaluation.task import Unsupported
-from trainer.features import Features
 from trainer.model.folder import load_model
-from trainer.runfolder import RunFolder
+from trainer.runs.folder import RunFolder
 from tune import plots
 from tune.folder import COMPLETE, StudyFolder
 from tune.options import symbol

@@ -9,11 +9,11 @@ from infra import cluster, console
 from infra.errors import Failure, Stopped, UserError
 from infra.home import warn_if_fleeting
 from pipeline.dataset.reader import DataSet
-from trainer import demo, on_ray
-from trainer.batches.cached import can_cache
 from trainer.config import Config, DataConfig
-from trainer.job import Job
-from trainer.runfolder import lasting_settings
+from trainer.data.cached import can_cache
+from trainer.launch import demo, ray_train
+from trainer.launch.job import Job
+from trainer.runs.folder import lasting_settings
 from tune.coordinator import Coordinator, Share
 from tune.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, differences, file_name
 from tune.mirrored import MirroredStudy
@@ -35,7 +35,7 @@ def conduct(kind: str, plan: Plan, *, keep_losers: bool, more: dict[str, Any]) -
             stack.enter_context(cluster.connect())
             share = Share.of(plan.config, left)
             for job in jobs:
-                on_ray.check_paths(job)
+                ray_train.check_paths(job)
             folder.reopen()
             folder.save()
             _announce(plan, folder, share, jobs[0])

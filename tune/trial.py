@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from infra.errors import Failure, Stopped
-from trainer.batches.mix import Mix
 from trainer.config import Config
-from trainer.job import Job
-from trainer.launch import run_job
-from trainer.learner import Diverged
-from trainer.log import Line, LogReader
-from trainer.optim import warmup_steps
-from trainer.runfolder import RunFolder
-from trainer.watch import has_collapsed
+from trainer.data.mix import Mix
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+from trainer.launch.progress import has_collapsed
+from trainer.runs.folder import RunFolder
+from trainer.runs.log import Line, LogReader
+from trainer.training.optimizer import warmup_steps
+from trainer.training.step import Diverged
 from tune.folder import COMPLETE, DIVERGED, ERROR_FILE, FAILED, RUNNING, STOPPED
 
 STAGES = 9  # equal parts of a trial. Trials of different lengths are compared at the same stage.

@@ -11,7 +11,7 @@ import yaml
 from cluster.nodes import CHECKOUT
 
 from infra.cli import Parser
-from trainer import flags
+from trainer.config import flags
 
 DEPLOY = CHECKOUT / "infra/deploy"
 SECRETS = dict.fromkeys(["POSTGRES_PASSWORD", "RAY_AUTH_TOKEN", "S3_SECRET"], "secret")

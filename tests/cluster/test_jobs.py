@@ -20,8 +20,8 @@ from cluster.services import KEY, SECRET, wait_for
 from infra.storage import Location
 from pipeline import DataSet, make_dataset
 from trainer import embed
-from trainer.job import Job
-from trainer.launch import run_job
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1800)]
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -16,9 +16,9 @@ from infra.storage import PARTIAL, Location
 from infra.tracking import mirror
 from pipeline.dataset.shard_cache import shard_cache
 from trainer import run
-from trainer.checkpoints import Checkpoints
-from trainer.job import Job
-from trainer.launch import run_job
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+from trainer.runs.checkpoints import Checkpoints
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from infra import storage
 from infra.errors import StorageError, UserError
 from pipeline import make_dataset
 from pipeline.dataset.shard_cache import shard_cache
-from trainer.batches.mix import Mix
-from trainer.batches.triplets import Triplets
+from trainer.data.mix import Mix
+from trainer.data.triplets import Triplets
 
 
 def test_files_and_folders_behave_as_on_a_disk(bucket):

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from pipeline.dataset.reader import DataSet
-from trainer import flags, load_model, train
-from trainer.batches import cached
-from trainer.batches.mix import Mix
-from trainer.features import Features
+from trainer import load_model, train
+from trainer.config import flags
+from trainer.data import cached
+from trainer.data.features import Features
+from trainer.data.mix import Mix
 from trainer.model.build import build_model
 
 

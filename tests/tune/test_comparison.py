@@ -9,7 +9,8 @@ from scipy import stats
 
 from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
-from trainer import flags, load_model, train
+from trainer import load_model, train
+from trainer.config import flags
 from tune import compare, tables
 from tune.estimates import Row, estimate_rows
 

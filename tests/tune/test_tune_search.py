@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from infra import cluster
 from infra.errors import UserError
-from trainer import Config, flags
+from trainer import Config
+from trainer.config import flags
 from tune.coordinator import Coordinator, Share
 from tune.folder import COMPLETE, RUNNING, STOPPED, StudyFolder
 from tune.plan import Arm, Plan

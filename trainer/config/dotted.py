@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from infra import plugins
 from infra.errors import UserError
-from trainer import losses, plugins
+from trainer import losses
 
 
 def override(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
+from infra import plugins
 from infra.errors import UserError
 from infra.storage import Location
-from trainer import losses, plugins
+from trainer import losses
 from trainer.config.checks import Group
 
 Default = Literal["default"]  # "the loss's own", apart from None, which means something to reference_batch

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model.blueprint import Blueprint, Tower
+from trainer.model.architecture import Blueprint, Tower
 from trainer.model.build import _image_tower, open_model
-from trainer.model.dual import DualEncoder
-from trainer.model.pictures import Preprocess
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.preprocess import Preprocess
 
 OPTIONS = ("image_size", "resize", "pretrained")
 

@@ -11,6 +11,7 @@ from infra.errors import UserError, check_format
 from infra.storage import PARTIAL, Location
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
+from trainer.data.features import Features
 from trainer.evaluation import backbone
 from trainer.evaluation.finetune import Finetune
 from trainer.evaluation.leaks import trained_on
@@ -21,10 +22,9 @@ from trainer.evaluation.scores import RESAMPLES
 from trainer.evaluation.similarity import Similarity
 from trainer.evaluation.task import Split, Task
 from trainer.evaluation.zero_shot import ZeroShot
-from trainer.features import Features
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
-from trainer.runfolder import RunFolder
+from trainer.runs.folder import RunFolder
 
 FORMAT = 1
 RESULTS = "results.json"

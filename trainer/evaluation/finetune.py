@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from infra.errors import UserError, unknown
 from trainer.config import ModelConfig
+from trainer.data.features import Features
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.task import Split
 from trainer.evaluation.training import Schedule, train, train_classifier
 from trainer.evaluation.transfer import Learned, Transfer, features_of
-from trainer.features import Features
 from trainer.losses import unit
 from trainer.model.build import freeze
 

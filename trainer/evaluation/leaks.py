@@ -3,7 +3,7 @@
 from infra import console
 from infra.errors import Failure
 from pipeline.dataset.reader import DataSet
-from trainer.runfolder import RunFolder
+from trainer.runs.folder import RunFolder
 
 
 def trained_on(run: RunFolder, dataset: DataSet, scored: set[str]) -> dict[str, int | None]:

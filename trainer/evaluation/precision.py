@@ -13,11 +13,11 @@ from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import BadImage, read_file, to_jpeg
 from pipeline.formats.tables import open_table
+from trainer.data.features import Features
 from trainer.evaluation.labels import find_classes, require_classes
 from trainer.evaluation.ranking import exact, tiles, top_hits
 from trainer.evaluation.scores import Scores, percent
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
-from trainer.features import Features
 
 DEPTHS = (5, 10, 50)
 SPACES = {"backbone": "the image backbone's output, before the head", "embedding": "the shared space, after the head"}

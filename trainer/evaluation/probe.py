@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from infra.errors import UserError, unknown
+from trainer.data.features import Features
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.task import Split
 from trainer.evaluation.training import Schedule, train_classifier
 from trainer.evaluation.transfer import Learned, Transfer
-from trainer.features import Features
 
 PROTOCOLS = ("fast", "paper")
 PAPER_LR = 0.01

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from trainer.data.features import Features
 from trainer.evaluation.ranking import ranks
 from trainer.evaluation.scores import Measure, Scores, percent
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
-from trainer.features import Features
 
 DEPTHS = (1, 5, 10)
 RECALLS = [f"{way}/recall_{depth}" for way in ("text_to_image", "image_to_text") for depth in DEPTHS]

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
+from trainer.data.features import Features
+from trainer.data.prompts import prompt, templates
 from trainer.evaluation.labels import find_classes
 from trainer.evaluation.ranking import exact, tiles
 from trainer.evaluation.scores import Measure, Scores, percent, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
-from trainer.features import Features
-from trainer.prompts import prompt, templates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

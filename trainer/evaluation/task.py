@@ -11,8 +11,8 @@ from torch import Tensor
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import SPLITS, DataSet
+from trainer.data.features import Features
 from trainer.evaluation.scores import Scores
-from trainer.features import Features
 
 
 class Unsupported(UserError):

@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from infra import console
 from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
-from trainer import optim
-from trainer.batches.augment import AUGMENTATIONS
 from trainer.config import OptimConfig
+from trainer.data.augment import AUGMENTATIONS
+from trainer.data.features import Features
+from trainer.data.prompts import is_chest
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.transfer import Learned, Transfer, features_of
-from trainer.features import Features
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import snapshot
-from trainer.model.pictures import stack
-from trainer.prompts import is_chest
+from trainer.model.preprocess import stack
+from trainer.training import optimizer as optim
 
 EPOCHS, FEWEST_STEPS = 10, 50
 VALIDATIONS = 5

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from infra import console
 from infra.errors import UserError
+from trainer.data.features import Features
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled, Labels
 from trainer.evaluation.scores import Scores, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
-from trainer.features import Features
 
 Learned = tuple[np.ndarray, dict[str, Any]]  # the logits of the scored samples, and what validation chose
 

@@ -8,11 +8,11 @@ import numpy as np
 from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
+from trainer.data.features import Features
 from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
 from trainer.evaluation.zero_shot import ZeroShot
-from trainer.features import Features
 
 SCORE = "val/score"
 IN_SCORE = ("mean_recall", "zero_shot/accuracy", "zero_shot/auc")

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.data.features import Features
+from trainer.data.prompts import prompt, templates
 from trainer.evaluation.labels import Labels
 from trainer.evaluation.ranking import exact
 from trainer.evaluation.scores import Scores, prefixed
 from trainer.evaluation.task import FrozenTask, Split
-from trainer.features import Features
-from trainer.prompts import prompt, templates
 
 
 class ZeroShot(FrozenTask):

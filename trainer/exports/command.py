@@ -11,7 +11,7 @@ from infra.storage import Location
 from trainer.exports import to_mlflow, to_onnx, to_timm
 from trainer.inference.claim import require_free, sweep
 from trainer.model.build import open_model
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
 
 FORMAT = 1

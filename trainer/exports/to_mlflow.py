@@ -13,7 +13,7 @@ import torch
 
 from infra.errors import UserError
 from infra.storage import Location
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_model, save_model
 
 CODE = ("infra", "pipeline", "trainer")

@@ -18,7 +18,7 @@ from infra import console
 from infra.errors import Failure, UserError
 from infra.storage import Location
 from trainer.losses import unit
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 
 PREPROCESS = "preprocess.json"
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from infra.errors import UserError
 from infra.storage import Location
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import snapshot, write_tensors
 from trainer.model.towers import TimmTower
 

@@ -21,16 +21,16 @@ from infra.cluster.parallel import map_plans
 from infra.errors import UserError, check_format
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from trainer import on_ray
 from trainer.config import Config, ModelConfig
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.inference.claim import require_free, sweep
-from trainer.launch import check_machine
+from trainer.launch import ray_train
+from trainer.launch.driver import check_machine
 from trainer.model.build import open_model
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
-from trainer.model.pictures import stack
+from trainer.model.preprocess import stack
 
 FORMAT = 1
 SETTINGS, SUCCESS = "_settings.json", "_SUCCESS"  # Parquet readers skip names that start so
@@ -142,10 +142,10 @@ def _reserve(local: bool, workers: int | None = None, **sizes: Any) -> tuple[int
         gpus: float = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
         return 1, {"CPU": config.cpus_per_worker or torch.get_num_threads(), "GPU": gpus}
     if workers is None:
-        gpus = on_ray.reserve(config)["GPU"]
+        gpus = ray_train.reserve(config)["GPU"]
         least = {"CPU": config.cpus_per_worker or (1 if gpus else CPUS_FOR_A_WORKER), "GPU": gpus}
         workers = 1 if 0 < gpus < 1 else max(cluster.room_for(least), 1)
-    return workers, on_ray.reserve(as_training(workers))
+    return workers, ray_train.reserve(as_training(workers))
 
 
 def _plan(samples: Split, folder: Location) -> list[Part]:

@@ -13,12 +13,12 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image, to_jpeg
+from trainer.data.features import Features
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
-from trainer.features import Features
 from trainer.inference.embeddings import stored_cosines
 from trainer.model.build import open_model
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 
 THUMBNAIL = 256
 TITLE = "Nearest to "

@@ -8,15 +8,16 @@ import torch
 from tokenizers import Tokenizer
 from torch import nn
 
+from infra import plugins
 from infra.errors import UserError, unknown
 from infra.storage import Location
-from trainer import plugins
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model import clip, hub, open_clip, towers
-from trainer.model.blueprint import Blueprint, Tower
-from trainer.model.dual import DualEncoder, batch_norms
+from trainer.model import hub, towers
+from trainer.model.architecture import Blueprint, Tower
+from trainer.model.dual_encoder import DualEncoder, batch_norms
 from trainer.model.folder import CONFIG, load_model
-from trainer.model.pictures import Preprocess
+from trainer.model.importers import clip, open_clip
+from trainer.model.preprocess import Preprocess
 from trainer.model.tokens import TextReader
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

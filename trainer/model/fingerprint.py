@@ -4,8 +4,8 @@ import hashlib
 import json
 from dataclasses import asdict
 
-from trainer.features import weights_digest
-from trainer.model.dual import DualEncoder
+from trainer.data.features import weights_digest
+from trainer.model.dual_encoder import DualEncoder
 
 
 def fingerprint(model: DualEncoder) -> str:

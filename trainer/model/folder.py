@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from infra.errors import StorageError, UserError, check_format
 from infra.storage import Location
 from trainer.model import towers
-from trainer.model.blueprint import Blueprint
-from trainer.model.dual import DualEncoder
+from trainer.model.architecture import Blueprint
+from trainer.model.dual_encoder import DualEncoder
 
 FORMAT = 1
 CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from infra import plugins
 from infra.errors import UserError
-from trainer import plugins
-from trainer.model.blueprint import Tower
+from trainer.model.architecture import Tower
 from trainer.model.tokens import Tokens
 
 # These take a mask for each pair of tokens, and explicit positions, so several texts can share a row.

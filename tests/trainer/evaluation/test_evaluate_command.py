@@ -13,8 +13,8 @@ from pipeline import DataSet, make_dataset
 from trainer import train
 from trainer.evaluate import TASKS, main
 from trainer.evaluation import command
-from trainer.model.dual import DualEncoder
-from trainer.runfolder import RunFolder
+from trainer.model.dual_encoder import DualEncoder
+from trainer.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize(

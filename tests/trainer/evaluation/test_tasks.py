@@ -10,10 +10,10 @@ from sklearn.metrics import roc_auc_score
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
 from trainer import load_model
+from trainer.data.features import Features
+from trainer.data.prompts import TEMPLATES, prompt, templates
 from trainer.evaluation import finetune, similarity
-from trainer.features import Features
 from trainer.model.build import freeze
-from trainer.prompts import TEMPLATES, prompt, templates
 
 SHORT = ("--steps", 10, "--batch_size", 16)
 

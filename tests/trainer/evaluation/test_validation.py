@@ -6,8 +6,8 @@ import pytest
 from infra.errors import UserError
 from pipeline import DataSet
 from trainer import load_model, train
+from trainer.data.features import Features
 from trainer.evaluation.validation import Validator
-from trainer.features import Features
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from trainer.export import main
 from trainer.exports import onnx_embed
 from trainer.model.build import build_model
 from trainer.model.folder import save_model
-from trainer.model.pictures import Preprocess
+from trainer.model.preprocess import Preprocess
 
 TEXTS = ["a red circle", "", "the bar is green . " * 20, "an unknown word"]
 NOT_IN_A_SERVER = ("ray", "jsonargparse", "webdataset", "braceexpand", "pysbd", "optuna", "open_clip")

@@ -5,7 +5,7 @@ import tiny
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
 from trainer import embed, load_model
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.search import main
 
 

@@ -11,7 +11,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model.build import build_model
-from trainer.model.dual import DualEncoder
+from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_model, save_model
 
 PICTURES = [tiny.draw("red", "circle", 0), tiny.draw("blue", "bar", 1).convert("L")]

@@ -12,7 +12,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model.build import build_model, freeze
-from trainer.model.dual import POOLINGS
+from trainer.model.dual_encoder import POOLINGS
 from trainer.model.folder import load_model, save_model
 from trainer.model.towers import PACKING_TYPES
 

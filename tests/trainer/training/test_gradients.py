@@ -1,0 +1,200 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from stepping import LABELS, PLAIN, assert_same, on_two_ranks, prepare, raw_step
+from torch.testing import assert_close
+
+from infra.errors import UserError
+from trainer import load_model, losses
+from trainer.data.loader import Batch, RawPart
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+from trainer.losses import LOSSES, MIN_TAU
+from trainer.runs.checkpoints import Checkpoints
+
+NAMES = [*LOSSES, "stepping:OwnLoss"]
+CURVES = Path(__file__).with_name("loss_curves.json")
+DROPOUT = {"model.text_options.hidden_dropout_prob": 0.3, "model.image_options.drop_path_rate": 0.5}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_config):
+    return lambda name="reco", changes=(), **top: tiny_config(PLAIN | {"loss.name": name} | dict(changes), **top)
+
+
+@pytest.fixture(scope="module")
+def whole(plain):
+    return {name: raw_step(*prepare(plain(name))) for name in NAMES}
+
+
+@pytest.fixture(scope="module")
+def diverging(plain, tmp_path_factory):
+    return plain(out=tmp_path_factory.mktemp("diverging") / "run", checkpoint_every=2, log_every=100)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(plain, tiny_config, diverging, tmp_path_factory):
+    configs = {name: plain(name) for name in NAMES}
+    configs |= {f"{name} in parts": plain(name, micro_batch=3) for name in NAMES}
+    configs["skipping"] = plain("stepping:SkippingLoss")
+    return on_two_ranks(configs | {"batch norm": tiny_config()}, tmp_path_factory.mktemp("ranks"), diverging)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_gradient_is_that_of_one_plain_backward_pass(name, plain, whole):
+    learner, batch = prepare(plain(name))
+    model, (part,) = learner.model, batch.parts
+    image = model.image_head(model.image_features(learner.gradient.augment(part.pixels, part.draws)))
+    tokens = part.tokens  # a padded row for each sample: nothing packed, and nothing shared
+    ids, mask = tokens.ids[tokens.inverse], tokens.mask[tokens.inverse]
+    value = learner.loss(image, model.text_head(model.pool(model.text(ids, mask), mask)), LABELS)
+    named = dict([*model.named_parameters(), *learner.loss.named_parameters("loss")])
+    gradients = dict(zip(named, torch.autograd.grad(value, list(named.values())), strict=True))
+    assert_same(whole[name], {"losses": whole[name]["losses"] | {"loss": value.detach()}, "gradients": gradients})
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("divided", ["{}", "{} in parts"])
+def test_two_ranks_give_the_gradient_of_one(name, divided, two_ranks, whole):
+    first, second = (results[divided.format(name)] for results in two_ranks)
+    assert_same(first, whole[name])
+    assert_close(second, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("micro_batch", [2, 3])
+def test_parts_give_the_gradient_of_the_whole(name, micro_batch, plain, whole):
+    learner, batch = prepare(plain(name, micro_batch=micro_batch))
+    assert max(len(part.pixels) for part in batch.parts) == micro_batch
+    assert_same(raw_step(learner, batch), whole[name])
+
+
+def test_a_weight_that_only_one_rank_used_has_its_gradient_on_both(two_ranks):
+    assert [results["skipping"]["gradients"]["loss.bias"] for results in two_ranks] == [0.5, 0.5]
+
+
+def test_those_gradients_include_taus(whole):
+    assert whole["infonce"]["gradients"]["loss.log_change"] != 0
+    assert whole["unicl"]["gradients"]["loss.log_change"] != whole["infonce"]["gradients"]["loss.log_change"]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_tiles_parts_and_checkpointed_activations_work_together(name, plain, whole, monkeypatch):
+    monkeypatch.setattr(losses, "TILE_ENTRIES", 24)
+    assert_same(raw_step(*prepare(plain(name, micro_batch=4, activation_checkpointing=True))), whole[name])
+
+
+def test_a_part_has_the_same_dropout_in_both_passes(plain):
+    learner, batch = prepare(plain("reco", DROPOUT, micro_batch=2))
+    seen = []
+    for head in (learner.model.image_head, learner.model.text_head):
+        head.register_forward_hook(lambda _, __, out: seen.append(out.detach()))
+    batch = batch._replace(parts=[batch.parts[0]] * 4)
+    raw_step(learner, batch)
+    first, again = seen[:6], seen[8:]
+    assert_close(again, first, rtol=0, atol=0)
+    assert not torch.equal(first[1], first[3]), "each part has a mask of its own"
+
+
+def test_dropout_depends_on_the_step_alone(plain):
+    learner, batch = prepare(plain("reco", DROPOUT))
+    first, second, first_again = (raw_step(learner, batch, step) for step in (1, 2, 1))
+    assert_close(first_again, first, rtol=0, atol=0)
+    assert second["losses"]["loss"] != first["losses"]["loss"]
+
+
+def test_checkpointed_activations_keep_dropout_and_batch_statistics(tiny_config):
+    kept, computed_again = (raw_step(*prepare(tiny_config(activation_checkpointing=on))) for on in (False, True))
+    assert_same(computed_again, kept)
+    assert_close(computed_again["statistics"], kept["statistics"])
+
+
+def test_a_tower_that_cannot_checkpoint_is_refused(plain, monkeypatch):
+    monkeypatch.delattr("trainer.model.towers.TimmTower.set_grad_checkpointing")
+    with pytest.raises(UserError, match="image tower cannot checkpoint"):
+        prepare(plain(activation_checkpointing=True))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_running_statistics_see_each_part_once(checkpointing, tiny_config):
+    config = tiny_config(micro_batch=2, activation_checkpointing=checkpointing)
+    statistics = raw_step(*prepare(config))["statistics"]
+    learner, batch = prepare(config)
+    with torch.no_grad():
+        for part in (batch.parts[-1], *batch.parts[:-1]):
+            learner.model.image_features(part.pixels)
+    assert_close(statistics, {name: learner.model.get_buffer(name) for name in statistics})
+    assert statistics["image.encoder.bn1.num_batches_tracked"] == 4
+
+
+def test_ranks_keep_one_set_of_running_statistics(two_ranks):
+    first, second = (results["batch norm"]["statistics"] for results in two_ranks)
+    assert_close(first, second, rtol=0, atol=0)
+    assert first["image.encoder.bn1.running_mean"].any()
+
+
+@pytest.mark.parametrize(
+    ("frozen", "warnings"), [({}, 1), ({"model.freeze": "image"}, 0), ({"model.frozen_batch_norm": True}, 0)]
+)
+def test_divided_batch_norm_is_said_once_unless_frozen(frozen, warnings, tiny_config, tmp_path, capsys):
+    config = tiny_config(frozen | {"val.data": []}, micro_batch=4, steps=2, out=tmp_path / "run")
+    run_job(Job(config), track=False)
+    assert capsys.readouterr().err.count("Batch norm takes its statistics from 4 samples") == warnings
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if "tau" in losses.default_options(name)])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_tau_at_its_limit_in_half_precision(name, precision, plain):
+    learner, batch = prepare(plain(name, {"optim.weight_decay": 0.5, "optim.warmup": 0}, precision=precision))
+    learner.gradient.scaler.load_state_dict(torch.amp.GradScaler("cpu", init_scale=2).state_dict())
+    learner.loss.log_change.data.fill_(-20)
+    assert learner.loss.in_effect(8)["tau"] == pytest.approx(MIN_TAU, rel=1e-4)
+    learner.learn(1, batch)
+    learner.check()
+    assert MIN_TAU * 1.001 < learner.measure()["tau"] < MIN_TAU * 1.01
+    (group,) = (g for g in learner.optimiser.param_groups if any(p is learner.loss.log_change for p in g["params"]))
+    assert group["weight_decay"] == 0
+
+
+def test_a_nan_on_one_rank_stops_both_and_keeps_the_last_good_checkpoint(two_ranks, diverging):
+    assert all("not finite at step 3." in results["error"] for results in two_ranks)
+    checkpoints = Checkpoints(Job(diverging).run.checkpoints)
+    assert checkpoints.latest() == 2
+    assert all(parameter.isfinite().all() for parameter in load_model(checkpoints.at(2)).parameters())
+
+
+def test_no_graph_is_built_through_frozen_layers(tiny_config):
+    learner, batch = prepare(tiny_config({"model.frozen_image_layers": 2, "model.frozen_text_layers": 1}))
+    image, text = learner.model.image.encoder, learner.model.text.encoder.encoder.layer
+    needs_gradient = []
+    for layer in (image.layer2, image.layer3, text[0], text[1]):
+        layer.register_forward_hook(lambda _, __, out: needs_gradient.append(out[0].requires_grad))
+    raw_step(learner, batch)
+    assert needs_gradient == [False, True, False, True]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_loss_curve_is_the_stored_one(name, plain):
+    """If a change is meant to move the curves, store the new ones and give the reason in the commit."""
+    learner, _ = prepare(plain(name, {"inputs.augment": "none", "optim.lr": 1e-4}, steps=10))
+    colours = torch.randint(256, (8, 3, 2, 2), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    pixels = colours.repeat_interleave(16, 2).repeat_interleave(16, 3)
+    tokens = learner.model.tokenize([f"number {number} of {label}" for number, label in enumerate(LABELS.tolist())])
+    curve = []
+    for step in range(1, 11):
+        learner.learn(step, Batch([RawPart(pixels, torch.empty(8, 0), tokens)], LABELS))
+        curve.append(round(learner.measure()["loss"], 4))
+    assert curve == pytest.approx(json.loads(CURVES.read_text())[name], rel=2e-3), f"new curve: {curve}"
+
+
+def test_a_compiled_run_learns_the_same_and_saves_a_folder_that_loads(plain, tmp_path):
+    texts, embeddings = ["a red circle", "the bar is blue ."], []
+    for compiled in (False, True):
+        changes = {"val.data": [], "optim.name": "sgd", "model.image_options.depth": 1}
+        config = plain("reco", changes, steps=3, compile=compiled, out=tmp_path / str(compiled))
+        with torch.compiler.set_stance(force_backend="aot_eager"):  # traces as usual, but needs no C++ compiler
+            run_job(Job(config), track=False)
+        embeddings.append(load_model(tmp_path / str(compiled) / "model").embed_texts(texts))
+    assert_close(*embeddings)

@@ -1,0 +1,137 @@
+"""From flags, a recipe or a YAML file to a Config. A flag and a YAML key are spelled alike, and flags win."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, Field, fields, is_dataclass
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import yaml
+from docstring_parser import parse as parse_docstring
+from jsonargparse import Namespace
+
+from infra import console
+from infra.cli import Parser
+from infra.errors import UserError, unknown
+from infra.storage import Location
+from trainer.config import Config, Default, flatten, override
+from trainer.launch import demo
+
+DATA_KEYS = ("data", "val.data")
+MAX_CONFIG_BYTES = 2**20
+
+
+def recipes() -> dict[str, str]:
+    """Each recipe's YAML, by its name."""
+    files = sorted((resources.files("trainer.config") / "recipes").iterdir(), key=lambda file: file.name)
+    return {file.name.removesuffix(".yaml"): file.read_text("utf-8") for file in files if file.name.endswith(".yaml")}
+
+
+def add_training_flags(parser: Parser) -> None:
+    parser.add_argument("--config", type=str, help=f"A YAML file, or a recipe: {', '.join(recipes())}.")
+    groups: dict[str, Any] = {"": parser}
+    for key, spec, text in _keys():
+        name = key.rpartition(".")[0]
+        if name not in groups:
+            groups[name] = parser.add_argument_group(name)
+        options: dict[str, Any] = {"type": spec.type, "help": text.replace("%", "%%"), "metavar": spec.name.upper()}
+        if key in DATA_KEYS:
+            options |= {"type": dict[str, Any] | str, "nargs": "+"}
+        elif spec.type in (bool, bool | Default):
+            options |= {"nargs": "?", "const": True}  # --local, or --local false
+        if spec.default is not MISSING:
+            options["default"] = spec.default
+        groups[name].add_argument(f"--{key}", **options)
+
+
+def given_keys(args: Namespace) -> dict[str, Any]:
+    """The training keys among `args`, which were parsed with `defaults=False`."""
+    return {key: args[key] for key, _, _ in _keys() if key in args}
+
+
+def config_from(recipe: str | None, changes: Mapping[str, Any]) -> Config:
+    """A recipe or file with `changes` applied. With neither it nor data, the demo; with data alone, `small`."""
+    if recipe is None and changes.get("data"):
+        recipe = "small"
+        console.say("No --config was given, so this uses the recipe small.")
+    settings = override(override({}, read_settings(recipe or "demo")), changes)
+    if not settings.get("data") and recipe in (None, "demo"):
+        settings["data"] = [demo.location()]
+    return Config.of(settings)
+
+
+def read_settings(name: str) -> dict[str, Any]:
+    """The keys that a recipe or a file sets, dotted and typed."""
+    if name in recipes():
+        text = recipes()[name]
+    elif not (file := Location(name)).is_file():
+        raise UserError(f"--config {name} is neither a file nor a recipe. The recipes are {', '.join(recipes())}.")
+    elif file.size() > MAX_CONFIG_BYTES:
+        raise UserError(f"{file} has over {MAX_CONFIG_BYTES:,} bytes, so it is no config. Give a YAML file of keys.")
+    else:
+        text = file.read_text()
+    try:
+        settings = yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{name} must be a mapping of keys to values, such as `steps: 1000`.")
+    try:
+        return typed(flatten(settings))
+    except UserError as error:
+        raise UserError(f"In {name}: {error}") from None
+
+
+def typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys with their values read and checked as flags' are: {"optim.lr": "1e-4"} gives a float."""
+    known = [key for key, _, _ in _keys()]
+    checked = {}
+    for key, value in values.items():
+        if value is None and any(other.startswith(f"{key}.") for other in known):
+            continue  # a group with nothing under it
+        if key in DATA_KEYS:
+            checked[key] = value
+        elif any(key.startswith(f"{other}.") for other in known if other.endswith("options")):
+            checked[key] = yaml.load(value, _Loader) if isinstance(value, str) else value
+        elif key in known:
+            checked[key] = _parser().parse_object({key: value}, defaults=False).get(key)
+        else:
+            raise unknown("key", key, known)
+    return checked
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-4 as a number, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        keys = [key.value for key, _ in node.value]
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+@cache
+def _parser() -> Parser:
+    parser = Parser("trainer.run")
+    add_training_flags(parser)
+    return parser
+
+
+@cache
+def _keys() -> list[tuple[str, Field, str]]:
+    return list(_walk(Config, ""))
+
+
+def _walk(group: Any, prefix: str) -> Iterator[tuple[str, Field, str]]:
+    texts = {entry.arg_name: entry.description or "" for entry in parse_docstring(group.__doc__).params}
+    for spec in fields(group):
+        if is_dataclass(spec.type):
+            yield from _walk(spec.type, f"{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, texts[spec.name]

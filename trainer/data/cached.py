@@ -1,0 +1,54 @@
+"""Batches of features, for a run that trains only the heads. The towers then run once, and not once an epoch."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pipeline.dataset.reader import Sample
+from trainer.config import Config
+from trainer.data.features import Features
+from trainer.data.loader import Batch, FeaturePart
+from trainer.data.mix import Mix
+from trainer.data.triplets import Triplets, class_prompt
+
+MAX_FEATURES = 2_000_000  # they are held in memory: 6 GB at a width of 768
+
+
+def can_cache(config: Config, mix: Mix) -> bool:
+    count = sum(int(m.dataset.column(kind)[m.rows].sum()) for m in mix.members for kind in ("images", "texts"))
+    return config.model.freeze == "both" and config.inputs.augment == "none" and count <= MAX_FEATURES
+
+
+class CachedBatches:
+    def __init__(self, triplets: Triplets, features: Features) -> None:
+        self.triplets = triplets
+        self.samples: dict[tuple[int, int], Sample] = {}
+        self.first_image: dict[tuple[int, int], int] = {}
+        self.text_number: dict[str, int] = {}
+        images: list[torch.Tensor] = []
+        texts: list[torch.Tensor] = []
+        for number, member in enumerate(triplets.mix.members):
+            counts = member.dataset.column("images")[member.rows].astype(np.int64)
+            firsts = sum(map(len, images)) + np.cumsum(counts) - counts
+            images.append(features.images(member.dataset, member.rows, every=True))
+            captions, class_sets = set(), set()
+            for row, first in zip(member.rows.tolist(), firsts.tolist(), strict=True):
+                sample = member.dataset.read(row)
+                self.samples[number, row] = replace(sample, images=[b""] * len(sample.images))
+                self.first_image[number, row] = first
+                captions.update(sample.texts)
+                if sample.classes and (not sample.texts or triplets.config.inputs.prompt_share):
+                    class_sets.add(tuple(sample.classes))
+            prompts = {class_prompt(member, ids, template) for ids in class_sets for template in member.templates}
+            for group in filter(None, (sorted(captions), sorted(prompts))):
+                self.text_number |= {text: place for place, text in enumerate(group, sum(map(len, texts)))}
+                texts.append(features.texts(group))
+        self.images, self.texts = torch.cat(images), torch.cat(texts)
+
+    def __getitem__(self, index: int) -> Batch:
+        triplets = self.triplets.draw(index, lambda member, row: self.samples[member, row])
+        images = torch.tensor([self.first_image[t.member, t.row] + t.image for t in triplets])
+        texts = torch.tensor([self.text_number[t.text] for t in triplets])
+        part = FeaturePart(self.images.index_select(0, images), self.texts.index_select(0, texts))
+        return Batch([part], torch.tensor([t.label for t in triplets]))

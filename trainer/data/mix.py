@@ -1,0 +1,103 @@
+"""The data sets of a run, and each one's place in a batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from infra.errors import UserError
+from pipeline.dataset.reader import DataSet
+from trainer.config import Config, DataConfig
+from trainer.data import prompts
+from trainer.data.order import Order
+
+DEFAULT_EPOCHS = 5
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    dataset: DataSet
+    rows: np.ndarray  # the training samples that have a text or a class
+    order: Order
+    templates: list[str]
+
+
+class Mix:
+    def __init__(self, config: Config) -> None:
+        if not config.data:
+            raise UserError("There is nothing to train on. Give --data with a folder that pipeline.shard wrote.")
+        datasets = [DataSet(entry.path) for entry in config.data]
+        trainable = [_trainable(dataset) for dataset in datasets]
+        has_texts = [bool(d.column("texts")[rows].any()) for d, rows in zip(datasets, trainable, strict=True)]
+        slots = _slots(_shares(config.data, [len(rows) for rows in trainable], has_texts), config.batch_size)
+
+        self.members = []
+        for number, (entry, dataset, rows, count) in enumerate(
+            zip(config.data, datasets, trainable, slots, strict=True)
+        ):
+            if count > len(rows):
+                raise UserError(
+                    f"A batch takes {count} samples of {entry.name}, which has only {len(rows)} to train on. "
+                    f"Lower batch_size{' or its share' * (len(slots) > 1)}."
+                )
+            order = Order(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
+            templates = prompts.templates(dataset, entry.prompts) if dataset.classes else []
+            self.members.append(Member(str(entry.name), dataset, rows, order, templates))
+
+        # Each set is spread evenly through the batch, so that every worker has some of each.
+        self.interleaving = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in slots]), kind="stable")
+        samples = sum(len(rows) for rows in trainable)
+        self.steps = config.steps or max(int((config.epochs or DEFAULT_EPOCHS) * (samples // config.batch_size)), 1)
+
+    @property
+    def dicom(self) -> str:
+        """How the model is to read DICOM: as its data was read. Sets of photos only carry the default."""
+        choices = {member.dataset.dicom for member in self.members}
+        return next(iter(choices - {"window"}), "window")
+
+    def take(self, index: int) -> np.ndarray:
+        """Batch number `index`, as a line (member, epoch, row) for each of its samples."""
+        lines = []
+        for number, member in enumerate(self.members):
+            epoch, rows = member.order.take(index)
+            lines.append(np.stack(np.broadcast_arrays(number, epoch, rows), axis=1))
+        return np.concatenate(lines)[self.interleaving]
+
+
+def _trainable(dataset: DataSet) -> np.ndarray:
+    rows = dataset.rows("train")
+    classes = pc.list_value_length(dataset.index["classes"]).fill_null(0).to_numpy()
+    rows = rows[(dataset.column("texts")[rows] > 0) | (classes[rows] > 0)]
+    if not len(rows):
+        raise UserError(f"{dataset.location} has no training sample with a text or a class. Leave it out of --data.")
+    return rows
+
+
+def _shares(entries: Sequence[DataConfig], sizes: Sequence[int], has_texts: Sequence[bool]) -> np.ndarray:
+    """What the given shares leave goes half to the sets with texts and half to those without, by size."""
+    shares = np.array([entry.share or 0.0 for entry in entries])
+    free, left = shares == 0, 1 - shares.sum()
+    if not (left > 1e-6 if free.any() else math.isclose(left, 0, abs_tol=0.011)):
+        rule = "stay below 1, to leave room for the sets without one" if free.any() else "add up to 1"
+        raise UserError(f"The data sets' shares add up to {shares.sum():g}. They must {rule}.")
+    kinds = [kind for kind in (free & np.array(has_texts), free & ~np.array(has_texts)) if kind.any()]
+    for kind in kinds:
+        weights = np.array(sizes)[kind]
+        shares[kind] = left / len(kinds) * weights / weights.sum()
+    return shares / shares.sum()
+
+
+def _slots(shares: np.ndarray, batch_size: int) -> list[int]:
+    """Whole numbers, at least one each, that add up to the batch and lie nearest to the shares."""
+    if len(shares) > batch_size:
+        raise UserError(f"A batch of {batch_size} cannot hold {len(shares)} data sets. Raise batch_size.")
+    exact = shares * batch_size
+    slots = np.maximum(exact.astype(int), 1)
+    while slots.sum() < batch_size:
+        slots[np.argmax(exact - slots)] += 1
+    while slots.sum() > batch_size:
+        slots[np.argmax(np.where(slots > 1, slots - exact, -np.inf))] -= 1
+    return slots.tolist()

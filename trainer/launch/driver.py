@@ -1,0 +1,141 @@
+"""From a Config to a finished run: check all that can be checked, then train here or on Ray, mirrored to MLflow."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from infra import cluster, console
+from infra.errors import Stopped, UserError
+from infra.home import warn_if_fleeting
+from infra.tracking.mirror import Mirror
+from trainer.config import Config
+from trainer.launch import ray_train
+from trainer.launch.job import Job
+from trainer.launch.mlflow_run import MirroredRun
+from trainer.launch.progress import Watcher
+from trainer.model.dual_encoder import DualEncoder
+from trainer.runs.log import Line
+from trainer.training.distributed import Ranks
+from trainer.training.grad_cache import live_batch_norms
+from trainer.training.loop import fit
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train as `python -m trainer.run` does, or carry on the run in `config.out`.
+
+    Returns the content of results.json, with the run folder as "out". Bad input raises ValueError.
+    """
+    config = Config.of(config)
+    check_machine(config)
+    return run_job(Job(config), track=find_spec("mlflow") is not None)
+
+
+def check_machine(config: Config) -> None:
+    """Refuse at once what this machine cannot run. A cluster is checked once it has been joined."""
+    if config.local and config.gpus_per_worker and not torch.cuda.is_available():
+        raise UserError("gpus_per_worker asks for a GPU, and this machine has none. Drop it to train on the CPU.")
+    if not config.local and cluster.is_private():
+        ray_train.reserve(config)
+
+
+def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:
+    """`on_line` sees each line of the log as it comes, and can end the run by raising."""
+    config, run = job.config, job.run
+    if results := run.results():
+        console.say(f"The run in {run.location} is complete.")
+        with _mirror(job, track, status="FINISHED"):
+            return results | {"out": config.out}
+
+    began, start = time.monotonic(), job.saved_step()
+    model = job.model_at(start)  # on Ray too: a model that cannot be built is refused before anything starts
+    with ExitStack() as stack:
+        if config.local:
+            gpus = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
+        else:
+            stack.enter_context(cluster.connect())
+            each = ray_train.reserve(config)
+            ray_train.check_paths(job)
+            gpus = int(each["GPU"] > 0)
+        run.begin(config, job.fingerprints, job.samples)
+        _announce(job, model, start, bool(gpus))
+        stack.enter_context(_mirror(job, track, status="RUNNING"))
+        should_stop = stack.enter_context(_stop_requests(began, config.max_minutes))
+        watch = Watcher(job, stack.enter_context(console.progress("Training", job.steps, start)))
+
+        def show(line: Line) -> None:
+            watch(line)
+            on_line(line)
+
+        try:
+            if config.local:
+                results = fit(job, torch.device("cuda" if gpus else "cpu"), Ranks(), should_stop, show, model)
+            else:
+                del model
+                results = ray_train.fit_on_ray(job, each, start, should_stop, show)
+        except Stopped as stop:
+            raise Stopped(f"{stop} To carry on, run the same command with --out {run.location}") from None
+    assert results
+    return results | {"out": config.out}
+
+
+def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
+    config = job.config
+    data = " + ".join(f"{name} ({samples:,})" for name, samples in job.samples.items())
+    workers = "this process" if config.local else f"{config.workers} Ray worker{'s' * (config.workers > 1)}"
+    console.say(
+        f"Training {config.loss.name} on {data}: {job.steps:,} steps of {config.batch_size}, "
+        f"in {workers}, on {'GPU' if on_gpu else 'CPU'}."
+    )
+    if start:
+        console.say(f"Carrying on from step {start:,}.")
+    warn_if_fleeting(job.run.location, "The run folder", "Give --out on a shared mount or in an object store.")
+    if not job.validator.names:
+        console.warn("No data set has a val split, so the run will not be scored.")
+    at_once = min(config.micro_batch or config.batch_size, config.batch_size // config.workers)
+    shared = at_once * (config.workers if on_gpu else 1)
+    if shared < config.batch_size and live_batch_norms(model):
+        console.warn(
+            f"Batch norm takes its statistics from {shared} samples at a time, not the batch's {config.batch_size}, "
+            "so results depend on workers and micro_batch. model.frozen_batch_norm keeps its stored ones."
+        )
+
+
+@contextmanager
+def _mirror(job: Job, track: bool, status: str) -> Iterator[None]:
+    if not track:
+        yield
+        return
+    mirrored = MirroredRun(job.run)
+    with Mirror(lambda: [mirrored(status)]):
+        try:
+            yield
+            status = "FINISHED"
+        except BaseException as error:
+            status = "KILLED" if isinstance(error, Stopped | KeyboardInterrupt) else "FAILED"
+            raise
+
+
+@contextmanager
+def _stop_requests(began: float, max_minutes: float | None) -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether to save and stop. A second Ctrl-C stops without saving."""
+    asked = False
+
+    def on_signal(number: int, frame: object) -> None:
+        nonlocal asked
+        if asked and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        asked = True
+
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    try:
+        yield lambda: asked or (max_minutes is not None and time.monotonic() - began > 60 * max_minutes)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,83 @@
+"""A Config that has been checked against its data, with nothing left to default. It is what a worker is given."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+
+import torch
+
+from infra import plugins
+from infra.home import home, output
+from trainer.config import Config
+from trainer.data.loader import RawBatches
+from trainer.data.mix import Mix
+from trainer.data.triplets import Triplets
+from trainer.evaluation.validation import Validator
+from trainer.model.build import build_model, freeze
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.folder import load_model
+from trainer.runs.checkpoints import Checkpoints
+from trainer.runs.folder import RunFolder
+
+VALIDATIONS = 4
+
+
+class Job:
+    """Making one refuses bad input, and writes nothing."""
+
+    def __init__(self, config: Config, keep_checkpoints: bool = True) -> None:
+        self.keep_checkpoints = keep_checkpoints
+        self.mix = Mix(config)
+        self.steps = self.mix.steps
+        self.run = RunFolder(output(config.out or home() / "runs" / _new_name(config)))
+        self.config = config.changed(
+            {
+                "data": [
+                    replace(entry, prompts=member.templates or None)
+                    for entry, member in zip(config.data, self.mix.members, strict=True)
+                ],
+                "steps": self.steps,
+                "out": str(self.run.location),
+                "optim.head_lr": config.optim.lr if config.optim.head_lr is None else config.optim.head_lr,
+                "val.every": -(-self.steps // VALIDATIONS) if config.val.every is None else config.val.every,
+            }
+        )
+        self.validator = Validator(self.config)
+        self.fingerprints = {member.name: member.dataset.fingerprint for member in self.mix.members}
+        self.samples = {member.name: len(member.rows) for member in self.mix.members}
+        self.run.check(self.config, self.fingerprints, self.samples)
+
+    def prepare(self) -> None:
+        """Download what the model needs, and see that it and a first batch can be made."""
+        model = self.model_at(self.saved_step())
+        RawBatches(Triplets(self.mix, self.config, slice(None)), model)[0]
+
+    def saved_step(self) -> int:
+        return Checkpoints(self.run.checkpoints).latest()
+
+    def model_at(self, step: int) -> DualEncoder:
+        """The model to train: a new one at step 0, and after that the checkpoint's, which needs no hub."""
+        settings = self.config.model
+        with _seeded(self.config.seed):
+            if step:
+                named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
+                model = load_model(Checkpoints(self.run.checkpoints).at(step), trust_code=named)
+            else:
+                model = build_model(settings, self.config.inputs, self.mix.dicom)
+        freeze(model, settings)
+        return model.train()
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _new_name(config: Config) -> str:
+    loss = config.loss.name.rpartition(":")[2]
+    name = f"{'+'.join(str(entry.name) for entry in config.data)[:60]}-{loss}-{datetime.now():%Y%m%d-%H%M%S}"
+    taken = {child.name for child in (home() / "runs").children()}
+    return next(free for free in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if free not in taken)

@@ -1,0 +1,36 @@
+"""What the user sees while a run trains. All of it comes from the lines of the log."""
+
+from infra import console
+from trainer.launch.job import Job
+from trainer.runs.log import Line
+from trainer.training.optimizer import warmup_steps
+
+
+class Watcher:
+    def __init__(self, job: Job, report: console.Report) -> None:
+        self.job, self.report = job, report
+        self._warned: set[str] = set()
+
+    def __call__(self, line: Line) -> None:
+        config, step = self.job.config, line["step"]
+        if (score := line.get(config.val.metric)) is not None:
+            console.say(f"Step {step:,}: {config.val.metric} {score:.1f}")
+        if "loss" in line:
+            self.report(step, f"loss {line['loss']:.3g}, {line['samples_per_second']:,.0f} samples/s")
+        if line.get("texts_cut", 0) >= 0.25:
+            self._warn_once("cut", f"{line['texts_cut']:.0%} of a batch's texts were cut. Raise inputs.max_tokens.")
+        if step > warmup_steps(config.optim, self.job.steps) and has_collapsed(line):
+            self._warn_once(
+                "collapse",
+                f"At step {step:,} nearly all cosines are below zero. The negatives then give no gradient, and ReCo "
+                "seldom recovers. Lower loss.lam or the learning rates, or raise optim.warmup.",
+            )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            console.warn(text)
+
+
+def has_collapsed(line: Line) -> bool:
+    return "lam" in line and line["cosine/negatives_above_zero"] < 0.01 and line["cosine/positive"] < 0.05

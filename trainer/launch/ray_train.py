@@ -1,0 +1,164 @@
+"""Run the loop on Ray Train's workers. Ray only starts and restarts them; the loop owns the checkpoints."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from infra import cluster, console
+from infra.errors import Failure, Stopped, StorageError, UserError
+from infra.storage import Location
+from trainer.config import Config
+from trainer.launch.job import Job
+from trainer.runs.log import Line, LogReader
+from trainer.training.distributed import Ranks
+from trainer.training.loop import fit
+
+MAX_CPUS_PER_WORKER = 12
+MAX_RESTARTS = 10
+POLL_SECONDS = 0.5
+SLOW_START_SECONDS = 120
+
+
+def reserve(config: Config) -> dict[str, float]:
+    """The CPUs and GPUs of each worker, once the cluster has them."""
+    gpus = config.gpus_per_worker
+    if gpus is None:
+        gpus = int(cluster.has_gpus())
+    if config.workers > 1 and 0 < gpus < 1:
+        raise UserError("Several workers cannot share a GPU. Set gpus_per_worker to 1.")
+    cluster.require(config.workers, {"CPU": config.cpus_per_worker or 1, "GPU": gpus}, config.wait)
+    if config.gpus_per_worker is None and not gpus and cluster.has_gpus():  # the nodes that joined meanwhile have some
+        return reserve(config)
+    if config.cpus_per_worker:
+        return {"CPU": config.cpus_per_worker, "GPU": gpus}
+    choices = ({"CPU": cpus, "GPU": gpus} for cpus in range(MAX_CPUS_PER_WORKER, 0, -1))
+    return next(each for each in choices if cluster.room_for(each) >= config.workers)
+
+
+def check_paths(job: Job) -> None:
+    config = job.config
+    models = [name for name in (config.model.text, config.model.init) if name and name.startswith("/")]
+    data = [entry.path for entry in [*config.data, *(config.val.data or [])]]
+    cluster.require_shared(*map(Location, [*data, *models]), job.run.location)
+
+
+def fit_on_ray(
+    job: Job, each: dict[str, float], start: int, should_stop: Callable[[], bool], on_line: Callable[[Line], None]
+) -> dict[str, Any]:
+    """Train on the workers, while this process follows their log."""
+    job.config = replace(job.config, cpus_per_worker=each["CPU"])
+    follower = _Follower(job, start, on_line)
+    room = cluster.Room(job.config.workers, each, job.config.wait)
+    outcome: Future = Future()
+    # In a thread, so that Ray leaves our signal handlers alone.
+    threading.Thread(target=_launch, args=(job, each, outcome), name="unireco-ray", daemon=True).start()
+    try:
+        while not (should_stop() or wait([outcome], POLL_SECONDS).done):
+            follower.poll()
+            room.check()
+    except (Exception, SystemExit):  # `on_line` ended the run, or a lost node was not replaced
+        _stop_workers(job, follower, room, outcome)
+        raise
+    _stop_workers(job, follower, room, outcome)
+    follower.poll()
+    if should_stop() and (not outcome.done() or outcome.exception()):  # a signal to the whole group takes Ray along
+        raise Stopped(f"Stopped. The last checkpoint is at step {job.saved_step():,} of {job.steps:,}.")
+    result = outcome.result()
+    if isinstance(result, Failure):
+        raise result
+    return result
+
+
+def _stop_workers(job: Job, follower: "_Follower", room: cluster.Room, outcome: Future) -> None:
+    if not outcome.done():
+        job.run.stop_file.write_text("")
+        if follower.started() and not room.is_short:
+            wait([outcome])
+
+
+class _Follower:
+    def __init__(self, job: Job, start: int, on_line: Callable[[Line], None]) -> None:
+        self.run, self.on_line, self.log = job.run, on_line, LogReader(job.run.log_file)
+        self.shown = start or -1
+        self.first_lease = self.lease = job.run.lease()
+        self.slow_after: float | None = time.monotonic() + SLOW_START_SECONDS
+
+    def started(self) -> bool:
+        return self.run.lease() != self.first_lease
+
+    def poll(self) -> None:
+        lease = self.run.lease()
+        if self.lease not in (lease, self.first_lease):
+            console.say("A worker was lost. Carrying on from the last checkpoint.")
+        self.lease = lease
+        if lease == self.first_lease:
+            if self.slow_after and time.monotonic() > self.slow_after:
+                console.say("Waiting for Ray to start the workers. Other jobs may hold what they need.")
+                self.slow_after = None
+            return
+        for line in self.log.lines():
+            if line["step"] > self.shown:
+                self.shown = line["step"]
+                self.on_line(line)
+
+
+def _launch(job: Job, each: dict[str, float], outcome: Future) -> None:
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+    scratch = job.run.location / ".ray"
+    file_system, path = scratch.arrow()
+    try:
+        trainer = TorchTrainer(
+            lambda: _work(job),
+            scaling_config=ScalingConfig(
+                num_workers=job.config.workers,
+                use_gpu=each["GPU"] > 0,
+                resources_per_worker={kind: amount for kind, amount in each.items() if amount},
+            ),
+            run_config=RunConfig(
+                name=uuid.uuid4().hex,  # under an old name Ray would resume by itself
+                storage_path=path,
+                storage_filesystem=file_system,
+                failure_config=FailureConfig(max_failures=MAX_RESTARTS),
+            ),
+        )
+        result = trainer.fit().return_value
+        scratch.remove()
+        outcome.set_result(result)
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def _work(job: Job) -> dict[str, Any] | Failure | None:
+    """A Failure is returned and not raised, since starting again would not mend it."""
+    from ray.train.torch import get_device
+
+    device, ranks = get_device(), Ranks(job.config.workers)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    stop, ended = threading.Event(), threading.Event()
+
+    def listen() -> None:  # beside the loop, which must not wait for an object store
+        while not ended.wait(POLL_SECONDS):
+            with suppress(StorageError):
+                if job.run.stop_file.exists():
+                    stop.set()
+
+    if ranks.rank == 0:
+        threading.Thread(target=listen, daemon=True).start()
+    try:
+        return fit(job, device, ranks, stop.is_set)
+    except Failure as failure:
+        return failure
+    finally:
+        ended.set()

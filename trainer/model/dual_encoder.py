@@ -1,0 +1,129 @@
+"""The dual encoder: two towers, and a head on each that projects into one space."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from PIL import Image
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from pipeline.formats.images import load_image
+from trainer.losses import unit
+from trainer.model.architecture import Blueprint
+from trainer.model.preprocess import stack
+from trainer.model.tokens import TextReader, Tokens
+
+IMAGES_AT_ONCE, TEXTS_AT_ONCE = 32, 256
+
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": lambda states, mask: states.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True),
+    "max": lambda states, mask: states.masked_fill(~mask[..., None], -torch.inf).amax(1),
+    "cls": lambda states, mask: states[:, 0],
+    "last": lambda states, mask: (states * (mask & (mask.cumsum(1) == mask.sum(1, keepdim=True)))[..., None]).sum(1),
+}
+
+
+class DualEncoder(nn.Module):
+    """`embed_images` and `embed_texts` are public. "Features" are a tower's output, before its head."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, blueprint: Blueprint, image: nn.Module, text: nn.Module, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self.blueprint = blueprint
+        self.tokenize = TextReader(tokenizer, blueprint.max_tokens)
+        self.image = image.to(memory_format=torch.channels_last)
+        self.text = text
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(blueprint.preprocess, name)).view(1, -1, 1, 1)
+            self.register_buffer(name, 255 * values, persistent=False)
+        self.image_width = self.features_of_images([Image.new("RGB", (8, 8))]).shape[1]
+        self.text_width = self.features_of_texts(["a"]).shape[1]
+        self.image_head = _head(blueprint.head, self.image_width, blueprint.dim)
+        self.text_head = _head(blueprint.head, self.text_width, blueprint.dim)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def embed_images(self, images: Iterable[Any]) -> Tensor:
+        """Unit rows, float32 on the CPU, for paths, bytes or Pillow images: any file that pipeline.shard reads."""
+        if isinstance(images, str | bytes | os.PathLike | Image.Image):
+            images = [images]
+        return self.project(self.image_head, self.features_of_images(list(images)))
+
+    def embed_texts(self, texts: Iterable[str]) -> Tensor:
+        """Unit rows, float32 on the CPU, one for each text."""
+        return self.project(self.text_head, self.features_of_texts([texts] if isinstance(texts, str) else list(texts)))
+
+    def features_of_images(self, images: Sequence[Any]) -> Tensor:
+        preprocess = self.blueprint.preprocess
+
+        def features(some: Sequence[Any]) -> Tensor:
+            squares = [preprocess.square(load_image(image, dicom=preprocess.dicom)) for image in some]
+            return self.image_features(stack(squares).to(self.device))
+
+        return self._in_parts(features, images, IMAGES_AT_ONCE) if images else torch.empty(0, self.image_width)
+
+    def features_of_texts(self, texts: Sequence[str]) -> Tensor:
+        def features(some: Sequence[str]) -> Tensor:
+            return self.text_features(self.tokenize(some).to(self.device))
+
+        return self._in_parts(features, texts, TEXTS_AT_ONCE) if texts else torch.empty(0, self.text_width)
+
+    def project(self, head: nn.Module, features: Tensor) -> Tensor:
+        """Unit embeddings on the CPU, from features and the head that they belong to."""
+        with self._inference():
+            return unit(head(features.to(self.device))).cpu()
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        """For pixels [N, 1 or 3, H, W] from 0 to 255. This and `text_features` are what training calls."""
+        return self.image(((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+
+    def text_features(self, tokens: Tokens) -> Tensor:
+        text: Any = self.text
+        states = text.forward_packed(tokens) if getattr(text, "packs", False) else text(tokens.ids, tokens.mask)
+        return self.pool(states, tokens.mask).index_select(0, tokens.inverse)
+
+    def pool(self, states: Tensor, mask: Tensor) -> Tensor:
+        """A user's tower may have pooled already."""
+        return states if states.ndim == 2 else POOLINGS[self.blueprint.text_pooling](states, mask)
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen layers stay as they are at inference: no dropout, and no new batch statistics."""
+        super().train(mode)
+        for module in self.modules() if mode else ():
+            trains = [parameter.requires_grad for parameter in module.parameters()]
+            if trains and not any(trains):
+                module.eval()
+        return self
+
+    def _in_parts(self, function: Callable[[Any], Tensor], items: Sequence[Any], size: int) -> Tensor:
+        with self._inference():
+            parts = [function(items[start : start + size]).float().cpu() for start in range(0, len(items), size)]
+        return torch.cat(parts)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        was_training = self.training
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.train(was_training)
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def _head(kind: str, width: int, dim: int) -> nn.Module:
+    if kind == "linear":
+        return nn.Linear(width, dim)
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, dim))

@@ -1,0 +1,1 @@
+"""Other libraries' checkpoints, converted into our dual encoder."""

@@ -1,0 +1,112 @@
+"""CLIP checkpoints of transformers and open_clip, moved into our own towers.
+
+The image tower becomes a timm model and the text tower a transformers one. So a model that began as a CLIP is saved,
+loaded and exported like any other, and open_clip is needed only to read the checkpoint.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from PIL import Image
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from infra.errors import UserError
+from trainer.model import hub, towers
+from trainer.model.architecture import Blueprint, Tower
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.folder import load_weights
+from trainer.model.preprocess import Preprocess
+
+TO_TIMM = {
+    "embeddings.patch_embedding": "patch_embed.proj",
+    "embeddings.class_embedding": "cls_token",
+    "embeddings.position_embedding.weight": "pos_embed",
+    "pre_layrnorm": "norm_pre",  # sic
+    "post_layernorm": "norm",
+    "encoder.layers": "blocks",
+    "layer_norm": "norm",
+    "self_attn.out_proj": "attn.proj",
+    "self_attn.q_proj": "attn.qkv",
+}
+
+
+def from_transformers(name: str) -> DualEncoder:
+    from transformers import AutoConfig, CLIPImageProcessor, CLIPModel
+
+    with hub.loading("the model", name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type != "clip":
+            raise UserError(f"{name} is a {config.model_type} model. Give a model folder or a CLIP checkpoint.")
+        preprocess = _preprocess(CLIPImageProcessor.from_pretrained(name), config.vision_config.image_size, name)
+        source, report = CLIPModel.from_pretrained(name, dtype="float32", output_loading_info=True)
+    if report["missing_keys"]:
+        raise UserError(f"The checkpoint {name} lacks {min(report['missing_keys'])}. Give a whole CLIPModel.")
+
+    vision = config.vision_config
+    image = vit(
+        size=vision.image_size,
+        patch=vision.patch_size,
+        width=vision.hidden_size,
+        depth=vision.num_hidden_layers,
+        heads=vision.num_attention_heads,
+        mlp_ratio=vision.intermediate_size / vision.hidden_size,
+        activation=vision.hidden_act,
+    )
+    tokenizer = hub.tokenizer("the model", name)
+    model = assemble(image, config.text_config, tokenizer, preprocess, config.projection_dim)
+    heads = {"image_head.weight": source.visual_projection.weight, "text_head.weight": source.text_projection.weight}
+    return fill(model, _vit_weights(source.vision_model.state_dict()), source.text_model.state_dict(), heads, name)
+
+
+def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio: float, activation: str) -> Tower:
+    """A CLIP vision transformer of any shape, as options of one of timm's."""
+    shape = {"img_size": size, "patch_size": patch, "embed_dim": width, "depth": depth, "num_heads": heads}
+    return Tower("timm", "vit_base_patch16_clip_224", shape | {"mlp_ratio": mlp_ratio, "act_layer": activation})
+
+
+def assemble(image: Tower, text_config: Any, tokenizer: Tokenizer, preprocess: Preprocess, dim: int) -> DualEncoder:
+    """A CLIP's architecture, with random weights. It reads a text at its end token."""
+    text = towers.describe(text_config)
+    blueprint = Blueprint(image, text, "linear", dim, "last", text_config.max_position_embeddings, preprocess)
+    modules = towers.rebuild(image, towers.IMAGE_TOWERS), towers.rebuild(text, towers.TEXT_TOWERS)
+    return DualEncoder(blueprint, *modules, tokenizer).eval()
+
+
+def fill(
+    model: DualEncoder, image: Mapping[str, Tensor], text: Mapping[str, Tensor], heads: dict[str, Tensor], origin: str
+) -> DualEncoder:
+    """Give the model its weights. A head that had no bias gets zeros."""
+    weights = {f"{kind}_head.bias": torch.zeros(model.blueprint.dim) for kind in ("image", "text")} | heads
+    for kind, tower in (("image", image), ("text", text)):
+        weights |= {f"{kind}.encoder.{name}": tensor for name, tensor in tower.items()}
+    load_weights(model, weights, origin)
+    return model
+
+
+def renamed(name: str, names: Mapping[str, str]) -> str:
+    return re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], name)
+
+
+def _vit_weights(source: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = {}
+    for name, tensor in source.items():
+        if "q_proj" in name:
+            tensor = torch.cat([source[name.replace("q_proj", f"{part}_proj")] for part in "qkv"])
+        if "k_proj" not in name and "v_proj" not in name:
+            weights[renamed(name, TO_TIMM)] = tensor
+    return weights | {"cls_token": weights["cls_token"][None, None], "pos_embed": weights["pos_embed"][None]}
+
+
+def _preprocess(processor: Any, size: int, name: str) -> Preprocess:
+    if processor.do_center_crop and processor.size.get("shortest_edge") == size:
+        resize = "crop"
+    elif processor.size.get("height") == processor.size.get("width") == size:
+        resize = "squash"
+    else:
+        raise UserError(f"{name} does not resize pictures to {size} px. Mend `size` in its preprocessor_config.json.")
+    interpolation = Image.Resampling(processor.resample).name.lower()
+    mean, std = list(processor.image_mean), list(processor.image_std)
+    return Preprocess(size, resize, mean, std, interpolation, crop_rounding="down")

@@ -1,0 +1,1 @@
+"""The run folder, and the callbacks that fill it: the log, checkpoints and the best model."""

@@ -1,0 +1,70 @@
+"""A checkpoint is a model folder with the optimiser's state beside it. It counts once its marker is there."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from infra.errors import check_format
+from infra.storage import Location
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.folder import read_tensors, save_model, snapshot, write_tensors
+from trainer.training.step import Learner
+
+FORMAT = 1
+KEEP = 2
+STATE, MARKER = "training.safetensors", "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of the training state, which can be written while training goes on."""
+
+    step: int
+    weights: dict[str, Tensor]
+    tensors: dict[str, Tensor]
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, learner: Learner, step: int) -> "Snapshot":
+        tensors, values = learner.state()
+        return cls(step, snapshot(learner.model.state_dict()), snapshot(tensors), values)
+
+
+class Checkpoints:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+
+    def at(self, step: int) -> Location:
+        return self.folder / f"step-{step:08d}"
+
+    def latest(self) -> int:
+        """The step of the newest whole checkpoint, or 0."""
+        return max(self._whole(), default=0)
+
+    def save(self, model: DualEncoder, state: Snapshot, check_lease: Callable[[], None]) -> None:
+        folder = self.at(state.step)
+        folder.remove()  # what a killed attempt left
+        save_model(model, folder, state.weights)
+        write_tensors(folder / STATE, state.tensors)
+        check_lease()
+        (folder / MARKER).write_json({"format": FORMAT, "step": state.step, **state.values})
+        kept = sorted(self._whole())[-KEEP:]
+        for step in set(self._begun()) - set(kept):
+            (self.at(step) / MARKER).remove()
+            self.at(step).remove()
+
+    def restore(self, learner: Learner, step: int) -> None:
+        marker = self.at(step) / MARKER
+        values = marker.read_json()
+        check_format(values, FORMAT, marker)
+        learner.restore(read_tensors(self.at(step) / STATE), values)
+
+    def _begun(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)", child.name) for child in self.folder.children())
+        return [int(match[1]) for match in matches if match]
+
+    def _whole(self) -> list[int]:
+        return [step for step in self._begun() if (self.at(step) / MARKER).exists()]

@@ -1,0 +1,160 @@
+"""The gradient of one global batch, the same however the batch is divided among workers and micro-batches.
+
+1. Each worker encodes its parts, and keeps the graph of only the last.
+2. The embeddings are gathered. Each worker computes its rows of the loss, and their gradient for all embeddings.
+3. Those gradients are summed. Each worker takes its own back through the towers, encoding the other parts again.
+4. The parameters' gradients are summed.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from infra.errors import UserError
+from trainer.config import Config
+from trainer.data.augment import AUGMENTATIONS
+from trainer.data.loader import Batch, FeaturePart, RawPart
+from trainer.losses import Loss
+from trainer.model.dual_encoder import DualEncoder, batch_norms
+from trainer.training.distributed import Ranks
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Outcome(NamedTuple):
+    """What a step saw, still on the device. All of it is about the global batch."""
+
+    losses: dict[str, Tensor]  # "loss", and its parts as "loss/NAME"
+    embeddings: Tensor  # [N, 2, D]: image and text
+    labels: Tensor
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def live_batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [norm for norm in batch_norms(model) if norm.training]
+
+
+class Gradient:
+    """Calling it leaves the gradient, times the scaler's scale, in each parameter's `grad`."""
+
+    def __init__(self, model: DualEncoder, loss: nn.Module, config: Config, ranks: Ranks) -> None:
+        self.model, self.loss, self.config, self.ranks = model.train(), loss, config, ranks
+        device = model.device
+        self.dtype = choose_dtype(config.precision, device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.parameters = [p for module in (model, loss) for p in module.parameters() if p.requires_grad]
+
+        if device.type == "cuda" and ranks.size > 1:
+            from timm.layers import convert_sync_batchnorm
+
+            model.image = convert_sync_batchnorm(model.image)
+            model.train()
+        if config.activation_checkpointing:
+            _checkpoint_activations(model)
+        self.statistics = [buffer for norm in live_batch_norms(model) for buffer in norm.buffers()]
+
+        self.augment: Callable = AUGMENTATIONS[config.inputs.augment].finish
+        self.image_features: Callable = model.image_features
+        self.text_features: Callable = model.text_features
+        if config.compile:
+            # A CUDA graph reuses its output's memory, so it cannot run twice in a step, as micro-batches need.
+            # Nor can it hold the exchanges of synchronised batch norm.
+            graphs = device.type == "cuda" and not config.micro_batch and not (self.statistics and ranks.size > 1)
+            mode = "reduce-overhead" if graphs else None
+            self.image_features = torch.compile(model.image_features, mode=mode)
+            self.text_features = torch.compile(model.text_features, mode=mode)
+
+    def __call__(self, step: int, batch: Batch) -> Outcome:
+        if self.config.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        *others, last = enumerate(batch.parts)
+        with self._statistics_unchanged() if others else nullcontext():
+            # Not under no_grad, where other kernels may be chosen, and they would draw other dropout masks.
+            encoded = [self._encode(step, *part).detach() for part in others]
+        encoded.append(self._encode(step, *last))
+
+        embeddings = self.ranks.gather(torch.cat(encoded).detach()).requires_grad_()
+        labels = self.ranks.gather(batch.labels)
+        mine = self.ranks.share(len(labels))
+        losses = self._my_losses(embeddings, labels, mine)
+        self.scaler.scale(losses["loss"]).backward()
+        assert embeddings.grad is not None
+        self.ranks.add_up([embeddings.grad])
+
+        gradients = embeddings.grad[mine].split([len(part) for part in encoded])
+        self._backward(encoded[-1], gradients[-1])
+        for number, part in others:
+            self._backward(self._encode(step, number, part), gradients[number])
+
+        losses = {name: value.detach().clone() for name, value in losses.items()}
+        self._synchronise(list(losses.values()))
+        return Outcome(losses, embeddings.detach(), labels)
+
+    def _encode(self, step: int, number: int, part: RawPart | FeaturePart) -> Tensor:
+        if isinstance(part, FeaturePart):
+            image, text = part
+        else:
+            self._seed(step, number)
+            if self.config.compile:  # or the second count of packed rows would compile the text tower again
+                torch._dynamo.maybe_mark_dynamic(part.tokens.source, 0)
+            pixels = self.augment(part.pixels, part.draws)
+            with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                image, text = self.image_features(pixels), self.text_features(part.tokens)
+        return torch.stack([self.model.image_head(image.float()), self.model.text_head(text.float())], dim=1)
+
+    def _seed(self, step: int, part: int) -> None:
+        """Dropout depends only on where we are: the same when a part is encoded again, or a run resumes."""
+        seed = int(np.random.SeedSequence([self.config.seed, 3, step, self.ranks.rank, part]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.model.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _my_losses(self, embeddings: Tensor, labels: Tensor, mine: slice) -> dict[str, Tensor]:
+        image, text = embeddings.unbind(1)
+        if type(self.loss).forward is not Loss.forward:  # a user's own, which we cannot divide by rows
+            return {"loss": self.loss(image, text, labels) / self.ranks.size}
+        parts = self.loss.parts(image, text, labels, mine)  # type: ignore[operator]
+        return {"loss": torch.stack([*parts.values()]).sum()} | {f"loss/{name}": value for name, value in parts.items()}
+
+    def _backward(self, encoded: Tensor, gradient: Tensor) -> None:
+        with self._statistics_unchanged() if self.config.activation_checkpointing else nullcontext():
+            encoded.backward(gradient)
+
+    def _synchronise(self, losses: list[Tensor]) -> None:
+        """Sum the gradients and losses, and average the running statistics, so that every rank holds one model."""
+        if self.ranks.size == 1:
+            return
+        means = [buffer.div_(self.ranks.size) for buffer in self.statistics if buffer.is_floating_point()]
+        gradients = []
+        for parameter in self.parameters:
+            if parameter.grad is None:  # a layer that this rank skipped, and another may not have
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        self.ranks.add_up([*gradients, *means, *losses])
+
+    @contextmanager
+    def _statistics_unchanged(self) -> Iterator[None]:
+        """Around a pass that is made twice, so that running statistics see each sample once."""
+        before = [buffer.clone() for buffer in self.statistics]
+        yield
+        for buffer, value in zip(self.statistics, before, strict=True):
+            buffer.copy_(value)
+
+
+def _checkpoint_activations(model: DualEncoder) -> None:
+    for kind in ("image", "text"):
+        try:
+            getattr(model, kind).set_grad_checkpointing()
+        except (AssertionError, AttributeError, NotImplementedError, ValueError):
+            raise UserError(f"This {kind} tower cannot checkpoint activations. Use micro_batch instead.") from None
