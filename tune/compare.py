@@ -6,9 +6,9 @@ from infra import cli
 from infra.errors import UserError
 from trainer.config import DataConfig
 from trainer.config.flags import given_keys
-from tune import flags
-from tune.comparison import gather, train_and_compare
-from tune.plan import MAX_TRIALS, Plan
+from tune.study import flags
+from tune.study.comparison import gather, train_and_compare
+from tune.study.plan import MAX_TRIALS, Plan
 
 SEEDS = 4
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from infra import cli
 from infra.errors import UserError
-from tune import flags
-from tune.options import keys_for
-from tune.plan import Plan
-from tune.sweep import sweep
+from tune.study import flags
+from tune.study.options import keys_for
+from tune.study.plan import Plan
+from tune.study.sweep import sweep
 
 # As many of each, so that losses get equal budgets. The λ are those of the ReCo paper's ablation.
 DEFAULTS = {

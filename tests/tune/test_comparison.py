@@ -11,8 +11,9 @@ from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer import load_model, train
 from trainer.config import flags
-from tune import compare, tables
-from tune.estimates import Row, estimate_rows
+from tune import compare
+from tune.reports import tables
+from tune.reports.estimates import Row, estimate_rows
 
 SCORE = "val/score"
 

@@ -11,11 +11,11 @@ from infra import cluster
 from infra.errors import UserError
 from trainer import Config
 from trainer.config import flags
-from tune.coordinator import Coordinator, Share
-from tune.folder import COMPLETE, RUNNING, STOPPED, StudyFolder
-from tune.plan import Arm, Plan
-from tune.search import Search
-from tune.trial import STAGES, Order, run_trial
+from tune.study.coordinator import Coordinator, Share
+from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder
+from tune.study.plan import Arm, Plan
+from tune.study.search import Search
+from tune.study.trial import STAGES, Order, run_trial
 
 ONE_CPU = Share({"CPU": 1, "GPU": 0}, workers=1, at_once=1)
 

@@ -10,10 +10,10 @@ from typing import Any
 from infra import cluster, console
 from trainer.config import MACHINE_KEYS, Config
 from trainer.launch import ray_train
-from tune.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
-from tune.plan import Plan
-from tune.search import Search
-from tune.trial import Order
+from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
+from tune.study.plan import Plan
+from tune.study.search import Search
+from tune.study.trial import Order
 
 
 @dataclass(frozen=True)

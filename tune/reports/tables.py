@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from infra import console, page
 from trainer.evaluation.validation import IN_SCORE
-from tune.estimates import CONFIDENCE, Estimate, Row
-from tune.heldout import on_split, split_of
-from tune.plan import label
+from tune.reports.estimates import CONFIDENCE, Estimate, Row
+from tune.study.heldout import on_split, split_of
+from tune.study.plan import label
 
 SPLITS = {"val": "Validation", "test": "Test"}
 LEGEND = (

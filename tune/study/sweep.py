@@ -8,9 +8,10 @@ import yaml
 from infra import console
 from infra.storage import Location
 from infra.tracking.store import Store
-from tune import report, study
-from tune.folder import StudyFolder, Trial, file_name
-from tune.plan import Plan, spell
+from tune.reports import sweep_report
+from tune.study import driver
+from tune.study.folder import StudyFolder, Trial, file_name
+from tune.study.plan import Plan, spell
 
 MOST_ROWS = 20
 
@@ -18,14 +19,14 @@ MOST_ROWS = 20
 def sweep(plan: Plan) -> dict[str, Any]:
     """Returns what results.json holds."""
     metric = plan.config.val.metric
-    with study.conduct("sweep", plan, keep_losers=False, more={}) as mirrored:
+    with driver.conduct("sweep", plan, keep_losers=False, more={}) as mirrored:
         folder = mirrored.folder
         best, files = folder.leaders()[0], _config_files(plan, folder)
         if not folder.results_file.exists():
             for file, trial in files.items():
                 config = plan.arm(trial.arm).config.changed(trial.params | {"out": None, "max_minutes": None})
                 file.write_text(yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True))
-            folder.report_file.write_text(report.render(plan, folder))
+            folder.report_file.write_text(sweep_report.render(plan, folder))
             folder.write_results(metric, best=best.summary())
 
         parent = mirrored.parent
@@ -48,11 +49,11 @@ def _config_files(plan: Plan, folder: StudyFolder) -> dict[Location, Trial]:
 
 
 def _tell(plan: Plan, folder: StudyFolder, files: list[Location]) -> None:
-    header, rows = report.ranking(plan, folder)
+    header, rows = sweep_report.ranking(plan, folder)
     console.say()
     console.table(header[:-1], [row[:-1] for row in rows[:MOST_ROWS]])
     console.say()
-    for line in report.findings(plan, folder):
+    for line in sweep_report.findings(plan, folder):
         console.say(line)
     best, *of_each = map(str, files)
     console.say(f"\nThe report is {folder.report_file}")

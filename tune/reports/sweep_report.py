@@ -11,11 +11,11 @@ from trainer.evaluation import similarity
 from trainer.evaluation.task import Unsupported
 from trainer.model.folder import load_model
 from trainer.runs.folder import RunFolder
-from tune import plots
-from tune.folder import COMPLETE, StudyFolder
-from tune.options import symbol
-from tune.plan import Plan, is_range, spell
-from tune.study import scored_entries
+from tune.reports import plots
+from tune.study.driver import scored_entries
+from tune.study.folder import COMPLETE, StudyFolder
+from tune.study.options import symbol
+from tune.study.plan import Plan, is_range, spell
 
 HISTOGRAM_SAMPLES = 1000
 

@@ -15,9 +15,9 @@ from ray.tune.search import Searcher
 
 from infra.errors import Failure
 from infra.storage import Location
-from tune.coordinator import Coordinator
-from tune.folder import FAILED
-from tune.trial import run_trial
+from tune.study.coordinator import Coordinator
+from tune.study.folder import FAILED
+from tune.study.trial import run_trial
 
 RESTARTS = 1  # of a trial whose process died. An exception is caught in the trial, and is no reason to restart.
 # A trial that only waits for its workers must not hold a CPU that they need. Tune wants it to hold something.

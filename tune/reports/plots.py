@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from infra import page
 from trainer.runs.folder import RunFolder
 from trainer.runs.log import LogReader
-from tune.folder import COMPLETE, STOPPED, Trial
-from tune.options import symbol
-from tune.plan import Plan, is_range, spell
+from tune.study.folder import COMPLETE, STOPPED, Trial
+from tune.study.options import symbol
+from tune.study.plan import Plan, is_range, spell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from tune.plan import Params, label
+from tune.study.plan import Params, label
 
 CONFIDENCE = 0.95
 BETTER, WORSE, NOISE, UNKNOWN = "better", "worse", "within noise", "needs two seeds"

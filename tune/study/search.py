@@ -10,8 +10,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
 
-from tune.folder import FAILED, RUNNING, STOPPED, Trial
-from tune.plan import Arm, Params, Plan, is_range
+from tune.study.folder import FAILED, RUNNING, STOPPED, Trial
+from tune.study.plan import Arm, Params, Plan, is_range
 
 KEPT_ONE_IN = 3  # so ASHA judges a trial at stages 1 and 3 of its 9
 RANDOM_DRAWS = 5  # of each loss, before the scores steer the search

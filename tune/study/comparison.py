@@ -10,12 +10,13 @@ from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
 from trainer.runs.folder import RunFolder, lasting_settings
-from tune import heldout, plots, report, study, tables
-from tune.estimates import Row, estimate_rows
-from tune.folder import COMPLETE, FORMAT, StudyFolder, file_name
-from tune.mirrored import MirroredStudy
-from tune.options import SYMBOLS
-from tune.plan import Params, Plan, label
+from tune.reports import plots, sweep_report, tables
+from tune.reports.estimates import Row, estimate_rows
+from tune.study import driver, heldout
+from tune.study.folder import COMPLETE, FORMAT, StudyFolder, file_name
+from tune.study.mlflow_runs import MirroredStudy
+from tune.study.options import SYMBOLS
+from tune.study.plan import Params, Plan, label
 
 MOST_HISTOGRAMS = 6
 
@@ -34,7 +35,7 @@ class Group:
 
 def train_and_compare(plan: Plan, test_data: list[DataConfig]) -> dict[str, Any]:
     more = {"test_data": heldout.fingerprints(test_data)}
-    with study.conduct("comparison", plan, keep_losers=True, more=more) as mirrored:
+    with driver.conduct("comparison", plan, keep_losers=True, more=more) as mirrored:
         groups: dict[str, Group] = {}
         for trial in sorted(mirrored.folder.trials, key=lambda trial: plan.arms.index(plan.arm(trial.arm))):
             params = {key: value for key, value in trial.params.items() if key not in ("seed", "loss.name")}
@@ -50,7 +51,7 @@ def train_and_compare(plan: Plan, test_data: list[DataConfig]) -> dict[str, Any]
 def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig]) -> dict[str, Any]:
     """Compare runs that were trained apart. Their folders are only read."""
     runs = [_finished(RunFolder(folder)) for folder in folders]
-    study.yardstick([run.config() for run in runs])
+    driver.yardstick([run.config() for run in runs])
     groups = _grouped(runs)
     settings = {"runs": [run.record["id"] for run in runs], "test_data": heldout.fingerprints(test_data)}
     name = file_name("+".join(runs[0].record["data"]), "+".join(dict.fromkeys(group.name for group in groups)))
@@ -124,7 +125,7 @@ def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) ->
     """A run's scores on test, which are computed once."""
     file = folder.location / "test" / f"{run.record['id']}.json"
     if not file.exists():
-        scores = heldout.score(report.features_of(run), test_data or study.scored_entries(run.config()))
+        scores = heldout.score(sweep_report.features_of(run), test_data or driver.scored_entries(run.config()))
         file.write_json({"format": FORMAT, "metrics": scores})
     return file.read_json()["metrics"]
 
@@ -136,7 +137,7 @@ def _figures(groups: Sequence[Group], metric: str) -> list[page.Html]:
     return [
         page.tag("h2", "Learning curves"),
         plots.embed(plots.curves(curves, metric), f"{metric} against the step, with a line for each seed"),
-        *report.cosines(firsts, "the first seed"),
+        *sweep_report.cosines(firsts, "the first seed"),
     ]
 
 

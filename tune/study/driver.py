@@ -14,10 +14,10 @@ from trainer.data.cached import can_cache
 from trainer.launch import demo, ray_train
 from trainer.launch.job import Job
 from trainer.runs.folder import lasting_settings
-from tune.coordinator import Coordinator, Share
-from tune.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, differences, file_name
-from tune.mirrored import MirroredStudy
-from tune.plan import Plan
+from tune.study.coordinator import Coordinator, Share
+from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, differences, file_name
+from tune.study.mlflow_runs import MirroredStudy
+from tune.study.plan import Plan
 
 
 @contextmanager
@@ -112,7 +112,7 @@ def _announce(plan: Plan, folder: StudyFolder, share: Share, job: Job) -> None:
 
 
 def _train(plan: Plan, folder: StudyFolder, share: Share, keep_losers: bool) -> None:
-    from tune.on_ray import run_trials
+    from tune.study.ray_tune import run_trials
 
     total = len(plan.slots)
     with console.progress("Trials", total, folder.done()) as report:

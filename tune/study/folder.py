@@ -11,7 +11,7 @@ from infra.errors import UserError, check_format
 from infra.home import home, output
 from infra.storage import PARTIAL
 from trainer.runs.folder import RunFolder
-from tune.plan import Params, label
+from tune.study.plan import Params, label
 
 FORMAT = 1
 RUNNING, COMPLETE, STOPPED, DIVERGED, FAILED = "running", "complete", "stopped", "diverged", "failed"

@@ -16,7 +16,7 @@ from trainer.runs.folder import RunFolder
 from trainer.runs.log import Line, LogReader
 from trainer.training.optimizer import warmup_steps
 from trainer.training.step import Diverged
-from tune.folder import COMPLETE, DIVERGED, ERROR_FILE, FAILED, RUNNING, STOPPED
+from tune.study.folder import COMPLETE, DIVERGED, ERROR_FILE, FAILED, RUNNING, STOPPED
 
 STAGES = 9  # equal parts of a trial. Trials of different lengths are compared at the same stage.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from infra.errors import UserError
 from trainer.config import Config
-from tune.options import symbol
+from tune.study.options import symbol
 
 MAX_TRIALS = 1000
 

@@ -12,8 +12,8 @@ from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config import MACHINE_KEYS, Config, flags, flatten, override
 from trainer.losses import LOSSES
-from tune.options import keys_for, own_key
-from tune.plan import Arm
+from tune.study.options import keys_for, own_key
+from tune.study.plan import Arm
 
 DEMO = {"model.freeze": "both", "inputs.augment": "none"}  # so that its trials share features, and take seconds
 

@@ -1,0 +1,1 @@
+"""What a study reports: estimates, tables, plots and pages."""
