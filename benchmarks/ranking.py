@@ -20,7 +20,7 @@ from torch import Tensor
 from infra import console
 from trainer.evaluation.retrieval import recall
 from trainer.evaluation.scores import Scores
-from trainer.losses import unit
+from trainer.losses import normalize
 
 WIDTH = 512
 NOISE = 6  # so that recall is neither 0 nor 100
@@ -41,8 +41,8 @@ def measure(rank: Callable[[Tensor, Tensor], float], count: int) -> tuple[str, f
     """Recall at 1, CPU seconds and peak megabytes."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    images = unit(torch.randn(count, WIDTH))
-    texts = unit(images + NOISE * unit(torch.randn(count, WIDTH)))
+    images = normalize(torch.randn(count, WIDTH))
+    texts = normalize(images + NOISE * normalize(torch.randn(count, WIDTH)))
     start = time.process_time()
     score = rank(images, texts)
     seconds = time.process_time() - start

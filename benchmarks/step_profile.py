@@ -22,16 +22,16 @@ OPERATORS = 10
 def profile(name: str, folder: Path, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     batch_size, schedule = ON_GPU if on_gpu else ON_CPU[name]
-    learner, source = learner_and_batches(prepare(WORKLOADS[name], folder, batch_size), device)
-    learner.learn(1, source[0].to(device))
+    trainer, source = learner_and_batches(prepare(WORKLOADS[name], folder, batch_size), device)
+    trainer.train_step(1, source[0].to(device))
     began = time.perf_counter()
     batches = [source[index] for index in range(1, schedule.steps + 1)]
     making = (time.perf_counter() - began) / len(batches)
 
     with torch.profiler.profile() as profiler:
         for step, batch in enumerate(batches, 2):
-            learner.learn(step, batch.to(device))
-        learner.check()  # waits for the device
+            trainer.train_step(step, batch.to(device))
+        trainer.check()  # waits for the device
     times = {
         event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3 / len(batches)
         for event in profiler.key_averages()

@@ -1,4 +1,4 @@
-"""Samples a second from shards to optimiser step, beside open_clip's trainer. The programs take turns.
+"""Samples a second from shards to optimizer step, beside open_clip's trainer. The programs take turns.
 
     python -m benchmarks.train [small] [paper]
 
@@ -27,10 +27,10 @@ from trainer.data.loader import Batch, RawBatches
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
 from trainer.runs.log import Line
-from trainer.training.distributed import Ranks
+from trainer.training.distributed import World
 from trainer.training.grad_cache import choose_dtype
 from trainer.training.loop import MAX_LOADERS, fit
-from trainer.training.step import Learner
+from trainer.training.step import Trainer
 
 OURS = "unireco"
 BATCHES_IN_MEMORY = 4
@@ -48,22 +48,22 @@ def from_shards(config: Config, device: torch.device, timings: Timings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(config.changed({"out": f"{scratch}/run"}))
         job.run.begin(job.config, job.fingerprints, job.samples)
-        fit(job, device, Ranks(), lambda: False, note_wait)
+        fit(job, device, World(), lambda: False, note_wait)
 
 
 def in_memory(config: Config, device: torch.device, _: Timings) -> None:
     """The ceiling: the same step, on batches that are already on the device."""
-    learner, source = learner_and_batches(config, device)
+    trainer, source = learner_and_batches(config, device)
     batches: list[Batch] = [source[index].to(device) for index in range(BATCHES_IN_MEMORY)]
     for step, batch in enumerate(itertools.cycle(batches), 1):
-        learner.learn(step, batch)
+        trainer.train_step(step, batch)
 
 
-def learner_and_batches(config: Config, device: torch.device) -> tuple[Learner, RawBatches]:
+def learner_and_batches(config: Config, device: torch.device) -> tuple[Trainer, RawBatches]:
     torch.backends.cudnn.benchmark = True
     job = Job(config)
-    learner = Learner(job.model_at(0).to(device), job.config, job.steps, Ranks())
-    return learner, RawBatches(Triplets(job.mix, job.config, slice(None)), learner.model)
+    trainer = Trainer(job.model_at(0).to(device), job.config, job.steps, World())
+    return trainer, RawBatches(Triplets(job.mix, job.config, slice(None)), trainer.model)
 
 
 def contenders(config: Config, device: torch.device, peer_flags: list[str]) -> dict[str, Program]:

@@ -1,4 +1,4 @@
-"""Times training programs in turns. Each runs unchanged in its own process, and is held after an optimiser step."""
+"""Times training programs in turns. Each runs unchanged in its own process, and is held after an optimizer step."""
 
 import multiprocessing
 import time
@@ -87,14 +87,14 @@ def _run(program: Program, schedule: Schedule, device: torch.device, pipe: Conne
             raise SystemExit
         steps, began = 0, now()
 
-    def after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         nonlocal steps, began
         steps += 1
         if steps == schedule.lead_in:
             began = now()
         if steps == schedule.lead_in + schedule.steps:
             timings.turns.append((now() - began) / schedule.steps)
-            trained = (p for group in optimiser.param_groups for p in group["params"] if p.requires_grad)
+            trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
             timings.parameters = sum(parameter.numel() for parameter in trained)
             pipe.send(timings)
             wait_for_turn()

@@ -11,9 +11,9 @@ from torch import nn
 from trainer.data.loader import RawBatches
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
-from trainer.training.distributed import Ranks
+from trainer.training.distributed import World
 from trainer.training.loop import fit
-from trainer.training.step import Diverged, Learner
+from trainer.training.step import Diverged, Trainer
 
 # Label 7 is in both halves and in three of the four quarters.
 LABELS = torch.tensor([7, 1, 2, 7, 3, 3, 7, 4])
@@ -46,23 +46,23 @@ class SkippingLoss(OwnLoss):
         return (image * text).mean() + (self.bias if dist.get_rank() else 0)
 
 
-def prepare(config, ranks=None, device="cpu"):
-    """A new learner, and this rank's slice of the first batch."""
-    job, ranks = Job(config), ranks or Ranks()
-    model, mine = job.model_at(0).to(device), ranks.share(len(LABELS))
+def prepare(config, world=None, device="cpu"):
+    """A new trainer, and this rank's slice of the first batch."""
+    job, world = Job(config), world or World()
+    model, mine = job.model_at(0).to(device), world.local_rows(len(LABELS))
     batch = RawBatches(Triplets(job.mix, job.config, mine), model)[0]._replace(labels=LABELS[mine])
-    return Learner(model, job.config, job.steps, ranks), batch.to(torch.device(device))
+    return Trainer(model, job.config, job.steps, world), batch.to(torch.device(device))
 
 
-def raw_step(learner, batch, step=1):
+def raw_step(trainer, batch, step=1):
     """The losses, the gradients before clipping and Adam, and the running statistics."""
-    learner.optimiser.zero_grad()
-    losses = learner.gradient(step, batch).losses
-    named = [*learner.model.named_parameters(), *learner.loss.named_parameters("loss")]
+    trainer.optimizer.zero_grad()
+    losses = trainer.grad_cache(step, batch).losses
+    named = [*trainer.model.named_parameters(), *trainer.loss.named_parameters("loss")]
     return {
         "losses": {name: value.cpu() for name, value in losses.items()},
         "gradients": {name: p.grad.cpu().clone() for name, p in named if p.requires_grad},
-        "statistics": {name: b.cpu().clone() for name, b in learner.model.named_buffers() if ".bn" in name},
+        "statistics": {name: b.cpu().clone() for name, b in trainer.model.named_buffers() if ".bn" in name},
     }
 
 
@@ -86,23 +86,23 @@ def _worker(rank, configs, folder, diverging, device):
     torch.backends.cudnn.allow_tf32 = False
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timeout=timedelta(minutes=5), world_size=2, rank=rank)
-    ranks = Ranks(2)
-    results = {name: raw_step(*prepare(config, ranks, device)) for name, config in configs.items()}
+    world = World(2)
+    results = {name: raw_step(*prepare(config, world, device)) for name, config in configs.items()}
     if diverging:
-        results["error"] = _diverge(Job(diverging), ranks)
+        results["error"] = _diverge(Job(diverging), world)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()
 
 
-def _diverge(job, ranks):
+def _diverge(job, world):
     model, steps = job.model_at(0), itertools.count(1)
-    with ranks.together():
+    with world.sync_failures():
         pass  # both have seen the run folder empty
-    if ranks.rank == 0:
+    if world.rank == 0:
         job.run.begin(job.config, job.fingerprints, job.samples)
     else:
         model.image_head.register_forward_hook(lambda _, __, out: out * torch.nan if next(steps) == 3 else out)
     try:
-        fit(job, torch.device("cpu"), ranks, lambda: False, model=model)
+        fit(job, torch.device("cpu"), world, lambda: False, model=model)
     except Diverged as error:
         return str(error)

@@ -21,7 +21,7 @@ MIN_TAU, MAX_TAU = 0.01, 100.0
 TILE_ENTRIES = 2**23  # of the cosine matrix at a time: 32 MiB in fp32
 
 
-def unit(rows: Tensor) -> Tensor:
+def normalize(rows: Tensor) -> Tensor:
     """The rows at length one, in fp32 or better."""
     return F.normalize(rows.to(torch.promote_types(rows.dtype, torch.float32)), dim=-1, eps=MIN_NORM)
 
@@ -41,7 +41,7 @@ class Loss(nn.Module):
         if image.ndim != 2 or image.shape != text.shape or not len(image):
             raise ValueError(f"image and text must both be [N, D], not {list(image.shape)} and {list(text.shape)}")
         size = len(image)
-        image, text, labels = unit(image), unit(text), self.matching_labels(labels, size, image.device)
+        image, text, labels = normalize(image), normalize(text), self.matching_labels(labels, size, image.device)
         start, stop, _ = rows.indices(size)
         height = max(TILE_ENTRIES // size, 1)
 
@@ -178,7 +178,7 @@ def make_loss(name: str, **options: Any) -> nn.Module:
     """A loss for any training loop: `make_loss("reco", lam=0.6)(image, text, labels)` is a scalar tensor.
 
     It normalises its inputs, computes in fp32 or better, and gathers nothing across ranks. A learned τ is among its
-    parameters, so give those to the optimiser too. `name` can also be `module:Class`.
+    parameters, so give those to the optimizer too. `name` can also be `module:Class`.
     """
     if plugins.is_plugin(name):
         return plugins.find(name, options)(**options)

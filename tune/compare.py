@@ -8,7 +8,7 @@ from trainer.config import DataConfig
 from trainer.config.flags import given_keys
 from tune.study import flags
 from tune.study.comparison import gather, train_and_compare
-from tune.study.plan import MAX_TRIALS, Plan
+from tune.study.plan import MAX_TRIALS, StudyPlan
 
 SEEDS = 4
 
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     arms = flags.read_arms(args, axes, files=True)
     for arm in arms:
         arm.axes["seed"] = [arms[0].config.seed + number for number in range(seeds)]
-    return train_and_compare(Plan(arms), test_data)
+    return train_and_compare(StudyPlan(arms), test_data)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from infra import cli
 from infra.errors import UserError
 from tune.study import flags
 from tune.study.options import keys_for
-from tune.study.plan import Plan
+from tune.study.plan import StudyPlan
 from tune.study.sweep import sweep
 
 # As many of each, so that losses get equal budgets. The λ are those of the ReCo paper's ablation.
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     if len(arms) == 1 and not arms[0].axes:
         raise UserError(f"There is nothing to sweep for {arms[0].name}. Give --lam, --tau or --vary KEY VALUE ...")
     draws = args.get("trials")
-    return sweep(Plan(arms, draws, stop_early=args.get("stop_early", draws is not None)))
+    return sweep(StudyPlan(arms, draws, stop_early=args.get("stop_early", draws is not None)))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
 from pipeline.formats.tables import fold
 from pipeline.sharding import output
-from pipeline.sharding.plan import Plan, make_plan
+from pipeline.sharding.plan import ShardingPlan, make_plan
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.writer import Receipt, ShardWriter
 from pipeline.sources import make_source
@@ -110,7 +110,7 @@ def make_dataset(
     return dataset
 
 
-def _write_shards(plan: Plan, writer: ShardWriter, local: bool) -> tuple[list[dict], pa.Table, list[Rejection]]:
+def _write_shards(plan: ShardingPlan, writer: ShardWriter, local: bool) -> tuple[list[dict], pa.Table, list[Rejection]]:
     """Run the plan. Returns the manifest's list of shards, the index and every rejection."""
     planned = {shard.name: shard for shard in plan.shards}
     results: dict[str, tuple[Receipt, pa.Table]] = {}
@@ -139,7 +139,7 @@ def _write_shards(plan: Plan, writer: ShardWriter, local: bool) -> tuple[list[di
     return shards, pa.concat_tables(tables).combine_chunks(), rejections
 
 
-def _check_plan(plan: Plan, origin: Location, settings: Settings, max_rejected: float) -> None:
+def _check_plan(plan: ShardingPlan, origin: Location, settings: Settings, max_rejected: float) -> None:
     """Fail now, before Ray starts or anything is written, if the job cannot succeed."""
     planned = sum(shard.count for shard in plan.shards)
     if not planned and not plan.rejections:
@@ -170,7 +170,7 @@ def _warn_of_lookalikes(classes: Iterable[str]) -> None:
         console.warn(f"These are separate classes, and may be typing mistakes: {'; '.join(alike[:5])}.")
 
 
-def _records(plan: Plan) -> Iterator[Record]:
+def _records(plan: ShardingPlan) -> Iterator[Record]:
     for shard in plan.shards:
         yield from shard.records()
 

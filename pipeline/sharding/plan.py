@@ -32,7 +32,7 @@ class ShardPlan:
 
 
 @dataclass
-class Plan:
+class ShardingPlan:
     shards: list[ShardPlan]
     rejections: list[Rejection]
     classes: dict[str, list[str]]
@@ -54,7 +54,7 @@ def key_of(sample_id: str) -> str:
     return hashlib.blake2b(sample_id.encode(), digest_size=10).hexdigest()
 
 
-def make_plan(contents: Contents, settings: Settings, excluded: Container[str] = ()) -> Plan:
+def make_plan(contents: Contents, settings: Settings, excluded: Container[str] = ()) -> ShardingPlan:
     spellings = {name.casefold(): name for name in reversed(contents.classes)}
     entries, rejections = _screen(contents.records, settings, excluded, spellings)
     own_splits = {entry.split for entry in entries}
@@ -80,7 +80,7 @@ def make_plan(contents: Contents, settings: Settings, excluded: Container[str] =
     classes = {name: names for name, names in contents.classes.items() if spellings[name.casefold()] == name}
     for name in sorted(set(spellings.values()) - set(classes)):
         classes[name] = [name.replace("_", " ")]
-    return Plan(shards, rejections, classes, own_splits)
+    return ShardingPlan(shards, rejections, classes, own_splits)
 
 
 def _screen(

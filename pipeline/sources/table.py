@@ -65,7 +65,7 @@ class Table(Source):
         classes: dict[str, list[str]] = {}
         notes: dict[str, None] = {}
         for file, split in splits.items():
-            reader = _Reader(self, open_table(file, expected), given, root, split)
+            reader = _RowReader(self, open_table(file, expected), given, root, split)
             rows += reader.records()
             classes |= {name: [name.replace("_", " ")] for name in reader.without_ignored(reader.class_names or [])}
             used = ", ".join(f"{role} from {column!r}" for role, column in reader.columns.items() if column)
@@ -78,7 +78,7 @@ class Table(Source):
         return Contents(_merge(rows), classes, notes=list(notes))
 
 
-class _Reader:
+class _RowReader:
     """One table's rows as records, one for each row."""
 
     def __init__(self, source: Table, table: TableFile, given: dict, root: Location, split: str | None) -> None:

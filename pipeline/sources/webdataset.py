@@ -61,7 +61,7 @@ class WebDataset(Source):
 
         names = self._class_names(root)
         kind = root / "dataset_type.txt"
-        reader = _Reader(names, caption_a_line=kind.is_file() and kind.read_text().strip() == "retrieval")
+        reader = _TarReader(names, caption_a_line=kind.is_file() and kind.read_text().strip() == "retrieval")
         found = []
         with console.progress("Listing tars", len(tars)) as report:
             for records in read_ahead(
@@ -90,7 +90,7 @@ def _is_ours(root: Location) -> bool:
 
 
 @dataclass
-class _Reader:
+class _TarReader:
     class_names: list[str]
     caption_a_line: bool
 

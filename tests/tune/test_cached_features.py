@@ -8,7 +8,7 @@ from pipeline.dataset.reader import DataSet
 from trainer import load_model, train
 from trainer.config import flags
 from trainer.data import cached
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.data.mix import Mix
 from trainer.model.build import build_model
 
@@ -54,7 +54,7 @@ def test_features_are_computed_once_for_each_tower_and_input(config, captioned):
     def passes(*models, split="val"):
         computed.clear()
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda model: Features(model, keep=True).images(dataset, dataset.rows(split)), models))
+            list(pool.map(lambda model: FeatureCache(model, keep=True).images(dataset, dataset.rows(split)), models))
         return len(computed)
 
     assert passes(model_for(), model_for(), model_for()) == 1
@@ -67,4 +67,4 @@ def test_features_are_computed_once_for_each_tower_and_input(config, captioned):
 def test_texts_come_back_in_the_order_asked(config):
     model, texts = build_model(config.model, config.inputs), ["the bar is red .", "a circle", "blue", "a circle"]
     for some in (texts, texts[::-1]):
-        torch.testing.assert_close(Features(model, keep=True).texts(some), model.features_of_texts(some))
+        torch.testing.assert_close(FeatureCache(model, keep=True).texts(some), model.features_of_texts(some))

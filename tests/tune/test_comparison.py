@@ -13,13 +13,13 @@ from trainer import load_model, train
 from trainer.config import flags
 from tune import compare
 from tune.reports import tables
-from tune.reports.estimates import Row, estimate_rows
+from tune.reports.estimates import ComparisonRow, estimate_rows
 
 SCORE = "val/score"
 
 
 def row(loss, scores, first_seed=0, **params):
-    return Row(loss, params, {seed: {SCORE: score} for seed, score in enumerate(scores, first_seed)})
+    return ComparisonRow(loss, params, {seed: {SCORE: score} for seed, score in enumerate(scores, first_seed)})
 
 
 @given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=2, max_size=8))

@@ -13,15 +13,15 @@ from trainer import Config
 from trainer.config import flags
 from tune.study.coordinator import Coordinator, Share
 from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder
-from tune.study.plan import Arm, Plan
+from tune.study.plan import Arm, StudyPlan
 from tune.study.search import Search
-from tune.study.trial import STAGES, Order, run_trial
+from tune.study.trial import STAGES, TrialSpec, run_trial
 
 ONE_CPU = Share({"CPU": 1, "GPU": 0}, workers=1, at_once=1)
 
 
 def plan_for(draws, low=0.02, high=20.0, seed=0):
-    return Plan([Arm("reco", Config(seed=seed), {"loss.lam": [low, high]})], draws, stop_early=True)
+    return StudyPlan([Arm("reco", Config(seed=seed), {"loss.lam": [low, high]})], draws, stop_early=True)
 
 
 def play(plan, earlier=()):
@@ -58,14 +58,14 @@ def test_a_search_stays_in_its_range_and_carries_on_as_if_unbroken(cut, seed, lo
 def test_no_trial_is_judged_during_warm_up_or_at_its_end(recipe, tmp_path):
     config = flags.config_from(recipe, {"optim.warmup": 0.5, "local": True, "out": str(tmp_path)})
     reports = []
-    assert run_trial(Order(config, stop_early=True, deadline=None), reports.append)["status"] == COMPLETE
+    assert run_trial(TrialSpec(config, stop_early=True, deadline=None), reports.append)["status"] == COMPLETE
     assert [report["stage"] for report in reports] == [5, 6, 7, 8]
 
 
 def test_a_trial_saves_at_the_deadline_and_then_scores_as_an_unbroken_one(recipe, tmp_path):
     def outcome(name, deadline):
         config = flags.config_from(recipe, {"local": True, "out": str(tmp_path / name)})
-        return run_trial(Order(config, stop_early=False, deadline=deadline), pytest.fail)
+        return run_trial(TrialSpec(config, stop_early=False, deadline=deadline), pytest.fail)
 
     assert outcome("broken", deadline=1.0)["status"] == RUNNING
     assert list((tmp_path / "broken/checkpoints").iterdir())
@@ -73,7 +73,7 @@ def test_a_trial_saves_at_the_deadline_and_then_scores_as_an_unbroken_one(recipe
 
 
 def test_no_trial_begins_after_the_deadline(tmp_path):
-    plan = Plan([Arm("reco", Config(max_minutes=1e-12), {"loss.lam": [0.1, 0.2]})])
+    plan = StudyPlan([Arm("reco", Config(max_minutes=1e-12), {"loss.lam": [0.1, 0.2]})])
     folder = StudyFolder("sweep", str(tmp_path), "", {})
     assert Coordinator(plan, folder, ONE_CPU, print, keep_losers=False).begin() is None
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 from infra.errors import UserError, unknown
 
 
-class Group:
+class ConfigGroup:
     prefix = ""
 
     @classmethod

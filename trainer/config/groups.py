@@ -9,13 +9,13 @@ from infra import plugins
 from infra.errors import UserError
 from infra.storage import Location
 from trainer import losses
-from trainer.config.checks import Group
+from trainer.config.checks import ConfigGroup
 
 Default = Literal["default"]  # "the loss's own", apart from None, which means something to reference_batch
 
 
 @dataclass
-class DataConfig(Group):
+class DataConfig(ConfigGroup):
     """One data set of a run.
 
     Args:
@@ -54,7 +54,7 @@ class DataConfig(Group):
 
 
 @dataclass
-class ModelConfig(Group):
+class ModelConfig(ConfigGroup):
     """The dual encoder.
 
     Args:
@@ -98,7 +98,7 @@ class ModelConfig(Group):
 
 
 @dataclass
-class InputsConfig(Group):
+class InputsConfig(ConfigGroup):
     """How samples become triplets.
 
     Args:
@@ -127,7 +127,7 @@ class InputsConfig(Group):
 
 
 @dataclass
-class LossConfig(Group):
+class LossConfig(ConfigGroup):
     """The loss. Setting an option that it lacks is an error.
 
     Args:
@@ -168,8 +168,8 @@ class LossConfig(Group):
 
 
 @dataclass
-class OptimConfig(Group):
-    """The optimiser. The learning rate rises linearly, then falls along a cosine.
+class OptimConfig(ConfigGroup):
+    """The optimizer. The learning rate rises linearly, then falls along a cosine.
 
     Args:
         name: adam adds the weight decay to the gradient; adamw keeps it apart.
@@ -197,7 +197,7 @@ class OptimConfig(Group):
 
 
 @dataclass
-class ValConfig(Group):
+class ValConfig(ConfigGroup):
     """Validation during training. It never reads a test split.
 
     Args:

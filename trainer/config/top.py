@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from infra.errors import UserError
-from trainer.config.checks import Group
+from trainer.config.checks import ConfigGroup
 from trainer.config.dotted import override
 from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelConfig, OptimConfig, ValConfig
 
@@ -29,7 +29,7 @@ MACHINE_KEYS = (
 
 
 @dataclass
-class Config(Group):
+class Config(ConfigGroup):
     """A training run. Groups can be plain dictionaries: `Config(data=["photos"], loss={"name": "unicl"})`.
 
     Args:

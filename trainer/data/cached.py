@@ -7,8 +7,8 @@ import torch
 
 from pipeline.dataset.reader import Sample
 from trainer.config import Config
-from trainer.data.features import Features
-from trainer.data.loader import Batch, FeaturePart
+from trainer.data.features import FeatureCache
+from trainer.data.loader import Batch, FeatureMicroBatch
 from trainer.data.mix import Mix
 from trainer.data.triplets import Triplets, class_prompt
 
@@ -21,7 +21,7 @@ def can_cache(config: Config, mix: Mix) -> bool:
 
 
 class CachedBatches:
-    def __init__(self, triplets: Triplets, features: Features) -> None:
+    def __init__(self, triplets: Triplets, features: FeatureCache) -> None:
         self.triplets = triplets
         self.samples: dict[tuple[int, int], Sample] = {}
         self.first_image: dict[tuple[int, int], int] = {}
@@ -50,5 +50,5 @@ class CachedBatches:
         triplets = self.triplets.draw(index, lambda member, row: self.samples[member, row])
         images = torch.tensor([self.first_image[t.member, t.row] + t.image for t in triplets])
         texts = torch.tensor([self.text_number[t.text] for t in triplets])
-        part = FeaturePart(self.images.index_select(0, images), self.texts.index_select(0, texts))
+        part = FeatureMicroBatch(self.images.index_select(0, images), self.texts.index_select(0, texts))
         return Batch([part], torch.tensor([t.label for t in triplets]))

@@ -25,7 +25,7 @@ from trainer.model.folder import read_tensors, write_tensors
 ITEMS_AT_ONCE = 256
 
 
-class Features:
+class FeatureCache:
     """Features as float32 tensors on the CPU. `keep` them only while the model's towers do not change."""
 
     def __init__(self, model: DualEncoder, *, keep: bool) -> None:
@@ -57,13 +57,18 @@ class Features:
 
     @cached_property
     def _image_tower(self) -> list[object]:
-        blueprint = self.model.blueprint
-        return [asdict(blueprint.image), asdict(blueprint.preprocess), weights_digest(self.model.image)]
+        architecture = self.model.architecture
+        return [asdict(architecture.image), asdict(architecture.preprocess), weights_digest(self.model.image)]
 
     @cached_property
     def _text_tower(self) -> list[object]:
-        blueprint, tokenizer = self.model.blueprint, self.model.tokenize.tokenizer
-        return [asdict(blueprint.text), blueprint.text_pooling, tokenizer.to_str(), weights_digest(self.model.text)]
+        architecture, tokenizer = self.model.architecture, self.model.tokenize.tokenizer
+        return [
+            asdict(architecture.text),
+            architecture.text_pooling,
+            tokenizer.to_str(),
+            weights_digest(self.model.text),
+        ]
 
     def _remember(self, what: str, key: Callable[[], object], compute: Callable[[Any], Tensor], items: Any) -> Tensor:
         if not self.keep:

@@ -20,36 +20,36 @@ from trainer.model.preprocess import stack
 from trainer.model.tokens import Tokens
 
 
-class RawPart(NamedTuple):
+class MicroBatch(NamedTuple):
     """As many triplets as a worker encodes at once."""
 
     pixels: Tensor
     draws: Tensor
     tokens: Tokens
 
-    def to(self, device: torch.device) -> "RawPart":
+    def to(self, device: torch.device) -> "MicroBatch":
         pixels, draws = (tensor.to(device, non_blocking=True) for tensor in (self.pixels, self.draws))
-        return RawPart(pixels, draws, self.tokens.to(device))
+        return MicroBatch(pixels, draws, self.tokens.to(device))
 
 
-class FeaturePart(NamedTuple):
+class FeatureMicroBatch(NamedTuple):
     """Triplets that frozen towers have already encoded."""
 
     image: Tensor
     text: Tensor
 
-    def to(self, device: torch.device) -> "FeaturePart":
-        return FeaturePart(self.image.to(device, non_blocking=True), self.text.to(device, non_blocking=True))
+    def to(self, device: torch.device) -> "FeatureMicroBatch":
+        return FeatureMicroBatch(self.image.to(device, non_blocking=True), self.text.to(device, non_blocking=True))
 
 
 class Batch(NamedTuple):
     """One worker's slice of a global batch."""
 
-    parts: list[RawPart | FeaturePart]
+    micro_batches: list[MicroBatch | FeatureMicroBatch]
     labels: Tensor
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch([part.to(device) for part in self.parts], self.labels.to(device, non_blocking=True))
+        return Batch([part.to(device) for part in self.micro_batches], self.labels.to(device, non_blocking=True))
 
 
 class Batches(Protocol):
@@ -62,7 +62,7 @@ class RawBatches:
     """Batches of decoded pictures and tokens. It holds no weights, so it is cheap to give to a loader process."""
 
     def __init__(self, triplets: Triplets, model: DualEncoder) -> None:
-        self.triplets, self.preprocess, self.tokenize = triplets, model.blueprint.preprocess, model.tokenize
+        self.triplets, self.preprocess, self.tokenize = triplets, model.architecture.preprocess, model.tokenize
 
     def __getitem__(self, index: int) -> Batch:
         config = self.triplets.config
@@ -76,11 +76,11 @@ class RawBatches:
         ]
         texts, size = [triplet.text for triplet in triplets], config.micro_batch or len(triplets)
         pieces = [slice(start, start + size) for start in range(0, len(triplets), size)]
-        parts: list[RawPart | FeaturePart] = [
-            RawPart(stack(squares[some]), torch.tensor(draws[some]), self.tokenize(texts[some], config.compile))
+        micro_batches: list[MicroBatch | FeatureMicroBatch] = [
+            MicroBatch(stack(squares[some]), torch.tensor(draws[some]), self.tokenize(texts[some], config.compile))
             for some in pieces
         ]
-        return Batch(parts, torch.tensor([triplet.label for triplet in triplets]))
+        return Batch(micro_batches, torch.tensor([triplet.label for triplet in triplets]))
 
 
 def load(batches: Batches, indices: range, loaders: int, device: torch.device) -> Generator[Batch, None, None]:

@@ -11,7 +11,7 @@ from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data import prompts
-from trainer.data.order import Order
+from trainer.data.order import Sampler
 
 DEFAULT_EPOCHS = 5
 
@@ -21,7 +21,7 @@ class Member:
     name: str
     dataset: DataSet
     rows: np.ndarray  # the training samples that have a text or a class
-    order: Order
+    order: Sampler
     templates: list[str]
 
 
@@ -43,7 +43,7 @@ class Mix:
                     f"A batch takes {count} samples of {entry.name}, which has only {len(rows)} to train on. "
                     f"Lower batch_size{' or its share' * (len(slots) > 1)}."
                 )
-            order = Order(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
+            order = Sampler(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
             templates = prompts.templates(dataset, entry.prompts) if dataset.classes else []
             self.members.append(Member(str(entry.name), dataset, rows, order, templates))
 

@@ -9,7 +9,7 @@ MAX_LANES = 32
 WINDOW_SHARDS = 2
 
 
-class Order:
+class Sampler:
     """A new shuffle of `rows` for each epoch, in which a worker's slice of a batch touches few shards at a time.
 
     The shards are shuffled and laid end to end from a random offset. That line is cut into lanes, and each lane

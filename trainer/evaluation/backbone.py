@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model.architecture import Blueprint, Tower
+from trainer.model.architecture import Architecture, TowerSpec
 from trainer.model.build import _image_tower, open_model
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.preprocess import Preprocess
@@ -28,8 +28,8 @@ class Backbone(DualEncoder):
             torch.manual_seed(0)  # random weights are a baseline too, and must be the same each time
             tower, module, mean, std = _image_tower(ModelConfig(image=name, pretrained=pretrained), shown.image_size)
             preprocess = Preprocess(shown.image_size, shown.resize, mean, std)
-            blueprint = Blueprint(tower, Tower("none", ""), "linear", 1, "mean", shown.max_tokens, preprocess)
-            super().__init__(blueprint, module, nn.Identity(), Tokenizer(WordLevel()))
+            architecture = Architecture(tower, TowerSpec("none", ""), "linear", 1, "mean", shown.max_tokens, preprocess)
+            super().__init__(architecture, module, nn.Identity(), Tokenizer(WordLevel()))
         self.image_head = nn.Identity()
 
     def features_of_texts(self, texts: Sequence[str]) -> Tensor:

@@ -11,7 +11,7 @@ from infra.errors import UserError, check_format
 from infra.storage import PARTIAL, Location
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation import backbone
 from trainer.evaluation.finetune import Finetune
 from trainer.evaluation.leaks import trained_on
@@ -70,7 +70,7 @@ def evaluate(
     if complete := results is not None:
         results["trained_on"] = overlap
     else:
-        scores = job.run(Features(encoder, keep=True))
+        scores = job.run(FeatureCache(encoder, keep=True))
         results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
         results |= {"metrics": scores.metrics(), "intervals": scores.intervals(), "protocol": protocol}
         results |= {"trained_on": overlap, **scores.details}
@@ -95,7 +95,7 @@ def _protocol(task: str, model: DualEncoder, job: Task) -> dict[str, Any]:
         "split": job.split.name,
         "samples": len(job.places),
         "groups": len(set(job.split.groups(job.places))),
-        "image": {key: getattr(model.blueprint.preprocess, key) for key in ("size", "resize")},
+        "image": {key: getattr(model.architecture.preprocess, key) for key in ("size", "resize")},
         "intervals": f"95%, the percentiles of {RESAMPLES:,} resamples",
         "resampled": "the groups",
     }

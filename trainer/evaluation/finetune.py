@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from infra.errors import UserError, unknown
 from trainer.config import ModelConfig
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.task import Split
 from trainer.evaluation.training import Schedule, train, train_classifier
 from trainer.evaluation.transfer import Learned, Transfer, features_of
-from trainer.losses import unit
+from trainer.losses import normalize
 from trainer.model.build import freeze
 
 LR = 1e-4
@@ -50,11 +50,11 @@ class Finetune(Transfer):
         method["frozen_batch_norm"] = self.frozen.frozen_batch_norm
         return method | super().protocol()
 
-    def learn(self, features: Features, labelled: Labelled) -> Learned:
+    def learn(self, features: FeatureCache, labelled: Labelled) -> Learned:
         torch.manual_seed(self.seed)
         model = copy.deepcopy(features.model)
         freeze(model, self.frozen)
-        changing = Features(model, keep=False)
+        changing = FeatureCache(model, keep=False)
         if self.loss == "ce":
             return train_classifier(self, changing, labelled, self.schedule)
 
@@ -68,7 +68,7 @@ class Finetune(Transfer):
 
 def supcon(embeddings: Tensor, targets: Tensor) -> Tensor:
     """The supervised contrastive loss (Khosla et al. 2020). A view's positives are the others with equal targets."""
-    embeddings, targets = unit(embeddings), targets.reshape(len(targets), -1)
+    embeddings, targets = normalize(embeddings), targets.reshape(len(targets), -1)
     itself = torch.eye(len(targets), dtype=torch.bool, device=targets.device)
     positive = (targets[:, None] == targets).all(2) & ~itself
     logits = (embeddings @ embeddings.T / SUPCON_TAU).masked_fill(itself, -torch.inf)

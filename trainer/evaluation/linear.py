@@ -45,17 +45,17 @@ def predict(layer: nn.Linear, features: Tensor) -> np.ndarray:
 def fit(layer: nn.Linear, inputs: Tensor, targets: Tensor, penalty: float) -> None:
     """Logistic regression: each classifier minimises its mean loss plus `penalty` / 2 times its squared weights."""
     classifiers = 1 if targets.ndim == 1 else targets.shape[1]
-    optimiser = torch.optim.LBFGS(
+    optimizer = torch.optim.LBFGS(
         layer.parameters(), max_iter=ITERATIONS, history_size=10, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
     )
 
     def objective() -> Tensor:
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss = classifiers * classification_loss(layer(inputs), targets) + penalty / 2 * layer.weight.square().sum()
         loss.backward()
         return loss
 
-    optimiser.step(objective)
+    optimizer.step(objective)
 
 
 def best_fit(

@@ -13,7 +13,7 @@ from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import BadImage, read_file, to_jpeg
 from pipeline.formats.tables import open_table
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.labels import find_classes, require_classes
 from trainer.evaluation.ranking import exact, tiles, top_hits
 from trainer.evaluation.scores import Scores, percent
@@ -27,7 +27,7 @@ IMAGE_COLUMNS = ("image", "path", "file", "filename", "id")
 
 
 @dataclass(frozen=True, order=True)
-class Query:
+class PrecisionQuery:
     """A text or a JPEG. `row` is its sample, if it is one of the data set's."""
 
     class_id: str
@@ -83,7 +83,7 @@ class Precision(FrozenTask):
             "undefined": self.undefined,
         }
 
-    def score(self, features: Features, images: Tensor) -> Scores:
+    def score(self, features: FeatureCache, images: Tensor) -> Scores:
         model, images = features.model, images[self.places]
         counts, chance = {}, {}
         groups: list[str] = []
@@ -110,20 +110,20 @@ class Precision(FrozenTask):
 
         return Scores(groups, measure, {"chance": chance})
 
-    def _ways(self) -> dict[str, list[Query]]:
+    def _ways(self) -> dict[str, list[PrecisionQuery]]:
         ways = {
             "text_to_image": [query for query in self.queries if query.text],
             "image_to_image": [query for query in self.queries if query.image],
         }
         return {way: queries for way, queries in ways.items() if queries}
 
-    def _group(self, query: Query) -> str:
+    def _group(self, query: PrecisionQuery) -> str:
         if query.row >= 0:
             return self.split.dataset.index["group"][query.row].as_py()
         return hashlib.sha256(repr(query).encode()).hexdigest()
 
     def _count(
-        self, queries: list[Query], groups: list[str], asked: Tensor, gallery: Tensor
+        self, queries: list[PrecisionQuery], groups: list[str], asked: Tensor, gallery: Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each query's precision at each depth, and over its whole gallery."""
         wanted = {query.class_id for query in queries}
@@ -148,7 +148,7 @@ def shares_of_hits(cosines: Tensor, relevant: Tensor, left_out: Tensor) -> Tenso
     return torch.stack([hits[:, :depth].sum(1) / sizes.clamp(max=depth) for depth in DEPTHS], dim=1)
 
 
-def read_queries(file: Location, dataset: DataSet) -> list[Query]:
+def read_queries(file: Location, dataset: DataSet) -> list[PrecisionQuery]:
     """A table with a class and, in each row, a text or an image: a sample's id, or a file's path from the table."""
     table = open_table(file, [*CLASS_COLUMNS, *TEXT_COLUMNS, *IMAGE_COLUMNS])
     cure = "A table of queries has the columns class, and text or image."
@@ -169,11 +169,11 @@ def read_queries(file: Location, dataset: DataSet) -> list[Query]:
     queries = []
     for row, class_id in zip(rows, find_classes(dataset, [row.text(class_column) for row in rows]), strict=True):
         if text := row.text(text_column):
-            queries.append(Query(class_id, text=text))
+            queries.append(PrecisionQuery(class_id, text=text))
         if (name := row.text(image_column)) in samples:
-            queries.append(Query(class_id, image=dataset.read(samples[name]).images[0], row=samples[name]))
+            queries.append(PrecisionQuery(class_id, image=dataset.read(samples[name]).images[0], row=samples[name]))
         elif name:
-            queries.append(Query(class_id, image=_query_image(file, row.number, name, dataset)))
+            queries.append(PrecisionQuery(class_id, image=_query_image(file, row.number, name, dataset)))
     return queries
 
 
@@ -189,11 +189,11 @@ def _query_image(table: Location, line: int, name: str, dataset: DataSet) -> byt
         ) from None
 
 
-def _own_queries(dataset: DataSet) -> list[Query]:
+def _own_queries(dataset: DataSet) -> list[PrecisionQuery]:
     if not (own := dataset.queries()):
         raise Unsupported(
             f"{dataset.location} has no queries of its own. "
             "Give --queries TABLE, with the columns class, and text or image."
         )
     ids = find_classes(dataset, [query.class_id for query in own])
-    return [Query(name, query.text or "", query.image or b"") for name, query in zip(ids, own, strict=True)]
+    return [PrecisionQuery(name, query.text or "", query.image or b"") for name, query in zip(ids, own, strict=True)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from infra.errors import UserError, unknown
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.task import Split
@@ -35,7 +35,7 @@ class Probe(Transfer):
             method = {"method": "logistic regression; the best L2 penalty on val", "penalties": linear.PENALTIES}
         return method | super().protocol()
 
-    def learn(self, features: Features, labelled: Labelled) -> Learned:
+    def learn(self, features: FeatureCache, labelled: Labelled) -> Learned:
         if self.schedule:
             return train_classifier(self, features, labelled, self.schedule)
         most = self.train_labels.places[self.drawn[max(self.fractions)]]  # which holds every smaller fraction

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.ranking import ranks
 from trainer.evaluation.scores import Measure, Scores, percent
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
@@ -40,7 +40,7 @@ class Retrieval(FrozenTask):
             "ties": "wrong answers come first",
         }
 
-    def score(self, features: Features, images: Tensor) -> Scores:
+    def score(self, features: FeatureCache, images: Tensor) -> Scores:
         texts, pairs = self.pairing
         embedded = features.model.project(features.model.image_head, images[self.places])
         return Scores(self.split.groups(self.places), recall(embedded, features.text_embeddings(texts), pairs))

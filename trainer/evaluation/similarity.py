@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.data.prompts import prompt, templates
 from trainer.evaluation.labels import find_classes
 from trainer.evaluation.ranking import exact, tiles
@@ -68,7 +68,7 @@ class Similarity(Task):
     def protocol(self) -> dict[str, Any]:
         return {"pairs": self.rules, "bins": f"{BINS} of equal width from -1 to 1", "means": "100 times the cosine"}
 
-    def run(self, features: Features) -> Scores:
+    def run(self, features: FeatureCache) -> Scores:
         images = exact(features.image_embeddings(self.split.dataset, self.split.rows)[self.places])
         counts, measures = {}, {}
         if self.texts:
@@ -85,7 +85,7 @@ class Similarity(Task):
             )
 
 
-def histograms(features: Features, dataset: DataSet, rows: np.ndarray) -> Histograms:
+def histograms(features: FeatureCache, dataset: DataSet, rows: np.ndarray) -> Histograms:
     """The histograms of some samples, as plain lists."""
     return Similarity(Split(dataset, "the chosen samples", rows)).run(features).details["histograms"]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import SPLITS, DataSet
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.scores import Scores
 
 
@@ -73,7 +73,7 @@ class Task(ABC):
         """All that decides the score, besides the model and the data."""
 
     @abstractmethod
-    def run(self, features: Features) -> Scores: ...
+    def run(self, features: FeatureCache) -> Scores: ...
 
     def draw(self, results: dict[str, Any], out: Location) -> None:  # noqa: B027 (most tasks draw nothing)
         """Write any figures."""
@@ -84,9 +84,9 @@ class FrozenTask(Task):
 
     names: list[str]
 
-    def run(self, features: Features) -> Scores:
+    def run(self, features: FeatureCache) -> Scores:
         return self.score(features, features.images(self.split.dataset, self.split.rows))
 
     @abstractmethod
-    def score(self, features: Features, images: Tensor) -> Scores:
+    def score(self, features: FeatureCache, images: Tensor) -> Scores:
         """`images` are the features of the whole split."""

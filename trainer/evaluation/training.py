@@ -18,7 +18,7 @@ from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
 from trainer.config import OptimConfig
 from trainer.data.augment import AUGMENTATIONS
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.data.prompts import is_chest
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled
@@ -67,7 +67,7 @@ class Schedule:
         return self.steps or (steps if self.epochs else max(steps, FEWEST_STEPS)), size
 
 
-def train_classifier(task: Transfer, features: Features, labelled: Labelled, schedule: Schedule) -> Learned:
+def train_classifier(task: Transfer, features: FeatureCache, labelled: Labelled, schedule: Schedule) -> Learned:
     """Train a linear layer, and the backbone unless its `features` are kept. Predict with the best on val."""
     model = features.model
     classifier = linear.new_classifier(model.image_width, len(task.labels.classes)).to(model.device)
@@ -100,8 +100,8 @@ def train(
     """Minimise `loss(backbone outputs, targets)`, and yield (step, steps) after each step."""
     steps, size = schedule.shape(len(labelled.places))
     settings = OptimConfig("adam", schedule.lr, schedule.head_lr, WEIGHT_DECAY)
-    optimiser = optim.make_optimiser(settings, [] if frozen else model.image.parameters(), head.parameters())
-    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    optimizer = optim.make_optimizer(settings, [] if frozen else model.image.parameters(), head.parameters())
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     in_bf16 = model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
     rng = np.random.default_rng(task.seed)
@@ -116,11 +116,11 @@ def train(
             pixels = _augmented(jpegs * views, schedule.augment, rng, model, threads)
             with torch.set_grad_enabled(not frozen), torch.autocast(model.device.type, torch.bfloat16, in_bf16):
                 outputs = model.image_features(pixels)
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             loss(outputs.float(), targets[batch * views].to(model.device, non_blocking=True)).backward()
             nn.utils.clip_grad_norm_(parameters, settings.clip or math.inf)
-            optim.set_rate(optimiser, optim.schedule(settings, step, steps))
-            optimiser.step()
+            optim.set_rate(optimizer, optim.schedule(settings, step, steps))
+            optimizer.step()
             report(step)
             yield step, steps
     model.eval()
@@ -133,7 +133,7 @@ def _augmented(
     draws = augmentation.draw(rng, len(jpegs))
 
     def square(jpeg: bytes, own: np.ndarray) -> Image.Image:
-        return augmentation.square(Image.open(io.BytesIO(jpeg)), own, model.blueprint.preprocess)
+        return augmentation.square(Image.open(io.BytesIO(jpeg)), own, model.architecture.preprocess)
 
     pixels = stack(list(threads.map(square, jpegs, draws)))  # Pillow lets go of the interpreter's lock
     return augmentation.finish(pixels.to(model.device), torch.from_numpy(draws).to(model.device))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from infra import console
 from infra.errors import UserError
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled, Labels
 from trainer.evaluation.scores import Scores, prefixed
@@ -53,7 +53,7 @@ class Transfer(Task):
         """It reads none."""
 
     @abstractmethod
-    def learn(self, features: Features, labelled: Labelled) -> Learned:
+    def learn(self, features: FeatureCache, labelled: Labelled) -> Learned:
         """Learn from these samples of the train split."""
 
     def protocol(self) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Transfer(Task):
         rule = {"features": "the image backbone's output, before the head", "fractions": fractions, "seed": self.seed}
         return rule | self.labels.protocol(self.targets)
 
-    def run(self, features: Features) -> Scores:
+    def run(self, features: FeatureCache) -> Scores:
         measures, chosen = {}, {}
         for share, drawn in self.drawn.items():
             labelled = Labelled(self.train_labels.places[drawn], self.train_labels.targets[drawn])
@@ -77,7 +77,7 @@ class Transfer(Task):
         measure = self.labels.measure(linear.predict(classifier, val_features), self.val_labels.targets)
         return float(measure(np.ones(len(val_features)))[self.labels.metric])
 
-    def fit_linear(self, features: Features, train_features: Tensor, targets: np.ndarray) -> Learned:
+    def fit_linear(self, features: FeatureCache, train_features: Tensor, targets: np.ndarray) -> Learned:
         val, device = features_of(features, self.val, self.val_labels.places), features.model.device
         classifier, choice = linear.best_fit(
             train_features.to(device),
@@ -88,7 +88,7 @@ class Transfer(Task):
         return linear.predict(classifier, features_of(features, self.split, self.places)), choice
 
 
-def features_of(features: Features, split: Split, places: np.ndarray) -> Tensor:
+def features_of(features: FeatureCache, split: Split, places: np.ndarray) -> Tensor:
     """Kept features are asked for by the whole split, as other tasks do. Others are computed only where needed."""
     if features.keep:
         return features.images(split.dataset, split.rows)[places]

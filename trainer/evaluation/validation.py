@@ -8,7 +8,7 @@ import numpy as np
 from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
@@ -41,7 +41,7 @@ class Validator:
                 known += " Precision is scored for a data entry with queries: '{path: FOLDER, queries: TABLE}'."
             raise UserError(f"val.metric {config.val.metric!r} is not a score of this run. {known}")
 
-    def score(self, features: Features) -> dict[str, float]:
+    def score(self, features: FeatureCache) -> dict[str, float]:
         scores: dict[str, float] = {}
         means = []
         for name, tasks in self.tasks.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.data.prompts import prompt, templates
 from trainer.evaluation.labels import Labels
 from trainer.evaluation.ranking import exact
@@ -33,13 +33,13 @@ class ZeroShot(FrozenTask):
         score = "the cosine with the mean embedding of a class's prompts: its first name in each template"
         return {"score": score, "prompts": self.templates} | self.labels.protocol(self.targets)
 
-    def score(self, features: Features, images: Tensor) -> Scores:
+    def score(self, features: FeatureCache, images: Tensor) -> Scores:
         embedded = features.model.project(features.model.image_head, images[self.places])
         cosines = exact(embedded) @ exact(self.class_embeddings(features)).T
         measure = self.labels.measure(cosines.numpy(), self.targets)
         return Scores(self.split.groups(self.places), prefixed({"zero_shot": measure}))
 
-    def class_embeddings(self, features: Features) -> Tensor:
+    def class_embeddings(self, features: FeatureCache) -> Tensor:
         names = [self.split.dataset.classes[class_id][0] for class_id in self.labels.classes]
         prompts = [prompt(template, [name]) for name in names for template in self.templates]
         return features.text_embeddings(prompts).unflatten(0, (len(names), -1)).mean(1)

@@ -44,7 +44,7 @@ def write(model: DualEncoder, folder: Path) -> None:
 
     signature = ModelSignature(
         inputs=Schema([ColSpec("string", name, required=False) for name in ("text", "image")]),
-        outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.blueprint.dim))]),
+        outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.architecture.dim))]),
     )
     with tempfile.TemporaryDirectory(prefix="unireco-") as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example")  # the signature is written out, and needs none
@@ -82,7 +82,7 @@ class Served:
             files = [base64.b64decode("".join(image.split()), validate=True) for image in rows["image"][is_image]]
         except ValueError as error:
             raise UserError(f'"image" must be a file\'s bytes in base64 ({error}).') from None
-        embeddings = np.empty((len(rows), self.model.blueprint.dim), np.float32)
+        embeddings = np.empty((len(rows), self.model.architecture.dim), np.float32)
         embeddings[is_text] = self.model.embed_texts(rows["text"][is_text]).numpy()
         embeddings[is_image] = self.model.embed_images(files).numpy()
         return embeddings

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from infra import console
 from infra.errors import Failure, UserError
 from infra.storage import Location
-from trainer.losses import unit
+from trainer.losses import normalize
 from trainer.model.dual_encoder import DualEncoder
 
 PREPROCESS = "preprocess.json"
@@ -32,13 +32,13 @@ class _Images(nn.Module):
         self.model = model
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return unit(self.model.image_head(self.model.image_features(pixels.permute(0, 3, 1, 2).float())))
+        return normalize(self.model.image_head(self.model.image_features(pixels.permute(0, 3, 1, 2).float())))
 
 
 class _Texts(_Images):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:  # type: ignore[override]
         mask = attention_mask.bool()
-        return unit(self.model.text_head(self.model.pool(self.model.text(input_ids, mask), mask)))
+        return normalize(self.model.text_head(self.model.pool(self.model.text(input_ids, mask), mask)))
 
 
 def use(folder: str) -> str:
@@ -48,8 +48,8 @@ def use(folder: str) -> str:
 def write(model: DualEncoder, folder: Path) -> None:
     if missing := [name for name in PACKAGES if not find_spec(name)]:
         raise UserError(f"This export needs more packages. Install them: pip install {' '.join(missing)}")
-    blueprint = model.blueprint
-    size, length = blueprint.preprocess.size, min(blueprint.max_tokens, 5)
+    architecture = model.architecture
+    size, length = architecture.preprocess.size, min(architecture.max_tokens, 5)
     # Two rows, one of them padded, so that the graph takes no shortcut for a batch of one or a full mask.
     ids, mask = torch.ones(2, length, dtype=torch.int64), torch.ones(2, length, dtype=torch.int64)
     mask[0, -1] = 0
@@ -62,8 +62,8 @@ def write(model: DualEncoder, folder: Path) -> None:
     tokenizer.enable_padding(pad_id=0, pad_token=tokenizer.id_to_token(0))
     tokenizer.save(str(folder / "tokenizer.json"))
     # The graph normalises by itself, and a recipient who saw mean and std might do it again.
-    pictures = {key: value for key, value in asdict(blueprint.preprocess).items() if key not in ("mean", "std")}
-    Location(folder / PREPROCESS).write_json({"format": 1, **pictures, "max_tokens": blueprint.max_tokens})
+    pictures = {key: value for key, value in asdict(architecture.preprocess).items() if key not in ("mean", "std")}
+    Location(folder / PREPROCESS).write_json({"format": 1, **pictures, "max_tokens": architecture.max_tokens})
     (folder / "embed.py").write_bytes((resources.files(__package__) / "onnx_embed.py").read_bytes())
     _check(model, folder)
 

@@ -19,8 +19,8 @@ def write(model: DualEncoder, folder: Path) -> None:
     from timm.models._hub import save_config_for_hf  # its public caller would write channels-last tensors, and fail
 
     if not isinstance(model.image, TimmTower):
-        raise UserError(f"The image tower {model.blueprint.image.name} is not a timm model. Export it --to onnx.")
-    backbone, preprocess = model.image.encoder, model.blueprint.preprocess
+        raise UserError(f"The image tower {model.architecture.image.name} is not a timm model. Export it --to onnx.")
+    backbone, preprocess = model.image.encoder, model.architecture.preprocess
     pictures = {
         "input_size": (3, preprocess.size, preprocess.size),
         "mean": tuple(preprocess.mean),

@@ -94,7 +94,7 @@ def embed(
                 report(done)
     sweep(folder)
     (folder / SUCCESS).write_text("")
-    console.say(f"Wrote {done:,} embeddings of size {encoder.blueprint.dim} to {folder}")
+    console.say(f"Wrote {done:,} embeddings of size {encoder.architecture.dim} to {folder}")
     console.say(f"Read them:  pyarrow.parquet.read_table({str(folder)!r})")
     search = ["python", "-m", "trainer.search", name, str(samples.dataset.location), "--embeddings", str(folder)]
     console.say(f"Search:     {shlex.join([*search, '--split', split])} --text WORDS")
@@ -195,7 +195,7 @@ class _Embedder:
         jpegs = [self.dataset.read(row).images[0] for row in rows]
 
         def square(jpeg: bytes) -> Image.Image:
-            return model.blueprint.preprocess.square(Image.open(io.BytesIO(jpeg)))
+            return model.architecture.preprocess.square(Image.open(io.BytesIO(jpeg)))
 
         # Pillow releases the GIL, so threads decode ahead while the model works.
         with ThreadPoolExecutor(max(int(self.resources["CPU"]), 1)) as pool:

@@ -13,7 +13,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image, to_jpeg
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.inference.embeddings import stored_cosines
@@ -75,7 +75,7 @@ def _nearest(
     if stored:
         cosines = stored_cosines(stored, model, samples, wanted[0])
     else:
-        cosines = Features(model, keep=True).image_embeddings(samples.dataset, samples.rows) @ wanted[0]
+        cosines = FeatureCache(model, keep=True).image_embeddings(samples.dataset, samples.rows) @ wanted[0]
     require_finite(cosines[:, None])
     cosines, places = cosines.sort(descending=True, stable=True)
     rows = samples.rows[places[:top].numpy()]

@@ -17,7 +17,7 @@ from infra.home import home
 from infra.storage import Location
 from pipeline.dataset.reader import MANIFEST, DataSet
 from trainer.config import Config
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.launch.driver import check_machine
 from trainer.model.build import build_model
 from trainer.model.folder import load_model
@@ -67,7 +67,7 @@ def show(out: str) -> None:
         rows = [(name.split("/val/")[1], first[name], last[name]) for name in last if "/val/" in name and name in first]
         console.table(["Held-out emoji, %", f"step {first['step']}", f"step {last['step']}"], rows)
 
-    dataset, features = DataSet(location()), Features(load_model(run.model, trust_code=True), keep=False)
+    dataset, features = DataSet(location()), FeatureCache(load_model(run.model, trust_code=True), keep=False)
     held_out = dataset.rows("val")
     cosines = features.text_embeddings(SEARCHES) @ features.image_embeddings(dataset, held_out).T
     console.say("\nSearching their pictures:")

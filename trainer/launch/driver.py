@@ -18,10 +18,10 @@ from trainer.config import Config
 from trainer.launch import ray_train
 from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
-from trainer.launch.progress import Watcher
+from trainer.launch.progress import ProgressPrinter
 from trainer.model.dual_encoder import DualEncoder
 from trainer.runs.log import Line
-from trainer.training.distributed import Ranks
+from trainer.training.distributed import World
 from trainer.training.grad_cache import live_batch_norms
 from trainer.training.loop import fit
 
@@ -66,7 +66,7 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
         _announce(job, model, start, bool(gpus))
         stack.enter_context(_mirror(job, track, status="RUNNING"))
         should_stop = stack.enter_context(_stop_requests(began, config.max_minutes))
-        watch = Watcher(job, stack.enter_context(console.progress("Training", job.steps, start)))
+        watch = ProgressPrinter(job, stack.enter_context(console.progress("Training", job.steps, start)))
 
         def show(line: Line) -> None:
             watch(line)
@@ -74,7 +74,7 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
 
         try:
             if config.local:
-                results = fit(job, torch.device("cuda" if gpus else "cpu"), Ranks(), should_stop, show, model)
+                results = fit(job, torch.device("cuda" if gpus else "cpu"), World(), should_stop, show, model)
             else:
                 del model
                 results = ray_train.fit_on_ray(job, each, start, should_stop, show)

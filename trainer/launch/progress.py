@@ -6,7 +6,7 @@ from trainer.runs.log import Line
 from trainer.training.optimizer import warmup_steps
 
 
-class Watcher:
+class ProgressPrinter:
     def __init__(self, job: Job, report: console.Report) -> None:
         self.job, self.report = job, report
         self._warned: set[str] = set()

@@ -18,7 +18,7 @@ from infra.storage import Location
 from trainer.config import Config
 from trainer.launch.job import Job
 from trainer.runs.log import Line, LogReader
-from trainer.training.distributed import Ranks
+from trainer.training.distributed import World
 from trainer.training.loop import fit
 
 MAX_CPUS_PER_WORKER = 12
@@ -143,7 +143,7 @@ def _work(job: Job) -> dict[str, Any] | Failure | None:
     """A Failure is returned and not raised, since starting again would not mend it."""
     from ray.train.torch import get_device
 
-    device, ranks = get_device(), Ranks(job.config.workers)
+    device, world = get_device(), World(job.config.workers)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     stop, ended = threading.Event(), threading.Event()
@@ -154,10 +154,10 @@ def _work(job: Job) -> dict[str, Any] | Failure | None:
                 if job.run.stop_file.exists():
                     stop.set()
 
-    if ranks.rank == 0:
+    if world.rank == 0:
         threading.Thread(target=listen, daemon=True).start()
     try:
-        return fit(job, device, ranks, stop.is_set)
+        return fit(job, device, world, stop.is_set)
     except Failure as failure:
         return failure
     finally:

@@ -7,16 +7,16 @@ from trainer.model.preprocess import Preprocess
 
 
 @dataclass(frozen=True)
-class Tower:
+class TowerSpec:
     library: str  # a key of IMAGE_TOWERS or TEXT_TOWERS
     name: str
     options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    image: Tower
-    text: Tower
+class Architecture:
+    image: TowerSpec
+    text: TowerSpec
     head: str
     dim: int
     text_pooling: str
@@ -24,10 +24,10 @@ class Blueprint:
     preprocess: Preprocess
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Blueprint":
+    def from_dict(cls, stored: dict[str, Any]) -> "Architecture":
         parts: dict[str, Any] = {
-            "image": Tower(**stored["image"]),
-            "text": Tower(**stored["text"]),
+            "image": TowerSpec(**stored["image"]),
+            "text": TowerSpec(**stored["text"]),
             "preprocess": Preprocess(**stored["preprocess"]),
         }
         return cls(**stored | parts)

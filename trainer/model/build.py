@@ -13,12 +13,12 @@ from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model import hub, towers
-from trainer.model.architecture import Blueprint, Tower
+from trainer.model.architecture import Architecture, TowerSpec
 from trainer.model.dual_encoder import DualEncoder, batch_norms
 from trainer.model.folder import CONFIG, load_model
 from trainer.model.importers import clip, open_clip
 from trainer.model.preprocess import Preprocess
-from trainer.model.tokens import TextReader
+from trainer.model.tokens import TextTokenizer
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 WHERE_WEIGHTS_ARE = ("cache_dir", "checkpoint_path", "pretrained_cfg_overlay")  # timm options that hold local paths
@@ -31,10 +31,10 @@ def build_model(config: ModelConfig, inputs: InputsConfig, dicom: str = "window"
     text_tower, text, tokenizer = _text_tower(config)
     _check_context(text, inputs.max_tokens)
     preprocess = Preprocess(inputs.image_size, inputs.resize, mean, std, dicom=dicom)
-    blueprint = Blueprint(
+    architecture = Architecture(
         image_tower, text_tower, config.head, config.dim, config.text_pooling, inputs.max_tokens, preprocess
     )
-    return DualEncoder(blueprint, image, text, tokenizer)
+    return DualEncoder(architecture, image, text, tokenizer)
 
 
 def open_model(name: str, *, trust_code: bool = False) -> DualEncoder:
@@ -77,11 +77,11 @@ def _names_code(config: ModelConfig) -> bool:
 
 def _adapt(model: DualEncoder, inputs: InputsConfig, dicom: str) -> DualEncoder:
     """Make a finished model take this run's inputs."""
-    was = model.blueprint
+    was = model.architecture
     _check_context(model.text, inputs.max_tokens)
     preprocess = replace(was.preprocess, size=inputs.image_size, resize=inputs.resize, dicom=dicom)
-    model.blueprint = replace(was, preprocess=preprocess, max_tokens=inputs.max_tokens)
-    model.tokenize = TextReader(model.tokenize.tokenizer, inputs.max_tokens)
+    model.architecture = replace(was, preprocess=preprocess, max_tokens=inputs.max_tokens)
+    model.tokenize = TextTokenizer(model.tokenize.tokenizer, inputs.max_tokens)
     try:
         with torch.no_grad():
             model.image_features(torch.zeros(1, 3, inputs.image_size, inputs.image_size))
@@ -92,9 +92,9 @@ def _adapt(model: DualEncoder, inputs: InputsConfig, dicom: str) -> DualEncoder:
     return model
 
 
-def _image_tower(config: ModelConfig, size: int) -> tuple[Tower, nn.Module, list[float], list[float]]:
+def _image_tower(config: ModelConfig, size: int) -> tuple[TowerSpec, nn.Module, list[float], list[float]]:
     if plugins.is_plugin(config.image):
-        tower = Tower("python", config.image, config.image_options)
+        tower = TowerSpec("python", config.image, config.image_options)
         module = towers.rebuild(tower, towers.IMAGE_TOWERS)
         mean, std = (list(getattr(module, name, default)) for name, default in IMAGENET.items())
         return tower, module, mean, std
@@ -121,12 +121,12 @@ def _image_tower(config: ModelConfig, size: int) -> tuple[Tower, nn.Module, list
             raise UserError(f"{name} does not take these model.image_options: {error}.") from None
     mean, std = (list(getattr(published, name, default)) for name, default in IMAGENET.items())
     architecture = {key: value for key, value in options.items() if key not in WHERE_WEIGHTS_ARE}
-    return Tower("timm", name, architecture), module, mean, std
+    return TowerSpec("timm", name, architecture), module, mean, std
 
 
-def _text_tower(config: ModelConfig) -> tuple[Tower, nn.Module, Tokenizer]:
+def _text_tower(config: ModelConfig) -> tuple[TowerSpec, nn.Module, Tokenizer]:
     if plugins.is_plugin(config.text):
-        tower = Tower("python", config.text, config.text_options)
+        tower = TowerSpec("python", config.text, config.text_options)
         module = towers.rebuild(tower, towers.TEXT_TOWERS)
         if not isinstance(name := getattr(module, "tokenizer", None), str):
             raise UserError(f"{config.text} needs an attribute `tokenizer`: a transformers name or folder.")

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from pipeline.formats.images import load_image
-from trainer.losses import unit
-from trainer.model.architecture import Blueprint
+from trainer.losses import normalize
+from trainer.model.architecture import Architecture
 from trainer.model.preprocess import stack
-from trainer.model.tokens import TextReader, Tokens
+from trainer.model.tokens import TextTokenizer, Tokens
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 32, 256
 
@@ -33,19 +33,19 @@ class DualEncoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, blueprint: Blueprint, image: nn.Module, text: nn.Module, tokenizer: Tokenizer) -> None:
+    def __init__(self, architecture: Architecture, image: nn.Module, text: nn.Module, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.blueprint = blueprint
-        self.tokenize = TextReader(tokenizer, blueprint.max_tokens)
+        self.architecture = architecture
+        self.tokenize = TextTokenizer(tokenizer, architecture.max_tokens)
         self.image = image.to(memory_format=torch.channels_last)
         self.text = text
         for name in ("mean", "std"):
-            values = torch.tensor(getattr(blueprint.preprocess, name)).view(1, -1, 1, 1)
+            values = torch.tensor(getattr(architecture.preprocess, name)).view(1, -1, 1, 1)
             self.register_buffer(name, 255 * values, persistent=False)
         self.image_width = self.features_of_images([Image.new("RGB", (8, 8))]).shape[1]
         self.text_width = self.features_of_texts(["a"]).shape[1]
-        self.image_head = _head(blueprint.head, self.image_width, blueprint.dim)
-        self.text_head = _head(blueprint.head, self.text_width, blueprint.dim)
+        self.image_head = _head(architecture.head, self.image_width, architecture.dim)
+        self.text_head = _head(architecture.head, self.text_width, architecture.dim)
 
     @property
     def device(self) -> torch.device:
@@ -62,7 +62,7 @@ class DualEncoder(nn.Module):
         return self.project(self.text_head, self.features_of_texts([texts] if isinstance(texts, str) else list(texts)))
 
     def features_of_images(self, images: Sequence[Any]) -> Tensor:
-        preprocess = self.blueprint.preprocess
+        preprocess = self.architecture.preprocess
 
         def features(some: Sequence[Any]) -> Tensor:
             squares = [preprocess.square(load_image(image, dicom=preprocess.dicom)) for image in some]
@@ -79,7 +79,7 @@ class DualEncoder(nn.Module):
     def project(self, head: nn.Module, features: Tensor) -> Tensor:
         """Unit embeddings on the CPU, from features and the head that they belong to."""
         with self._inference():
-            return unit(head(features.to(self.device))).cpu()
+            return normalize(head(features.to(self.device))).cpu()
 
     def image_features(self, pixels: Tensor) -> Tensor:
         """For pixels [N, 1 or 3, H, W] from 0 to 255. This and `text_features` are what training calls."""
@@ -92,7 +92,7 @@ class DualEncoder(nn.Module):
 
     def pool(self, states: Tensor, mask: Tensor) -> Tensor:
         """A user's tower may have pooled already."""
-        return states if states.ndim == 2 else POOLINGS[self.blueprint.text_pooling](states, mask)
+        return states if states.ndim == 2 else POOLINGS[self.architecture.text_pooling](states, mask)
 
     def train(self, mode: bool = True) -> Self:
         """Frozen layers stay as they are at inference: no dropout, and no new batch statistics."""

@@ -10,5 +10,5 @@ from trainer.model.dual_encoder import DualEncoder
 
 def fingerprint(model: DualEncoder) -> str:
     """The same wherever the model is stored, and another after any change to its weights or preprocessing."""
-    parts = [asdict(model.blueprint), model.tokenize.tokenizer.to_str(), weights_digest(model)]
+    parts = [asdict(model.architecture), model.tokenize.tokenizer.to_str(), weights_digest(model)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

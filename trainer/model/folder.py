@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from infra.errors import StorageError, UserError, check_format
 from infra.storage import Location
 from trainer.model import towers
-from trainer.model.architecture import Blueprint
+from trainer.model.architecture import Architecture
 from trainer.model.dual_encoder import DualEncoder
 
 FORMAT = 1
@@ -28,16 +28,16 @@ def load_model(
     A model with a `module:Class` tower imports that module, and so loads only with `trust_code`.
     """
     folder = Location(folder)
-    blueprint = _read_blueprint(folder)
-    if not trust_code and (code := [t.name for t in (blueprint.image, blueprint.text) if t.library == "python"]):
+    architecture = _read_architecture(folder)
+    if not trust_code and (code := [t.name for t in (architecture.image, architecture.text) if t.library == "python"]):
         raise UserError(
             f"{folder} needs to import {' and '.join(code)}. If you trust that code, pass trust_code=True to "
             "load_model or --trust_code to a command. For model.init, name it as model.image or model.text."
         )
     with torch.random.fork_rng(devices=[]):  # the weights that are about to be replaced draw random numbers
-        image = towers.rebuild(blueprint.image, towers.IMAGE_TOWERS)
-        text = towers.rebuild(blueprint.text, towers.TEXT_TOWERS)
-        model = DualEncoder(blueprint, image, text, _read_tokenizer(_part(folder, TOKENIZER)))
+        image = towers.rebuild(architecture.image, towers.IMAGE_TOWERS)
+        text = towers.rebuild(architecture.text, towers.TEXT_TOWERS)
+        model = DualEncoder(architecture, image, text, _read_tokenizer(_part(folder, TOKENIZER)))
     load_weights(model, read_tensors(_part(folder, WEIGHTS)), folder)
     return model.to(device).eval()
 
@@ -49,13 +49,13 @@ def is_model_folder(folder: Location) -> bool:
 def save_model(
     model: DualEncoder, folder: Location, weights: Mapping[str, Tensor] | None = None, card: str | None = None
 ) -> None:
-    """Write the model, or its blueprint with other `weights`. config.json comes last, and marks the folder whole."""
+    """Write the model, or its architecture with other `weights`. config.json comes last, and marks the folder whole."""
     (folder / CONFIG).remove()
     write_tensors(folder / WEIGHTS, snapshot(model.state_dict()) if weights is None else weights)
     (folder / TOKENIZER).write_text(model.tokenize.tokenizer.to_str())
     if card:
         (folder / CARD).write_text(card)
-    (folder / CONFIG).write_json({"format": FORMAT, "blueprint": asdict(model.blueprint)})
+    (folder / CONFIG).write_json({"format": FORMAT, "blueprint": asdict(model.architecture)})
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -98,7 +98,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: objec
     module.load_state_dict(weights)
 
 
-def _read_blueprint(folder: Location) -> Blueprint:
+def _read_architecture(folder: Location) -> Architecture:
     if not (folder / CONFIG).is_file():
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Give a run's model/ or best/."
         cause = f"it has no {CONFIG}" if folder.exists() else "it does not exist"
@@ -108,7 +108,7 @@ def _read_blueprint(folder: Location) -> Blueprint:
         raise UserError(f"{folder} is not a model folder that unireco wrote. A CLIP checkpoint goes in model.init.")
     check_format(stored, FORMAT, folder / CONFIG)
     try:
-        return Blueprint.from_dict(stored["blueprint"])
+        return Architecture.from_dict(stored["blueprint"])
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / CONFIG} is damaged ({error}). Copy it again.") from None
 

@@ -25,7 +25,7 @@ class Tokens(NamedTuple):
         return Tokens(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
-class TextReader:
+class TextTokenizer:
     """A tokenizer that cuts at `max_tokens`, keeping the end token. It holds no weights, so loaders can have it."""
 
     def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from infra import plugins
 from infra.errors import UserError
-from trainer.model.architecture import Tower
+from trainer.model.architecture import TowerSpec
 from trainer.model.tokens import Tokens
 
 # These take a mask for each pair of tokens, and explicit positions, so several texts can share a row.
@@ -112,10 +112,10 @@ class TransformersTower(nn.Module):
         self.encoder.disable_input_require_grads()  # or a graph would be built through the frozen layers
 
 
-def describe(config: Any) -> Tower:
+def describe(config: Any) -> TowerSpec:
     """The tower that a transformers configuration stands for."""
     options = {key: value for key, value in config.to_dict().items() if key not in NOT_ARCHITECTURE}
-    return Tower("transformers", config.model_type, options)
+    return TowerSpec("transformers", config.model_type, options)
 
 
 def _check_count(key: str, count: int, depth: int) -> None:
@@ -132,7 +132,7 @@ IMAGE_TOWERS: Builders = {"timm": TimmTower, "python": _plugin}
 TEXT_TOWERS: Builders = {"transformers": TransformersTower.from_config, "python": _plugin}
 
 
-def rebuild(tower: Tower, builders: Builders) -> nn.Module:
+def rebuild(tower: TowerSpec, builders: Builders) -> nn.Module:
     """The tower's architecture, with no download, ready for its stored weights."""
     if tower.library not in builders:
         raise UserError(f"The model has a tower from {tower.library!r}, which this release lacks. Upgrade unireco.")

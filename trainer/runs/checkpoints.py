@@ -1,4 +1,4 @@
-"""A checkpoint is a model folder with the optimiser's state beside it. It counts once its marker is there."""
+"""A checkpoint is a model folder with the optimizer's state beside it. It counts once its marker is there."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from infra.errors import check_format
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import read_tensors, save_model, snapshot, write_tensors
-from trainer.training.step import Learner
+from trainer.training.step import Trainer
 
 FORMAT = 1
 KEEP = 2
@@ -28,9 +28,9 @@ class Snapshot:
     values: dict[str, Any]
 
     @classmethod
-    def of(cls, learner: Learner, step: int) -> "Snapshot":
-        tensors, values = learner.state()
-        return cls(step, snapshot(learner.model.state_dict()), snapshot(tensors), values)
+    def of(cls, trainer: Trainer, step: int) -> "Snapshot":
+        tensors, values = trainer.state()
+        return cls(step, snapshot(trainer.model.state_dict()), snapshot(tensors), values)
 
 
 class Checkpoints:
@@ -56,11 +56,11 @@ class Checkpoints:
             (self.at(step) / MARKER).remove()
             self.at(step).remove()
 
-    def restore(self, learner: Learner, step: int) -> None:
+    def restore(self, trainer: Trainer, step: int) -> None:
         marker = self.at(step) / MARKER
         values = marker.read_json()
         check_format(values, FORMAT, marker)
-        learner.restore(read_tensors(self.at(step) / STATE), values)
+        trainer.restore(read_tensors(self.at(step) / STATE), values)
 
     def _begun(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d+)", child.name) for child in self.folder.children())

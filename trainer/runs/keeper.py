@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from infra.errors import Stopped
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.launch.job import Job
 from trainer.model.folder import save_model, snapshot
 from trainer.runs import summary
 from trainer.runs.checkpoints import Checkpoints, Snapshot
 from trainer.runs.log import Line, LogWriter
-from trainer.training.step import Learner
+from trainer.training.step import Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 SECONDS_BETWEEN_UPLOADS = 5
@@ -33,16 +33,16 @@ class Keeper:
     def __init__(
         self,
         job: Job,
-        learner: Learner,
+        trainer: Trainer,
         start: int,
         lease: str,
         should_stop: Callable[[], bool],
         on_line: Callable[[Line], None],
     ) -> None:
-        self.job, self.config, self.run, self.learner = job, job.config, job.run, learner
+        self.job, self.config, self.run, self.trainer = job, job.config, job.run, trainer
         self.lease, self.should_stop, self.on_line = lease, should_stop, on_line
         self.log = LogWriter(self.run.log_file, start)
-        self.features = Features(learner.model, keep=self.config.model.freeze == "both")
+        self.features = FeatureCache(trainer.model, keep=self.config.model.freeze == "both")
         self.scores: dict[str, float] = {}
         self.best = Best()
         for line in self.log.earlier(self.config.val.metric):
@@ -69,8 +69,8 @@ class Keeper:
             saves = stops or time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
         if validates or last or _due(step, config.log_every):
-            self.learner.check()
-            line = {"step": step} | self.learner.measure() | self._pace(step)
+            self.trainer.check()
+            line = {"step": step} | self.trainer.measure() | self._pace(step)
             self._write_line(line | (self._validate(step) if validates else {}))
             self._logged_at = time.monotonic()
         if saves and not last:
@@ -83,7 +83,7 @@ class Keeper:
 
     def finish(self) -> dict[str, Any]:
         """Write the final model, and then the results, which mark the run complete."""
-        steps, model = self.job.steps, self.learner.model
+        steps, model = self.job.steps, self.trainer.model
         if self.job.validator.names and self._start == steps:  # resumed from the very last step
             self._validate(steps)
         if self.job.keep_checkpoints and self._start < steps:
@@ -112,7 +112,7 @@ class Keeper:
         return pace
 
     def _validate(self, step: int) -> dict[str, float]:
-        model = self.learner.model
+        model = self.trainer.model
         self.scores = self.job.validator.score(self.features)
         if step and (score := self.scores[self.config.val.metric]) > self.best.score:
             self.best = Best(step, score, snapshot(model.state_dict()) if step < self.job.steps else None)
@@ -137,20 +137,20 @@ class Keeper:
         self.log.upload()
 
     def _checkpoint(self, step: int) -> None:
-        self.learner.check()
+        self.trainer.check()
         self._wait()  # at most one copy of the state waits in memory
-        self._writing = self._writer.submit(self._save, Snapshot.of(self.learner, step), self.best)
+        self._writing = self._writer.submit(self._save, Snapshot.of(self.trainer, step), self.best)
         self._saved_at = time.monotonic()
 
     def _save(self, state: Snapshot, best: Best) -> None:
         self._upload_log()
         self._save_best(best)
-        Checkpoints(self.run.checkpoints).save(self.learner.model, state, lambda: self.run.check_lease(self.lease))
+        Checkpoints(self.run.checkpoints).save(self.trainer.model, state, lambda: self.run.check_lease(self.lease))
 
     def _save_best(self, best: Best) -> None:
         self.run.check_lease(self.lease)
         if best.unsaved is not None:
-            model = self.learner.model
+            model = self.trainer.model
             save_model(model, self.run.best, best.unsaved, summary.card(self.job, model, best.step))
             best.unsaved = None
 

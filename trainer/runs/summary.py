@@ -22,7 +22,7 @@ def results(steps: int, scores: dict[str, float], best: dict[str, Any] | None) -
 
 def card(job: Job, model: DualEncoder, step: int) -> str:
     """It travels with the model, so it names no path and no sample."""
-    blueprint, config = model.blueprint, job.config
+    architecture, config = model.architecture, job.config
     loss = ", ".join(f"{key} {value}" for key, value in config.loss.resolved().items() if key != "options")
     data = ", ".join(f"{member.name} ({len(member.rows):,} samples)" for member in job.mix.members)
     return f"""\
@@ -34,9 +34,9 @@ pipeline_tag: zero-shot-image-classification
 
 | | |
 |---|---|
-| Image tower | {blueprint.image.name}, at {blueprint.preprocess.size} px |
-| Text tower | {blueprint.text.name}, up to {blueprint.max_tokens} tokens, {blueprint.text_pooling} pooling |
-| Embeddings | {blueprint.dim} dimensions, from {blueprint.head} heads |
+| Image tower | {architecture.image.name}, at {architecture.preprocess.size} px |
+| Text tower | {architecture.text.name}, up to {architecture.max_tokens} tokens, {architecture.text_pooling} pooling |
+| Embeddings | {architecture.dim} dimensions, from {architecture.head} heads |
 | Loss | {loss.removeprefix("name ")} |
 | Training | {step:,} of {job.steps:,} steps of {config.batch_size} |
 | Data | {data} |

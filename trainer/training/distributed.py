@@ -11,7 +11,7 @@ from torch import distributed as dist
 from infra.errors import Failure
 
 
-class Ranks:
+class World:
     def __init__(self, size: int = 1) -> None:
         """With a size above 1, every rank makes this at the same point, inside a process group."""
         self.size = size
@@ -19,12 +19,12 @@ class Ranks:
         # Flags go over CPU sockets, so that agreeing on one never waits for a GPU.
         self._flags: Any = dist.new_group(backend="gloo") if size > 1 else None
 
-    def share(self, batch_size: int) -> slice:
+    def local_rows(self, batch_size: int) -> slice:
         """This rank's rows of a global batch."""
         each = batch_size // self.size
         return slice(self.rank * each, (self.rank + 1) * each)
 
-    def gather(self, mine: Tensor) -> Tensor:
+    def all_gather(self, mine: Tensor) -> Tensor:
         """All ranks' rows, in rank order."""
         if self.size == 1:
             return mine
@@ -32,7 +32,7 @@ class Ranks:
         dist.all_gather(everyone, mine)
         return torch.cat(everyone)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks, in one exchange."""
         if self.size == 1:
             return
@@ -42,7 +42,7 @@ class Ranks:
             tensor.copy_(total.view(tensor.shape))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_failures(self) -> Iterator[None]:
         """A Failure in the block on any rank is raised on all, so that none is left waiting for the others."""
         if self.size == 1:
             yield

@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from infra.errors import UserError
 from trainer.config import Config
 from trainer.data.augment import AUGMENTATIONS
-from trainer.data.loader import Batch, FeaturePart, RawPart
+from trainer.data.loader import Batch, FeatureMicroBatch, MicroBatch
 from trainer.losses import Loss
 from trainer.model.dual_encoder import DualEncoder, batch_norms
-from trainer.training.distributed import Ranks
+from trainer.training.distributed import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     """What a step saw, still on the device. All of it is about the global batch."""
 
     losses: dict[str, Tensor]  # "loss", and its parts as "loss/NAME"
@@ -45,17 +45,17 @@ def live_batch_norms(model: nn.Module) -> list[nn.Module]:
     return [norm for norm in batch_norms(model) if norm.training]
 
 
-class Gradient:
+class GradCache:
     """Calling it leaves the gradient, times the scaler's scale, in each parameter's `grad`."""
 
-    def __init__(self, model: DualEncoder, loss: nn.Module, config: Config, ranks: Ranks) -> None:
-        self.model, self.loss, self.config, self.ranks = model.train(), loss, config, ranks
+    def __init__(self, model: DualEncoder, loss: nn.Module, config: Config, world: World) -> None:
+        self.model, self.loss, self.config, self.world = model.train(), loss, config, world
         device = model.device
         self.dtype = choose_dtype(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.parameters = [p for module in (model, loss) for p in module.parameters() if p.requires_grad]
 
-        if device.type == "cuda" and ranks.size > 1:
+        if device.type == "cuda" and world.size > 1:
             from timm.layers import convert_sync_batchnorm
 
             model.image = convert_sync_batchnorm(model.image)
@@ -70,27 +70,27 @@ class Gradient:
         if config.compile:
             # A CUDA graph reuses its output's memory, so it cannot run twice in a step, as micro-batches need.
             # Nor can it hold the exchanges of synchronised batch norm.
-            graphs = device.type == "cuda" and not config.micro_batch and not (self.statistics and ranks.size > 1)
+            graphs = device.type == "cuda" and not config.micro_batch and not (self.statistics and world.size > 1)
             mode = "reduce-overhead" if graphs else None
             self.image_features = torch.compile(model.image_features, mode=mode)
             self.text_features = torch.compile(model.text_features, mode=mode)
 
-    def __call__(self, step: int, batch: Batch) -> Outcome:
+    def __call__(self, step: int, batch: Batch) -> StepOutput:
         if self.config.compile:
             torch.compiler.cudagraph_mark_step_begin()
-        *others, last = enumerate(batch.parts)
+        *others, last = enumerate(batch.micro_batches)
         with self._statistics_unchanged() if others else nullcontext():
             # Not under no_grad, where other kernels may be chosen, and they would draw other dropout masks.
             encoded = [self._encode(step, *part).detach() for part in others]
         encoded.append(self._encode(step, *last))
 
-        embeddings = self.ranks.gather(torch.cat(encoded).detach()).requires_grad_()
-        labels = self.ranks.gather(batch.labels)
-        mine = self.ranks.share(len(labels))
+        embeddings = self.world.all_gather(torch.cat(encoded).detach()).requires_grad_()
+        labels = self.world.all_gather(batch.labels)
+        mine = self.world.local_rows(len(labels))
         losses = self._my_losses(embeddings, labels, mine)
         self.scaler.scale(losses["loss"]).backward()
         assert embeddings.grad is not None
-        self.ranks.add_up([embeddings.grad])
+        self.world.all_reduce([embeddings.grad])
 
         gradients = embeddings.grad[mine].split([len(part) for part in encoded])
         self._backward(encoded[-1], gradients[-1])
@@ -99,10 +99,10 @@ class Gradient:
 
         losses = {name: value.detach().clone() for name, value in losses.items()}
         self._synchronise(list(losses.values()))
-        return Outcome(losses, embeddings.detach(), labels)
+        return StepOutput(losses, embeddings.detach(), labels)
 
-    def _encode(self, step: int, number: int, part: RawPart | FeaturePart) -> Tensor:
-        if isinstance(part, FeaturePart):
+    def _encode(self, step: int, number: int, part: MicroBatch | FeatureMicroBatch) -> Tensor:
+        if isinstance(part, FeatureMicroBatch):
             image, text = part
         else:
             self._seed(step, number)
@@ -115,7 +115,7 @@ class Gradient:
 
     def _seed(self, step: int, part: int) -> None:
         """Dropout depends only on where we are: the same when a part is encoded again, or a run resumes."""
-        seed = int(np.random.SeedSequence([self.config.seed, 3, step, self.ranks.rank, part]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.config.seed, 3, step, self.world.rank, part]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.model.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -123,7 +123,7 @@ class Gradient:
     def _my_losses(self, embeddings: Tensor, labels: Tensor, mine: slice) -> dict[str, Tensor]:
         image, text = embeddings.unbind(1)
         if type(self.loss).forward is not Loss.forward:  # a user's own, which we cannot divide by rows
-            return {"loss": self.loss(image, text, labels) / self.ranks.size}
+            return {"loss": self.loss(image, text, labels) / self.world.size}
         parts = self.loss.parts(image, text, labels, mine)  # type: ignore[operator]
         return {"loss": torch.stack([*parts.values()]).sum()} | {f"loss/{name}": value for name, value in parts.items()}
 
@@ -133,15 +133,15 @@ class Gradient:
 
     def _synchronise(self, losses: list[Tensor]) -> None:
         """Sum the gradients and losses, and average the running statistics, so that every rank holds one model."""
-        if self.ranks.size == 1:
+        if self.world.size == 1:
             return
-        means = [buffer.div_(self.ranks.size) for buffer in self.statistics if buffer.is_floating_point()]
+        means = [buffer.div_(self.world.size) for buffer in self.statistics if buffer.is_floating_point()]
         gradients = []
         for parameter in self.parameters:
             if parameter.grad is None:  # a layer that this rank skipped, and another may not have
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        self.ranks.add_up([*gradients, *means, *losses])
+        self.world.all_reduce([*gradients, *means, *losses])
 
     @contextmanager
     def _statistics_unchanged(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainer.data.cached import CachedBatches, can_cache
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.data.loader import Batches, RawBatches, load
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
@@ -17,8 +17,8 @@ from trainer.model.dual_encoder import DualEncoder
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.keeper import Keeper
 from trainer.runs.log import Line
-from trainer.training.distributed import Ranks
-from trainer.training.step import Learner
+from trainer.training.distributed import World
+from trainer.training.step import Trainer
 
 MAX_LOADERS = 8
 
@@ -26,58 +26,58 @@ MAX_LOADERS = 8
 def fit(
     job: Job,
     device: torch.device,
-    ranks: Ranks,
+    world: World,
     should_stop: Callable[[], bool],
     on_line: Callable[[Line], None] = lambda line: None,
     model: DualEncoder | None = None,
 ) -> dict[str, Any] | None:
     """Train from the last checkpoint to the end. Rank 0 returns the results. `model` saves building it again."""
-    config, first = job.config, ranks.rank == 0
+    config, first = job.config, world.rank == 0
     with ExitStack() as stack:
         if config.cpus_per_worker:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(int(config.cpus_per_worker), 1))
-        with ranks.together():  # before anyone looks for a checkpoint, no earlier worker can add one
+        with world.sync_failures():  # before anyone looks for a checkpoint, no earlier worker can add one
             lease = job.run.take_lease() if first else ""
-        with ranks.together():
+        with world.sync_failures():
             start = job.saved_step()
-            learner = _learner(job, model or job.model_at(start), start, device, ranks)
-            source, loaders = _batches(job, learner.model, ranks)
+            trainer = _trainer(job, model or job.model_at(start), start, device, world)
+            source, loaders = _batches(job, trainer.model, world)
             batches = stack.enter_context(closing(load(source, range(start, job.steps), loaders, device)))
-            keeper = Keeper(job, learner, start, lease, should_stop, on_line) if first else None
+            keeper = Keeper(job, trainer, start, lease, should_stop, on_line) if first else None
             if keeper:
                 stack.callback(keeper.close)
 
         for step in range(start + 1, job.steps + 1):
             asked = time.monotonic()
-            with ranks.together():
+            with world.sync_failures():
                 batch = next(batches)
             waited = time.monotonic() - asked
-            learner.learn(step, batch)
-            with ranks.together():
+            trainer.train_step(step, batch)
+            with world.sync_failures():
                 if keeper:
                     keeper.after(step, waited)
 
-        with ranks.together():
+        with world.sync_failures():
             results = keeper.finish() if keeper else None
     return results
 
 
-def _learner(job: Job, model: DualEncoder, start: int, device: torch.device, ranks: Ranks) -> Learner:
+def _trainer(job: Job, model: DualEncoder, start: int, device: torch.device, world: World) -> Trainer:
     torch.backends.cudnn.benchmark = True  # picture batches have one shape
     torch.default_generator.manual_seed(job.config.seed)  # for a user's loss with weights of its own
-    learner = Learner(model.to(device), job.config, job.steps, ranks)
+    trainer = Trainer(model.to(device), job.config, job.steps, world)
     if start:
-        Checkpoints(job.run.checkpoints).restore(learner, start)
-    return learner
+        Checkpoints(job.run.checkpoints).restore(trainer, start)
+    return trainer
 
 
-def _batches(job: Job, model: DualEncoder, ranks: Ranks) -> tuple[Batches, int]:
+def _batches(job: Job, model: DualEncoder, world: World) -> tuple[Batches, int]:
     """This rank's batches, and how many processes should make them."""
     config = job.config
-    triplets = Triplets(job.mix, config, ranks.share(config.batch_size))
+    triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
     if can_cache(config, job.mix):
-        return CachedBatches(triplets, Features(model, keep=True)), 0
+        return CachedBatches(triplets, FeatureCache(model, keep=True)), 0
     # On a CPU a loader would only take cores from the model.
     spare = min(int(config.cpus_per_worker or os.cpu_count() or 1) - 1, MAX_LOADERS)
     default = max(spare, 0) if model.device.type == "cuda" else 0

@@ -1,4 +1,4 @@
-"""The optimiser, its schedule, and its state as plain tensors."""
+"""The optimizer, its schedule, and its state as plain tensors."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from trainer.config import OptimConfig
 
-OPTIMISERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
+OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
 
 
-def make_optimiser(
+def make_optimizer(
     config: OptimConfig, encoders: Iterable[nn.Parameter], heads: Iterable[nn.Parameter]
 ) -> torch.optim.Optimizer:
     """Only matrices decay: norms, biases and τ have fewer than two dimensions."""
@@ -22,7 +22,7 @@ def make_optimiser(
         for decays in (True, False):
             if members := [parameter for parameter in trained if (parameter.ndim >= 2) == decays]:
                 groups.append({"params": members, "lr": lr, "peak": lr, "weight_decay": config.weight_decay * decays})
-    return OPTIMISERS[config.name](groups, fused=True)  # type: ignore[operator]
+    return OPTIMIZERS[config.name](groups, fused=True)  # type: ignore[operator]
 
 
 def warmup_steps(config: OptimConfig, steps: int) -> int:
@@ -37,26 +37,26 @@ def schedule(config: OptimConfig, step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step - rising - 1) / (steps - rising))) / 2
 
 
-def set_rate(optimiser: torch.optim.Optimizer, share: float) -> None:
-    for group in optimiser.param_groups:
+def set_rate(optimizer: torch.optim.Optimizer, share: float) -> None:
+    for group in optimizer.param_groups:
         group["lr"] = share * group["peak"]
 
 
-def state_of(optimiser: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+def state_of(optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
     """The state by parameter name, which does not depend on how parameters are grouped."""
     return {
         f"{name}/{key}": value
         for name, parameter in parameters.items()
-        for key, value in optimiser.state.get(parameter, {}).items()
+        for key, value in optimizer.state.get(parameter, {}).items()
     }
 
 
 def restore(
-    optimiser: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], state: Mapping[str, Tensor]
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], state: Mapping[str, Tensor]
 ) -> None:
     for full_name, value in state.items():
         name, _, key = full_name.rpartition("/")
         parameter = parameters[name]
         # Fused kernels walk a parameter and its moments in memory order, so their layouts must be the same.
         like = torch.empty_like(value, device=parameter.device) if key == "step" else torch.empty_like(parameter)
-        optimiser.state[parameter][key] = like.copy_(value)
+        optimizer.state[parameter][key] = like.copy_(value)

@@ -27,7 +27,7 @@ class Estimate:
 
 
 @dataclass
-class Row:
+class ComparisonRow:
     """One loss at one setting. `estimate_rows` fills in the last two."""
 
     loss: str
@@ -48,7 +48,7 @@ class Row:
         return {seed: own[metric] for seed, own in self.scores.items() if metric in own}
 
 
-def estimate_rows(rows: list[Row]) -> list[Row]:
+def estimate_rows(rows: list[ComparisonRow]) -> list[ComparisonRow]:
     for row in rows:
         baseline = _baseline(row, rows)
         row.against = None if baseline is None else str(baseline)
@@ -76,7 +76,7 @@ def difference(gaps: Sequence[float]) -> Difference:
     return Difference(mean, len(gaps), (mean - reach, mean + reach), verdict)
 
 
-def _baseline(row: Row, rows: Sequence[Row]) -> Row | None:
+def _baseline(row: ComparisonRow, rows: Sequence[ComparisonRow]) -> ComparisonRow | None:
     """The first loss at the same setting. Failing that, or if there is one loss, the first row."""
     firsts = [other for other in rows if other.loss == rows[0].loss]
     if row.loss == rows[0].loss:

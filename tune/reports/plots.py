@@ -12,7 +12,7 @@ from trainer.runs.folder import RunFolder
 from trainer.runs.log import LogReader
 from tune.study.folder import COMPLETE, STOPPED, Trial
 from tune.study.options import symbol
-from tune.study.plan import Plan, is_range, spell
+from tune.study.plan import StudyPlan, is_range, spell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,7 +37,7 @@ def embed(figure: Figure, alt: str) -> page.Html:
     return page.tag("div", page.picture(file.getvalue(), alt, "png"), style=f"max-width: {figure.get_figwidth():g}in")
 
 
-def scores(plan: Plan, trials: Sequence[Trial]) -> Figure:
+def scores(plan: StudyPlan, trials: Sequence[Trial]) -> Figure:
     """A panel for each key. The line joins the best complete trial at each value."""
     axes = {symbol(key): values for arm in plan.arms for key, values in arm.axes.items()} or {"loss.name": []}
     figure, panels = _panels(len(axes), plan.config.val.metric)

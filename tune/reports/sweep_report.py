@@ -6,7 +6,7 @@ import torch
 
 from infra import page, plugins
 from pipeline.dataset.reader import DataSet
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation import similarity
 from trainer.evaluation.task import Unsupported
 from trainer.model.folder import load_model
@@ -15,12 +15,12 @@ from tune.reports import plots
 from tune.study.driver import scored_entries
 from tune.study.folder import COMPLETE, StudyFolder
 from tune.study.options import symbol
-from tune.study.plan import Plan, is_range, spell
+from tune.study.plan import StudyPlan, is_range, spell
 
 HISTOGRAM_SAMPLES = 1000
 
 
-def render(plan: Plan, folder: StudyFolder) -> str:
+def render(plan: StudyPlan, folder: StudyFolder) -> str:
     metric = plan.config.val.metric
     curves: dict[str, list[plots.Curve]] = {arm.name: [] for arm in plan.arms}
     leaders = folder.leaders()
@@ -42,7 +42,7 @@ def render(plan: Plan, folder: StudyFolder) -> str:
     return page.render(f"Sweep on {' + '.join(str(entry.name) for entry in plan.config.data)}", *body)
 
 
-def findings(plan: Plan, folder: StudyFolder) -> list[str]:
+def findings(plan: StudyPlan, folder: StudyFolder) -> list[str]:
     lines = []
     for place, trial in enumerate(folder.leaders()):
         line = f"{'Then' if place else 'Best'}: {trial}, with {plan.config.val.metric} {trial.score:.1f}."
@@ -53,7 +53,7 @@ def findings(plan: Plan, folder: StudyFolder) -> list[str]:
     return [*lines, "Each score is one run's, and the best of many flatters. tune.compare tells a gap from noise."]
 
 
-def ranking(plan: Plan, folder: StudyFolder) -> tuple[list[str], list[list[Any]]]:
+def ranking(plan: StudyPlan, folder: StudyFolder) -> tuple[list[str], list[list[Any]]]:
     """A table of the trials: the complete ones first, and the best of them at the top."""
     columns = list(dict.fromkeys(symbol(key) for arm in plan.arms for key in arm.axes))
     header = ["Trial", "Loss", *columns, plan.config.val.metric, "Steps", "Status"]
@@ -83,9 +83,9 @@ def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
     return []
 
 
-def features_of(run: RunFolder) -> Features:
+def features_of(run: RunFolder) -> FeatureCache:
     """Those of a run's final model. Frozen towers find theirs in the cache."""
     settings = run.config().model
     named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
     model = load_model(run.model, device="cuda" if torch.cuda.is_available() else "cpu", trust_code=named)
-    return Features(model, keep=settings.freeze == "both")
+    return FeatureCache(model, keep=settings.freeze == "both")

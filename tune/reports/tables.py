@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from infra import console, page
 from trainer.evaluation.validation import IN_SCORE
-from tune.reports.estimates import CONFIDENCE, Estimate, Row
+from tune.reports.estimates import CONFIDENCE, ComparisonRow, Estimate
 from tune.study.heldout import on_split, split_of
 from tune.study.plan import label
 
@@ -20,37 +20,37 @@ LEGEND = (
 CSV_COLUMNS = "loss,settings,split,metric,seeds,mean,standard_error,against,pairs,difference,low,high,verdict"
 
 
-class Table(NamedTuple):
+class ResultTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
 
 
-def show(rows: Sequence[Row], metric: str) -> None:
+def show(rows: Sequence[ComparisonRow], metric: str) -> None:
     for table in _main_tables(rows, metric):
         console.say(f"\n{table.title}")
         console.table(table.header, table.rows)
     console.say(f"\n{_legend(rows)}")
 
 
-def markdown(rows: Sequence[Row], metric: str) -> str:
+def markdown(rows: Sequence[ComparisonRow], metric: str) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\|*`<&]|\](?=\())", r"\\\1", " ".join(text.split()))
 
-    def section(table: Table) -> str:
+    def section(table: ResultTable) -> str:
         lines = [table.header, ["---"] * len(table.header), *table.rows]
         return f"### {escaped(table.title)}\n\n" + "".join(f"| {' | '.join(map(escaped, c))} |\n" for c in lines)
 
     return "\n".join([*map(section, _main_tables(rows, metric)), _legend(rows) + "\n", section(_details(rows))])
 
 
-def html(rows: Sequence[Row], metric: str) -> list[page.Html]:
+def html(rows: Sequence[ComparisonRow], metric: str) -> list[page.Html]:
     tables = [*_main_tables(rows, metric), _details(rows)]
     sections = (part for table in tables for part in (page.tag("h2", table.title), page.table(*table[1:])))
     return [page.note(_legend(rows)), *sections]
 
 
-def csv_text(rows: Sequence[Row]) -> str:
+def csv_text(rows: Sequence[ComparisonRow]) -> str:
     """A line for each row, split and metric, with unrounded numbers."""
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
@@ -64,7 +64,7 @@ def csv_text(rows: Sequence[Row]) -> str:
     return file.getvalue()
 
 
-def _main_tables(rows: Sequence[Row], metric: str) -> list[Table]:
+def _main_tables(rows: Sequence[ComparisonRow], metric: str) -> list[ResultTable]:
     """One for the run's metric and, if the score is a mean of several, one for each of those."""
     names = dict.fromkeys(on_split(name, "val") for row in rows for name in row.metrics)
     parts = [name for name in names if name.endswith(IN_SCORE)]
@@ -74,7 +74,7 @@ def _main_tables(rows: Sequence[Row], metric: str) -> list[Table]:
     return tables
 
 
-def _table(rows: Sequence[Row], metric: str) -> Table:
+def _table(rows: Sequence[ComparisonRow], metric: str) -> ResultTable:
     names = {title: on_split(metric, split) for split, title in SPLITS.items()}
     names = {title: name for title, name in names.items() if any(name in row.metrics for row in rows)}
     paired = any(row.against for row in rows)
@@ -85,16 +85,16 @@ def _table(rows: Sequence[Row], metric: str) -> Table:
         for name in names.values():
             cells += [_mean(row.metrics.get(name)), *[_difference(row.metrics.get(name))] * paired]
         lines.append(cells)
-    return Table(on_split(metric, ""), header, lines)
+    return ResultTable(on_split(metric, ""), header, lines)
 
 
-def _details(rows: Sequence[Row]) -> Table:
+def _details(rows: Sequence[ComparisonRow]) -> ResultTable:
     names = dict.fromkeys(name for row in rows for name in row.metrics)
     lines = [[name, *(_mean(row.metrics.get(name)) for row in rows)] for name in names]
-    return Table("Every metric", ["Metric", *map(str, rows)], lines)
+    return ResultTable("Every metric", ["Metric", *map(str, rows)], lines)
 
 
-def _legend(rows: Sequence[Row]) -> str:
+def _legend(rows: Sequence[ComparisonRow]) -> str:
     baselines = list(dict.fromkeys(row.against for row in rows if row.against))
     if not baselines:
         return LEGEND

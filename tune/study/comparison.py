@@ -11,35 +11,35 @@ from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
 from trainer.runs.folder import RunFolder, lasting_settings
 from tune.reports import plots, sweep_report, tables
-from tune.reports.estimates import Row, estimate_rows
+from tune.reports.estimates import ComparisonRow, estimate_rows
 from tune.study import driver, heldout
 from tune.study.folder import COMPLETE, FORMAT, StudyFolder, file_name
 from tune.study.mlflow_runs import MirroredStudy
 from tune.study.options import SYMBOLS
-from tune.study.plan import Params, Plan, label
+from tune.study.plan import Params, StudyPlan, label
 
 MOST_HISTOGRAMS = 6
 
 
 @dataclass
-class Group:
+class SeedGroup:
     name: str
     params: Params
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
 
-    def row(self, scores: Mapping[RunFolder, dict[str, float]]) -> Row:
+    def row(self, scores: Mapping[RunFolder, dict[str, float]]) -> ComparisonRow:
         settings = lasting_settings(next(iter(self.runs.values())).config()) if self.runs else {}
         held = {key: value for key, value in settings.items() if key in SYMBOLS and key not in self.params}
-        return Row(self.name, self.params, {seed: scores[run] for seed, run in self.runs.items()}, held)
+        return ComparisonRow(self.name, self.params, {seed: scores[run] for seed, run in self.runs.items()}, held)
 
 
-def train_and_compare(plan: Plan, test_data: list[DataConfig]) -> dict[str, Any]:
+def train_and_compare(plan: StudyPlan, test_data: list[DataConfig]) -> dict[str, Any]:
     more = {"test_data": heldout.fingerprints(test_data)}
     with driver.conduct("comparison", plan, keep_losers=True, more=more) as mirrored:
-        groups: dict[str, Group] = {}
+        groups: dict[str, SeedGroup] = {}
         for trial in sorted(mirrored.folder.trials, key=lambda trial: plan.arms.index(plan.arm(trial.arm))):
             params = {key: value for key, value in trial.params.items() if key not in ("seed", "loss.name")}
-            group = groups.setdefault(repr((trial.arm, params)), Group(trial.arm, params))
+            group = groups.setdefault(repr((trial.arm, params)), SeedGroup(trial.arm, params))
             if trial.status == COMPLETE:
                 group.runs[trial.params["seed"]] = mirrored.folder.run(trial)
             else:
@@ -77,28 +77,28 @@ def _finished(run: RunFolder) -> RunFolder:
     return run
 
 
-def _grouped(runs: Sequence[RunFolder]) -> list[Group]:
+def _grouped(runs: Sequence[RunFolder]) -> list[SeedGroup]:
     """Runs with the same settings are a group, which is named by the settings that set it apart."""
-    groups: list[Group] = []
+    groups: list[SeedGroup] = []
     for run in runs:
         config = run.config()
         data = " + ".join(f"{name} ({fingerprint[:6]})" for name, fingerprint in run.record["data"].items())
         settings = lasting_settings(config) | {"data": data, "seed": None}
         if not any(group.params == settings for group in groups):
-            groups.append(Group(config.loss.name, settings))
+            groups.append(SeedGroup(config.loss.name, settings))
         group = next(group for group in groups if group.params == settings)
         if twin := group.runs.get(config.seed):
             raise UserError(f"{twin.location} and {run.location} have the same settings and seed. Leave one out.")
         group.runs[config.seed] = run
 
-    def sets_apart(group: Group, key: str) -> bool:
+    def sets_apart(group: SeedGroup, key: str) -> bool:
         peers = [other for other in groups if other.name == group.name or not key.startswith("loss.")]
         return any(other.params.get(key) != group.params[key] for other in peers)
 
-    return [Group(g.name, {key: v for key, v in g.params.items() if sets_apart(g, key)}, g.runs) for g in groups]
+    return [SeedGroup(g.name, {key: v for key, v in g.params.items() if sets_apart(g, key)}, g.runs) for g in groups]
 
 
-def _write(groups: Sequence[Group], mirrored: MirroredStudy, test_data: list[DataConfig]) -> list[Row]:
+def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list[DataConfig]) -> list[ComparisonRow]:
     folder = mirrored.folder
     runs = [run for group in groups for run in group.runs.values()]
     config = runs[0].config()
@@ -130,7 +130,7 @@ def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) ->
     return file.read_json()["metrics"]
 
 
-def _figures(groups: Sequence[Group], metric: str) -> list[page.Html]:
+def _figures(groups: Sequence[SeedGroup], metric: str) -> list[page.Html]:
     named = {label(group.name, group.params): list(group.runs.values()) for group in groups if group.runs}
     curves = {name: [plots.Curve(run) for run in runs] for name, runs in named.items()}
     firsts = {name: runs[0] for name, runs in list(named.items())[:MOST_HISTOGRAMS]}
@@ -141,7 +141,7 @@ def _figures(groups: Sequence[Group], metric: str) -> list[page.Html]:
     ]
 
 
-def _finish(groups: Sequence[Group], rows: Sequence[Row], mirrored: MirroredStudy) -> dict[str, Any]:
+def _finish(groups: Sequence[SeedGroup], rows: Sequence[ComparisonRow], mirrored: MirroredStudy) -> dict[str, Any]:
     folder = mirrored.folder
     for group, row in zip(groups, rows, strict=True):
         for seed, run in group.runs.items() if mirrored.complete else ():

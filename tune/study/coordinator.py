@@ -11,9 +11,9 @@ from infra import cluster, console
 from trainer.config import MACHINE_KEYS, Config
 from trainer.launch import ray_train
 from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
-from tune.study.plan import Plan
+from tune.study.plan import StudyPlan
 from tune.study.search import Search
-from tune.study.trial import Order
+from tune.study.trial import TrialSpec
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Share:
 
 class Coordinator:
     def __init__(
-        self, plan: Plan, folder: StudyFolder, share: Share, report: console.Report, *, keep_losers: bool
+        self, plan: StudyPlan, folder: StudyFolder, share: Share, report: console.Report, *, keep_losers: bool
     ) -> None:
         self.plan, self.folder, self.share, self.report, self.keep_losers = plan, folder, share, report, keep_losers
         self.search = Search(plan, folder.trials)
@@ -48,7 +48,7 @@ class Coordinator:
         self._waiting = [trial for trial in folder.trials if trial.status == RUNNING]
         self._tidied: set[int] = set()
 
-    def begin(self) -> tuple[int, Order] | None:
+    def begin(self) -> tuple[int, TrialSpec] | None:
         """The next trial's number and order. Its params are saved first, so that it has the same after a kill."""
         trials = self.folder.trials
         if self.deadline and time.time() > self.deadline:
@@ -63,7 +63,7 @@ class Coordinator:
         machine = {key: getattr(self.plan.config, key) for key in MACHINE_KEYS} | self.share.keys()
         place = {"out": str(self.folder.run(trial).location)}
         config = self.plan.arm(trial.arm).config.changed(trial.params | machine | place)
-        return trial.number, Order(config, self.plan.stop_early, self.deadline)
+        return trial.number, TrialSpec(config, self.plan.stop_early, self.deadline)
 
     def judge(self, number: int, stage: int, score: float) -> None:
         trial = self.folder.trials[number]

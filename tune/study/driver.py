@@ -17,11 +17,11 @@ from trainer.runs.folder import lasting_settings
 from tune.study.coordinator import Coordinator, Share
 from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, differences, file_name
 from tune.study.mlflow_runs import MirroredStudy
-from tune.study.plan import Plan
+from tune.study.plan import StudyPlan
 
 
 @contextmanager
-def conduct(kind: str, plan: Plan, *, keep_losers: bool, more: dict[str, Any]) -> Iterator[MirroredStudy]:
+def conduct(kind: str, plan: StudyPlan, *, keep_losers: bool, more: dict[str, Any]) -> Iterator[MirroredStudy]:
     """Run the trials that are left. In the block, write the results. `more` are settings that the plan lacks."""
     if cluster.is_private():
         Share.of(plan.config, 1)
@@ -72,7 +72,7 @@ def yardstick(configs: Sequence[Config]) -> dict[str, Any]:
     return first
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
+def _settings(plan: StudyPlan) -> dict[str, Any]:
     settings = {"losses": [arm.name for arm in plan.arms], "trials": plan.draws, "stop_early": plan.stop_early}
     for arm in plan.arms:
         own = lasting_settings(arm.config) | arm.axes
@@ -81,7 +81,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
     return settings | yardstick(plan.configs)
 
 
-def _checked_jobs(plan: Plan, folder: StudyFolder) -> list[Job]:
+def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
     """Refuse now what every trial of some setting would refuse later, and download each model once."""
     distinct = {
         repr((config.data, config.batch_size, config.model, config.inputs)): replace(
@@ -97,7 +97,7 @@ def _checked_jobs(plan: Plan, folder: StudyFolder) -> list[Job]:
     return jobs
 
 
-def _announce(plan: Plan, folder: StudyFolder, share: Share, job: Job) -> None:
+def _announce(plan: StudyPlan, folder: StudyFolder, share: Share, job: Job) -> None:
     names = " and ".join(arm.name for arm in plan.arms)
     size = " and ".join(f"{amount:g} {kind}" for kind, amount in share.each.items() if amount)
     size = size if share.workers == 1 else f"{share.workers} workers with {size} each"
@@ -111,7 +111,7 @@ def _announce(plan: Plan, folder: StudyFolder, share: Share, job: Job) -> None:
     warn_if_fleeting(folder.location, "The folder", "Give --out on a shared mount or in an object store.")
 
 
-def _train(plan: Plan, folder: StudyFolder, share: Share, keep_losers: bool) -> None:
+def _train(plan: StudyPlan, folder: StudyFolder, share: Share, keep_losers: bool) -> None:
     from tune.study.ray_tune import run_trials
 
     total = len(plan.slots)

@@ -7,7 +7,7 @@ from functools import partial
 
 from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import Split, Unsupported
@@ -33,7 +33,7 @@ class _Tester(Validator):
                     self.tasks.setdefault(entry.name, []).append(task)
 
 
-def score(features: Features, entries: Sequence[DataConfig]) -> dict[str, float]:
+def score(features: FeatureCache, entries: Sequence[DataConfig]) -> dict[str, float]:
     """`test/score` and `<data set>/test/<metric>`. A set without a test split adds nothing."""
     return {on_split(name, "test"): value for name, value in _Tester(entries).score(features).items()}
 

@@ -34,7 +34,7 @@ class Arm:
 
 
 @dataclass
-class Plan:
+class StudyPlan:
     """The arms' grids or, with `draws`, that many trials of a search. A plan that exists holds only valid Configs."""
 
     arms: list[Arm]

@@ -11,14 +11,14 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from tune.study.folder import FAILED, RUNNING, STOPPED, Trial
-from tune.study.plan import Arm, Params, Plan, is_range
+from tune.study.plan import Arm, Params, StudyPlan, is_range
 
 KEPT_ONE_IN = 3  # so ASHA judges a trial at stages 1 and 3 of its 9
 RANDOM_DRAWS = 5  # of each loss, before the scores steer the search
 
 
 class Search:
-    def __init__(self, plan: Plan, earlier: Iterable[Trial]) -> None:
+    def __init__(self, plan: StudyPlan, earlier: Iterable[Trial]) -> None:
         """It learns again what the `earlier` trials showed, by being told the same things in the same way."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.plan = plan

@@ -11,12 +11,12 @@ from infra.tracking.store import Store
 from tune.reports import sweep_report
 from tune.study import driver
 from tune.study.folder import StudyFolder, Trial, file_name
-from tune.study.plan import Plan, spell
+from tune.study.plan import StudyPlan, spell
 
 MOST_ROWS = 20
 
 
-def sweep(plan: Plan) -> dict[str, Any]:
+def sweep(plan: StudyPlan) -> dict[str, Any]:
     """Returns what results.json holds."""
     metric = plan.config.val.metric
     with driver.conduct("sweep", plan, keep_losers=False, more={}) as mirrored:
@@ -38,7 +38,7 @@ def sweep(plan: Plan) -> dict[str, Any]:
     return folder.results_file.read_json()
 
 
-def _config_files(plan: Plan, folder: StudyFolder) -> dict[Location, Trial]:
+def _config_files(plan: StudyPlan, folder: StudyFolder) -> dict[Location, Trial]:
     """best.yaml and then, if there are several losses, the best of each in their order."""
     leaders = {trial.arm: trial for trial in folder.leaders()}
     files = {folder.location / "best.yaml": folder.leaders()[0]}
@@ -48,7 +48,7 @@ def _config_files(plan: Plan, folder: StudyFolder) -> dict[Location, Trial]:
     return files
 
 
-def _tell(plan: Plan, folder: StudyFolder, files: list[Location]) -> None:
+def _tell(plan: StudyPlan, folder: StudyFolder, files: list[Location]) -> None:
     header, rows = sweep_report.ranking(plan, folder)
     console.say()
     console.table(header[:-1], [row[:-1] for row in rows[:MOST_ROWS]])

@@ -22,7 +22,7 @@ STAGES = 9  # equal parts of a trial. Trials of different lengths are compared a
 
 
 @dataclass
-class Order:
+class TrialSpec:
     """What a trial is given."""
 
     config: Config
@@ -30,7 +30,7 @@ class Order:
     deadline: float | None  # on the wall clock
 
 
-def run_trial(order: Order, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
+def run_trial(order: TrialSpec, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
     """Train, and return how that ended as fields of a Trial. `report` returns once the driver has judged a score.
 
     The driver stops a trial with the run's stop file. Tune's own way gives the trial no time to release its workers.
@@ -63,7 +63,7 @@ def run_trial(order: Order, report: Callable[[dict[str, float]], None]) -> dict[
     return _outcome(LogReader(run.log_file).lines(), metric, status, note)
 
 
-def _settled(order: Order) -> Config:
+def _settled(order: TrialSpec) -> Config:
     changes: dict[str, Any] = {}
     if order.stop_early and not order.config.val.every:
         changes["val.every"] = -(-Mix(order.config).steps // STAGES)

@@ -2,12 +2,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data.order import WINDOW_SHARDS, Order
+from trainer.data.order import WINDOW_SHARDS, Sampler
 
 
 def order_of(shard_sizes, slots, seed=0):
     shards = np.repeat(np.arange(len(shard_sizes)), shard_sizes)
-    return Order(np.arange(len(shards)), shards, slots, seed=(seed,)), shards
+    return Sampler(np.arange(len(shards)), shards, slots, seed=(seed,)), shards
 
 
 def epoch_of(order, epoch):

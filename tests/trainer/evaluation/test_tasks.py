@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
 from trainer import load_model
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.data.prompts import TEMPLATES, prompt, templates
 from trainer.evaluation import finetune, similarity
 from trainer.model.build import freeze
@@ -207,7 +207,7 @@ def test_similarity_keeps_positives_and_negatives_apart(evaluate, model, caption
 
 def test_histograms_as_data_and_as_a_figure(model, labelled, tmp_path):
     dataset = DataSet(labelled)
-    counts = similarity.histograms(Features(load_model(model), keep=True), dataset, dataset.rows("val"))
+    counts = similarity.histograms(FeatureCache(load_model(model), keep=True), dataset, dataset.rows("val"))
     drawing = similarity.figure({"$one^$": counts, "two": counts})
     drawing.savefig(tmp_path / "figure.png")
     assert len(drawing.axes) == 4

@@ -6,13 +6,13 @@ import pytest
 from infra.errors import UserError
 from pipeline import DataSet
 from trainer import load_model, train
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.evaluation.validation import Validator
 
 
 @pytest.fixture
 def features(model):
-    return Features(load_model(model), keep=False)
+    return FeatureCache(load_model(model), keep=False)
 
 
 def test_validation_gives_what_evaluate_gives(tiny_config, features, evaluate, model, captioned, labelled, films):
@@ -41,7 +41,7 @@ def test_only_a_fixed_part_of_val_is_read(tiny_config, features, captioned, monk
 
 
 def test_kept_features_read_nothing_twice(tiny_config, model, monkeypatch):
-    validator, kept = Validator(tiny_config()), Features(load_model(model), keep=True)
+    validator, kept = Validator(tiny_config()), FeatureCache(load_model(model), keep=True)
     first = validator.score(kept)
     monkeypatch.delattr(DataSet, "read")
     assert validator.score(kept) == first

@@ -32,8 +32,8 @@ def model(text_encoder):
         text_options={"hidden_act": "relu"},
     )
     built = build_model(config, InputsConfig(image_size=37, resize="pad", max_tokens=5), dicom="equalize")
-    blueprint = replace(built.blueprint, preprocess=replace(built.blueprint.preprocess, mean=[0.1, 0.9, 0.3]))
-    return DualEncoder(blueprint, built.image, built.text, built.tokenize.tokenizer)
+    architecture = replace(built.architecture, preprocess=replace(built.architecture.preprocess, mean=[0.1, 0.9, 0.3]))
+    return DualEncoder(architecture, built.image, built.text, built.tokenize.tokenizer)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_moved_folder_gives_the_same_embeddings_offline(model, folder, tmp_pat
     state = torch.get_rng_state()
     loaded = load_model(shutil.move(folder, tmp_path / "elsewhere"))
     assert torch.equal(state, torch.get_rng_state())
-    assert loaded.blueprint == model.blueprint
+    assert loaded.architecture == model.architecture
     assert torch.equal(loaded.embed_images([tmp_path / "red.png", PICTURES[1]]), model.embed_images(PICTURES))
     assert torch.equal(loaded.embed_texts(TEXTS), model.embed_texts(TEXTS))
 

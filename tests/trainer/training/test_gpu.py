@@ -13,7 +13,7 @@ from trainer import load_model, losses
 from trainer.data.augment import AUGMENTATIONS
 from trainer.launch.job import Job
 from trainer.losses import LOSSES
-from trainer.training.distributed import Ranks
+from trainer.training.distributed import World
 from trainer.training.loop import fit
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
@@ -32,7 +32,7 @@ def run(config, should_stop=lambda: False):
     """Train on the GPU, and return the logged losses."""
     job = Job(config)
     job.run.begin(job.config, job.fingerprints, job.samples)
-    fit(job, torch.device("cuda"), Ranks(), should_stop)
+    fit(job, torch.device("cuda"), World(), should_stop)
     return [json.loads(line)["loss"] for line in job.run.log_file.read_bytes().splitlines()]
 
 
@@ -56,24 +56,24 @@ def test_convirt_pictures_are_the_cpus(channels):
 @pytest.mark.parametrize("name", ["unicl", "unireco"])
 def test_a_step_never_waits_for_the_device(name, precision, tiny_config):
     config = tiny_config({"loss.name": name, "inputs.augment": "convirt"}, precision=precision, micro_batch=4)
-    learner, batch = prepare(config, device="cuda")
-    learner.learn(1, batch)
+    trainer, batch = prepare(config, device="cuda")
+    trainer.train_step(1, batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.learn(2, batch)
+        trainer.train_step(2, batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    learner.check()
-    assert learner.measure()["loss"] > 0
+    trainer.check()
+    assert trainer.measure()["loss"] > 0
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_part_has_the_same_dropout_in_both_passes(compiled, tiny_config):
     config = tiny_config(SHALLOW | DROPOUT, micro_batch=4, precision="auto", compile=compiled)
-    learner, batch = prepare(config, device="cuda")
+    trainer, batch = prepare(config, device="cuda")
     seen = []
-    learner.model.text_head.register_forward_hook(lambda _, __, out: seen.append(out.detach()))
-    raw_step(learner, batch._replace(parts=[batch.parts[0]] * 2))
+    trainer.model.text_head.register_forward_hook(lambda _, __, out: seen.append(out.detach()))
+    raw_step(trainer, batch._replace(micro_batches=[batch.micro_batches[0]] * 2))
     first, last, again = seen
     assert_close(again, first)
     assert not torch.allclose(last, first)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from infra.errors import UserError
 from trainer import load_model, losses
-from trainer.data.loader import Batch, RawPart
+from trainer.data.loader import Batch, MicroBatch
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.losses import LOSSES, MIN_TAU
@@ -44,13 +44,13 @@ def two_ranks(plain, tiny_config, diverging, tmp_path_factory):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gradient_is_that_of_one_plain_backward_pass(name, plain, whole):
-    learner, batch = prepare(plain(name))
-    model, (part,) = learner.model, batch.parts
-    image = model.image_head(model.image_features(learner.gradient.augment(part.pixels, part.draws)))
+    trainer, batch = prepare(plain(name))
+    model, (part,) = trainer.model, batch.micro_batches
+    image = model.image_head(model.image_features(trainer.grad_cache.augment(part.pixels, part.draws)))
     tokens = part.tokens  # a padded row for each sample: nothing packed, and nothing shared
     ids, mask = tokens.ids[tokens.inverse], tokens.mask[tokens.inverse]
-    value = learner.loss(image, model.text_head(model.pool(model.text(ids, mask), mask)), LABELS)
-    named = dict([*model.named_parameters(), *learner.loss.named_parameters("loss")])
+    value = trainer.loss(image, model.text_head(model.pool(model.text(ids, mask), mask)), LABELS)
+    named = dict([*model.named_parameters(), *trainer.loss.named_parameters("loss")])
     gradients = dict(zip(named, torch.autograd.grad(value, list(named.values())), strict=True))
     assert_same(whole[name], {"losses": whole[name]["losses"] | {"loss": value.detach()}, "gradients": gradients})
 
@@ -66,9 +66,9 @@ def test_two_ranks_give_the_gradient_of_one(name, divided, two_ranks, whole):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("micro_batch", [2, 3])
 def test_parts_give_the_gradient_of_the_whole(name, micro_batch, plain, whole):
-    learner, batch = prepare(plain(name, micro_batch=micro_batch))
-    assert max(len(part.pixels) for part in batch.parts) == micro_batch
-    assert_same(raw_step(learner, batch), whole[name])
+    trainer, batch = prepare(plain(name, micro_batch=micro_batch))
+    assert max(len(part.pixels) for part in batch.micro_batches) == micro_batch
+    assert_same(raw_step(trainer, batch), whole[name])
 
 
 def test_a_weight_that_only_one_rank_used_has_its_gradient_on_both(two_ranks):
@@ -87,20 +87,20 @@ def test_tiles_parts_and_checkpointed_activations_work_together(name, plain, who
 
 
 def test_a_part_has_the_same_dropout_in_both_passes(plain):
-    learner, batch = prepare(plain("reco", DROPOUT, micro_batch=2))
+    trainer, batch = prepare(plain("reco", DROPOUT, micro_batch=2))
     seen = []
-    for head in (learner.model.image_head, learner.model.text_head):
+    for head in (trainer.model.image_head, trainer.model.text_head):
         head.register_forward_hook(lambda _, __, out: seen.append(out.detach()))
-    batch = batch._replace(parts=[batch.parts[0]] * 4)
-    raw_step(learner, batch)
+    batch = batch._replace(micro_batches=[batch.micro_batches[0]] * 4)
+    raw_step(trainer, batch)
     first, again = seen[:6], seen[8:]
     assert_close(again, first, rtol=0, atol=0)
     assert not torch.equal(first[1], first[3]), "each part has a mask of its own"
 
 
 def test_dropout_depends_on_the_step_alone(plain):
-    learner, batch = prepare(plain("reco", DROPOUT))
-    first, second, first_again = (raw_step(learner, batch, step) for step in (1, 2, 1))
+    trainer, batch = prepare(plain("reco", DROPOUT))
+    first, second, first_again = (raw_step(trainer, batch, step) for step in (1, 2, 1))
     assert_close(first_again, first, rtol=0, atol=0)
     assert second["losses"]["loss"] != first["losses"]["loss"]
 
@@ -121,11 +121,11 @@ def test_a_tower_that_cannot_checkpoint_is_refused(plain, monkeypatch):
 def test_running_statistics_see_each_part_once(checkpointing, tiny_config):
     config = tiny_config(micro_batch=2, activation_checkpointing=checkpointing)
     statistics = raw_step(*prepare(config))["statistics"]
-    learner, batch = prepare(config)
+    trainer, batch = prepare(config)
     with torch.no_grad():
-        for part in (batch.parts[-1], *batch.parts[:-1]):
-            learner.model.image_features(part.pixels)
-    assert_close(statistics, {name: learner.model.get_buffer(name) for name in statistics})
+        for part in (batch.micro_batches[-1], *batch.micro_batches[:-1]):
+            trainer.model.image_features(part.pixels)
+    assert_close(statistics, {name: trainer.model.get_buffer(name) for name in statistics})
     assert statistics["image.encoder.bn1.num_batches_tracked"] == 4
 
 
@@ -147,14 +147,14 @@ def test_divided_batch_norm_is_said_once_unless_frozen(frozen, warnings, tiny_co
 @pytest.mark.parametrize("name", [name for name in LOSSES if "tau" in losses.default_options(name)])
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_tau_at_its_limit_in_half_precision(name, precision, plain):
-    learner, batch = prepare(plain(name, {"optim.weight_decay": 0.5, "optim.warmup": 0}, precision=precision))
-    learner.gradient.scaler.load_state_dict(torch.amp.GradScaler("cpu", init_scale=2).state_dict())
-    learner.loss.log_change.data.fill_(-20)
-    assert learner.loss.in_effect(8)["tau"] == pytest.approx(MIN_TAU, rel=1e-4)
-    learner.learn(1, batch)
-    learner.check()
-    assert MIN_TAU * 1.001 < learner.measure()["tau"] < MIN_TAU * 1.01
-    (group,) = (g for g in learner.optimiser.param_groups if any(p is learner.loss.log_change for p in g["params"]))
+    trainer, batch = prepare(plain(name, {"optim.weight_decay": 0.5, "optim.warmup": 0}, precision=precision))
+    trainer.grad_cache.scaler.load_state_dict(torch.amp.GradScaler("cpu", init_scale=2).state_dict())
+    trainer.loss.log_change.data.fill_(-20)
+    assert trainer.loss.in_effect(8)["tau"] == pytest.approx(MIN_TAU, rel=1e-4)
+    trainer.train_step(1, batch)
+    trainer.check()
+    assert MIN_TAU * 1.001 < trainer.measure()["tau"] < MIN_TAU * 1.01
+    (group,) = (g for g in trainer.optimizer.param_groups if any(p is trainer.loss.log_change for p in g["params"]))
     assert group["weight_decay"] == 0
 
 
@@ -166,26 +166,26 @@ def test_a_nan_on_one_rank_stops_both_and_keeps_the_last_good_checkpoint(two_ran
 
 
 def test_no_graph_is_built_through_frozen_layers(tiny_config):
-    learner, batch = prepare(tiny_config({"model.frozen_image_layers": 2, "model.frozen_text_layers": 1}))
-    image, text = learner.model.image.encoder, learner.model.text.encoder.encoder.layer
+    trainer, batch = prepare(tiny_config({"model.frozen_image_layers": 2, "model.frozen_text_layers": 1}))
+    image, text = trainer.model.image.encoder, trainer.model.text.encoder.encoder.layer
     needs_gradient = []
     for layer in (image.layer2, image.layer3, text[0], text[1]):
         layer.register_forward_hook(lambda _, __, out: needs_gradient.append(out[0].requires_grad))
-    raw_step(learner, batch)
+    raw_step(trainer, batch)
     assert needs_gradient == [False, True, False, True]
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_loss_curve_is_the_stored_one(name, plain):
     """If a change is meant to move the curves, store the new ones and give the reason in the commit."""
-    learner, _ = prepare(plain(name, {"inputs.augment": "none", "optim.lr": 1e-4}, steps=10))
+    trainer, _ = prepare(plain(name, {"inputs.augment": "none", "optim.lr": 1e-4}, steps=10))
     colours = torch.randint(256, (8, 3, 2, 2), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     pixels = colours.repeat_interleave(16, 2).repeat_interleave(16, 3)
-    tokens = learner.model.tokenize([f"number {number} of {label}" for number, label in enumerate(LABELS.tolist())])
+    tokens = trainer.model.tokenize([f"number {number} of {label}" for number, label in enumerate(LABELS.tolist())])
     curve = []
     for step in range(1, 11):
-        learner.learn(step, Batch([RawPart(pixels, torch.empty(8, 0), tokens)], LABELS))
-        curve.append(round(learner.measure()["loss"], 4))
+        trainer.train_step(step, Batch([MicroBatch(pixels, torch.empty(8, 0), tokens)], LABELS))
+        curve.append(round(trainer.measure()["loss"], 4))
     assert curve == pytest.approx(json.loads(CURVES.read_text())[name], rel=2e-3), f"new curve: {curve}"
 
 

@@ -12,10 +12,10 @@ import yaml
 
 from trainer import Config, load_model, train
 from trainer.config import OptimConfig
-from trainer.data.features import Features
+from trainer.data.features import FeatureCache
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
-from trainer.launch.progress import Watcher
+from trainer.launch.progress import ProgressPrinter
 from trainer.training.optimizer import schedule
 
 CURVES = {"loss", "tau", "cosine/positive", "cosine/negative", "gradient_norm", "lr", "samples_per_second", "data_wait"}
@@ -69,7 +69,7 @@ def test_best_is_the_model_at_the_best_validation(tiny_config, tmp_path):
     assert (best["step"], best["score"]) == max(kept.items(), key=lambda item: item[1])
     assert best["step"] < 8
 
-    scores = job.validator.score(Features(load_model(tmp_path / "run" / "best"), keep=False))
+    scores = job.validator.score(FeatureCache(load_model(tmp_path / "run" / "best"), keep=False))
     assert scores["val/score"] == pytest.approx(best["score"])
 
 
@@ -86,7 +86,7 @@ def test_the_rate_rises_and_then_falls_along_a_cosine():
 
 
 def test_a_collapse_is_warned_of_once(tiny_config, tmp_path, capsys):
-    watch = Watcher(Job(tiny_config(out=tmp_path / "run")), lambda done, note: None)
+    watch = ProgressPrinter(Job(tiny_config(out=tmp_path / "run")), lambda done, note: None)
     watch({"step": 3, "lam": 0.6, "cosine/negatives_above_zero": 0.3, "cosine/positive": 0.4})
     assert not capsys.readouterr().err
     for step in (4, 5):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from infra.errors import UserError
 from trainer.model import hub, towers
-from trainer.model.architecture import Blueprint, Tower
+from trainer.model.architecture import Architecture, TowerSpec
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_weights
 from trainer.model.preprocess import Preprocess
@@ -61,25 +61,25 @@ def from_transformers(name: str) -> DualEncoder:
     return fill(model, _vit_weights(source.vision_model.state_dict()), source.text_model.state_dict(), heads, name)
 
 
-def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio: float, activation: str) -> Tower:
+def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio: float, activation: str) -> TowerSpec:
     """A CLIP vision transformer of any shape, as options of one of timm's."""
     shape = {"img_size": size, "patch_size": patch, "embed_dim": width, "depth": depth, "num_heads": heads}
-    return Tower("timm", "vit_base_patch16_clip_224", shape | {"mlp_ratio": mlp_ratio, "act_layer": activation})
+    return TowerSpec("timm", "vit_base_patch16_clip_224", shape | {"mlp_ratio": mlp_ratio, "act_layer": activation})
 
 
-def assemble(image: Tower, text_config: Any, tokenizer: Tokenizer, preprocess: Preprocess, dim: int) -> DualEncoder:
+def assemble(image: TowerSpec, text_config: Any, tokenizer: Tokenizer, preprocess: Preprocess, dim: int) -> DualEncoder:
     """A CLIP's architecture, with random weights. It reads a text at its end token."""
     text = towers.describe(text_config)
-    blueprint = Blueprint(image, text, "linear", dim, "last", text_config.max_position_embeddings, preprocess)
+    architecture = Architecture(image, text, "linear", dim, "last", text_config.max_position_embeddings, preprocess)
     modules = towers.rebuild(image, towers.IMAGE_TOWERS), towers.rebuild(text, towers.TEXT_TOWERS)
-    return DualEncoder(blueprint, *modules, tokenizer).eval()
+    return DualEncoder(architecture, *modules, tokenizer).eval()
 
 
 def fill(
     model: DualEncoder, image: Mapping[str, Tensor], text: Mapping[str, Tensor], heads: dict[str, Tensor], origin: str
 ) -> DualEncoder:
     """Give the model its weights. A head that had no bias gets zeros."""
-    weights = {f"{kind}_head.bias": torch.zeros(model.blueprint.dim) for kind in ("image", "text")} | heads
+    weights = {f"{kind}_head.bias": torch.zeros(model.architecture.dim) for kind in ("image", "text")} | heads
     for kind, tower in (("image", image), ("text", text)):
         weights |= {f"{kind}.encoder.{name}": tensor for name, tensor in tower.items()}
     load_weights(model, weights, origin)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from infra.errors import UserError, unknown
 from trainer.model import hub
-from trainer.model.architecture import Tower
+from trainer.model.architecture import TowerSpec
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.importers import clip
 from trainer.model.preprocess import Preprocess
@@ -142,7 +142,7 @@ def _assemble(settings: dict[str, Any], pictures: dict[str, Any]) -> DualEncoder
             activation=activation,
         )
     else:
-        image = Tower("timm", RESNETS[tuple(vision["layers"])], {"img_size": size})
+        image = TowerSpec("timm", RESNETS[tuple(vision["layers"])], {"img_size": size})
     text_config = CLIPTextConfig(
         vocab_size=text["vocab_size"],
         hidden_size=text["width"],
@@ -176,7 +176,7 @@ def _image_weights(state: dict[str, Tensor], model: DualEncoder) -> tuple[dict[s
     """The tower's and the head's. timm converts them, and takes the projection for a classifier."""
     from timm.models import byobnet, vision_transformer
 
-    family = byobnet if model.blueprint.image.name in RESNETS.values() else vision_transformer
+    family = byobnet if model.architecture.image.name in RESNETS.values() else vision_transformer
     tower = family.checkpoint_filter_fn(state, model.image.encoder)
     head = "head.proj" if family is byobnet else "head"
     heads = {f"image_head.{part}": tower.pop(f"{head}.{part}") for part in ("weight", "bias")}
