@@ -11,7 +11,7 @@ from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data import prompts
-from trainer.data.order import Sampler
+from trainer.data.sampler import Sampler
 
 DEFAULT_EPOCHS = 5
 
@@ -21,7 +21,7 @@ class Member:
     name: str
     dataset: DataSet
     rows: np.ndarray  # the training samples that have a text or a class
-    order: Sampler
+    sampler: Sampler
     templates: list[str]
 
 
@@ -43,9 +43,9 @@ class Mix:
                     f"A batch takes {count} samples of {entry.name}, which has only {len(rows)} to train on. "
                     f"Lower batch_size{' or its share' * (len(slots) > 1)}."
                 )
-            order = Sampler(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
+            sampler = Sampler(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
             templates = prompts.templates(dataset, entry.prompts) if dataset.classes else []
-            self.members.append(Member(str(entry.name), dataset, rows, order, templates))
+            self.members.append(Member(str(entry.name), dataset, rows, sampler, templates))
 
         # Each set is spread evenly through the batch, so that every worker has some of each.
         self.interleaving = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in slots]), kind="stable")
@@ -62,7 +62,7 @@ class Mix:
         """Batch number `index`, as a line (member, epoch, row) for each of its samples."""
         lines = []
         for number, member in enumerate(self.members):
-            epoch, rows = member.order.take(index)
+            epoch, rows = member.sampler.take(index)
             lines.append(np.stack(np.broadcast_arrays(number, epoch, rows), axis=1))
         return np.concatenate(lines)[self.interleaving]
 

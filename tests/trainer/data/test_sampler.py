@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data.order import WINDOW_SHARDS, Sampler
+from trainer.data.sampler import WINDOW_SHARDS, Sampler
 
 
 def order_of(shard_sizes, slots, seed=0):
