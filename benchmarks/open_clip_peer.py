@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.turns import Timings
 from trainer import Config
+from trainer.model.devices import choose_dtype
 from trainer.model.towers import TimmTower
-from trainer.training.grad_cache import choose_dtype
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "amp_bf16", torch.float16: "amp"}
 COMPILED = ["--torchcompile", "--torchcompile-mode=reduce-overhead", "--text-pad-multiple=8"]

@@ -30,10 +30,10 @@ from pipeline import DataSet
 from pipeline.sharding import output
 from trainer import Config
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.log import Line
 from trainer.training.distributed import World
-from trainer.training.loop import fit
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny
@@ -79,7 +79,7 @@ def work(sent: bytes, steps: int, on_line: Callable[[Line], None] = lambda line:
 
     ready, step = time.perf_counter(), iter(range(1, steps + 1))
     with suppress(Stopped):
-        fit(job, torch.device("cpu"), World(), lambda: next(step) == steps, note, model)
+        run_worker(job, torch.device("cpu"), World(), lambda: next(step) == steps, note, model)
     return times[0] - ready
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.train import ON_CPU, ON_GPU, learner_and_batches
+from benchmarks.train import ON_CPU, ON_GPU, trainer_and_batches
 from benchmarks.workload import WORKLOADS, best_device, hardware, prepare
 from infra import console
 
@@ -22,7 +22,7 @@ OPERATORS = 10
 def profile(name: str, folder: Path, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     batch_size, schedule = ON_GPU if on_gpu else ON_CPU[name]
-    trainer, source = learner_and_batches(prepare(WORKLOADS[name], folder, batch_size), device)
+    trainer, source = trainer_and_batches(prepare(WORKLOADS[name], folder, batch_size), device)
     trainer.train_step(1, source[0].to(device))
     began = time.perf_counter()
     batches = [source[index] for index in range(1, schedule.steps + 1)]

@@ -26,9 +26,9 @@ from trainer import Config
 from trainer.data.loader import Batch, RawBatches
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
+from trainer.model.devices import choose_dtype
 from trainer.runs.log import Line
 from trainer.training.distributed import World
-from trainer.training.grad_cache import choose_dtype
 from trainer.training.loop import MAX_LOADERS, fit
 from trainer.training.step import Trainer
 
@@ -53,13 +53,13 @@ def from_shards(config: Config, device: torch.device, timings: Timings) -> None:
 
 def in_memory(config: Config, device: torch.device, _: Timings) -> None:
     """The ceiling: the same step, on batches that are already on the device."""
-    trainer, source = learner_and_batches(config, device)
+    trainer, source = trainer_and_batches(config, device)
     batches: list[Batch] = [source[index].to(device) for index in range(BATCHES_IN_MEMORY)]
     for step, batch in enumerate(itertools.cycle(batches), 1):
         trainer.train_step(step, batch)
 
 
-def learner_and_batches(config: Config, device: torch.device) -> tuple[Trainer, RawBatches]:
+def trainer_and_batches(config: Config, device: torch.device) -> tuple[Trainer, RawBatches]:
     torch.backends.cudnn.benchmark = True
     job = Job(config)
     trainer = Trainer(job.model_at(0).to(device), job.config, job.steps, World())

@@ -61,7 +61,7 @@ def prepare(workload: Workload, folder: Path, batch_size: int) -> Config:
     words = [f"w{number}" for number in range(workload.bert["vocab_size"] - len(SPECIAL_TOKENS))]
     _write_text_encoder(workload, words, folder / "text")
     _write_dataset(workload, words, folder / "data", max(SAMPLES, batch_size))
-    recipe = yaml.safe_load((files("trainer") / "recipes" / f"{workload.recipe}.yaml").read_text())
+    recipe = yaml.safe_load((files("trainer.config") / "recipes" / f"{workload.recipe}.yaml").read_text())
     changes = {
         "data": [str(folder / "data")],
         "batch_size": batch_size,

@@ -16,6 +16,17 @@ class UserError(Failure, ValueError):
     exit_code = 2
 
 
+class Damaged(UserError):
+    """A file that we stored is no longer as it was written. Callers that can make it again catch this."""
+
+    def __init__(self, file: object, cause: str, cure: str = "Restore it from a copy.") -> None:
+        super().__init__(file, cause, cure)  # all three, so that it survives pickling
+        self.file, self.cause, self.cure = file, cause, cure
+
+    def __str__(self) -> str:
+        return f"{self.file} is damaged ({self.cause}). {self.cure}"
+
+
 class StorageError(Failure):
     """The storage failed, whatever the data holds. Not an OSError, so that no decoder's handler swallows it."""
 

@@ -11,8 +11,8 @@ from torch import nn
 from trainer.data.loader import RawBatches
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
 from trainer.training.distributed import World
-from trainer.training.loop import fit
 from trainer.training.step import Diverged, Trainer
 
 # Label 7 is in both halves and in three of the four quarters.
@@ -103,6 +103,6 @@ def _diverge(job, world):
     else:
         model.image_head.register_forward_hook(lambda _, __, out: out * torch.nan if next(steps) == 3 else out)
     try:
-        fit(job, torch.device("cpu"), world, lambda: False, model=model)
+        run_worker(job, torch.device("cpu"), world, lambda: False, model=model)
     except Diverged as error:
         return str(error)

@@ -15,8 +15,7 @@ from infra import console
 from infra.cli import Parser
 from infra.errors import UserError, unknown
 from infra.storage import Location
-from trainer.config import Config, Default, flatten, override
-from trainer.launch import demo
+from trainer.config import Config, Default, demo_dataset, flatten, override
 
 DATA_KEYS = ("data", "val.data")
 MAX_CONFIG_BYTES = 2**20
@@ -57,7 +56,7 @@ def config_from(recipe: str | None, changes: Mapping[str, Any]) -> Config:
         console.say("No --config was given, so this uses the recipe small.")
     settings = override(override({}, read_settings(recipe or "demo")), changes)
     if not settings.get("data") and recipe in (None, "demo"):
-        settings["data"] = [demo.location()]
+        settings["data"] = [demo_dataset()]
     return Config.of(settings)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from infra import plugins
 from infra.errors import UserError
+from infra.home import home
 from infra.storage import Location
 from trainer import losses
 from trainer.config.checks import ConfigGroup
@@ -220,6 +221,11 @@ class ValConfig(ConfigGroup):
         self.data = None if self.data is None else DataConfig.list_of(self.data)
         self._check_range(0, math.inf, "every")
         self._check_range(2, math.inf, "max_samples")
+
+
+def demo_dataset() -> Location:
+    """Where the data set of the recipe `demo` is, once a run has made it."""
+    return home() / "demo" / "emoji"
 
 
 def _absolute_if_there(name: str) -> str:

@@ -9,6 +9,7 @@ from infra.errors import UserError
 from trainer.config.checks import ConfigGroup
 from trainer.config.dotted import override
 from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelConfig, OptimConfig, ValConfig
+from trainer.config.resources import Resources
 
 # These say where and how fast a run goes, so they may change when it carries on.
 MACHINE_KEYS = (
@@ -92,19 +93,20 @@ class Config(ConfigGroup):
 
         self._check_choices()
         self._check_range(2, math.inf, "batch_size")
-        self._check_range(1, math.inf, "steps", "workers", "micro_batch", "log_every", "checkpoint_every")
-        self._check_range(0, math.inf, "seed", "loaders", "wait")
-        self._check_range(0, math.inf, "epochs", "cpus_per_worker", "max_minutes", above=True)
-        self._check_range(0, 1, "gpus_per_worker")
+        self._check_range(1, math.inf, "steps", "micro_batch", "log_every", "checkpoint_every")
+        self._check_range(0, math.inf, "seed", "loaders")
+        self._check_range(0, math.inf, "epochs", "max_minutes", above=True)
+        self.resources()
         if self.steps and self.epochs:
             raise UserError("Both steps and epochs are set. Give one of them.")
-        if self.local and self.workers > 1:
-            raise UserError(f"--local trains in one process, not {self.workers}. Drop --local or --workers.")
         if self.batch_size % self.workers:
             raise UserError(
                 f"{self.workers} workers cannot share a batch of {self.batch_size} evenly. "
                 "Make batch_size a multiple of workers."
             )
+
+    def resources(self) -> Resources:
+        return Resources(self.local, self.workers, self.cpus_per_worker, self.gpus_per_worker, self.wait)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting, as plain values that `Config.of` and --config take."""

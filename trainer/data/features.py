@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from infra import console
 from infra.home import cache
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.fingerprint import weights_digest
 from trainer.model.folder import read_tensors, write_tensors
 
 ITEMS_AT_ONCE = 256
@@ -89,11 +90,3 @@ class FeatureCache:
                 parts.append(compute(items[start : start + ITEMS_AT_ONCE]))
                 report(min(start + ITEMS_AT_ONCE, len(items)))
         return torch.cat(parts)
-
-
-def weights_digest(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(module.state_dict().items()):
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

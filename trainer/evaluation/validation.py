@@ -1,5 +1,6 @@
 """The scores of a model in training. Only val splits are read."""
 
+import time
 from contextlib import suppress
 from statistics import fmean
 
@@ -13,6 +14,8 @@ from trainer.evaluation.precision import Precision
 from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
 from trainer.evaluation.zero_shot import ZeroShot
+from trainer.training.loop import Callback, TrainState
+from trainer.training.step import Trainer
 
 SCORE = "val/score"
 IN_SCORE = ("mean_recall", "zero_shot/accuracy", "zero_shot/auc")
@@ -54,6 +57,28 @@ class Validator:
             scores |= {f"{name}/val/{metric}": value for metric, value in own.items()}
             means.append(fmean([own[metric] for metric in IN_SCORE if metric in own] or [own["mean_precision"]]))
         return {SCORE: fmean(means)} | scores if means else {}
+
+
+class Validation(Callback):
+    """Sets `state.scores` every `val.every` steps and at the last, and before the first with `val.at_start`."""
+
+    def __init__(self, validator: Validator, trainer: Trainer, features: FeatureCache) -> None:
+        self.validator, self.trainer, self.features = validator, trainer, features
+
+    def on_train_start(self, state: TrainState) -> None:
+        if state.is_last or (state.step == 0 and self.trainer.config.val.at_start):
+            self._validate(state)
+
+    def on_step_end(self, state: TrainState) -> None:
+        if state.is_last or state.is_due(self.trainer.config.val.every):
+            self._validate(state)
+
+    def _validate(self, state: TrainState) -> None:
+        if self.validator.names:
+            self.trainer.check()  # which also waits for the device, so that only validation is timed
+            began = time.monotonic()
+            state.scores = self.validator.score(self.features)
+            state.seconds_validating += time.monotonic() - began
 
 
 def _tasks(entry: DataConfig, max_samples: int) -> list[FrozenTask]:

@@ -4,7 +4,7 @@ import io
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,12 +21,11 @@ from infra.cluster.parallel import map_plans
 from infra.errors import UserError, check_format
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from trainer.config import Config, ModelConfig
+from trainer.config import ModelConfig, Resources
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.inference.claim import require_free, sweep
-from trainer.launch import ray_train
-from trainer.launch.driver import check_machine
+from trainer.launch.resources import reserve
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
@@ -129,23 +128,13 @@ def _read(file: Location) -> Tensor:
 
 
 def _reserve(local: bool, workers: int | None = None, **sizes: Any) -> tuple[int, dict[str, float]]:
-    """The number of workers and the resources of each, by training's rules."""
-
-    def as_training(workers: int) -> Config:
-        return Config(local=local, workers=workers, batch_size=2 * workers, **sizes)
-
-    if workers is not None and (workers < 1 or (local and workers > 1)):
-        raise UserError(f"--workers is {workers}. Give 1 or more, and with --local only 1.")
-    config = as_training(1)
-    if local:
-        check_machine(config)
-        gpus: float = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
-        return 1, {"CPU": config.cpus_per_worker or torch.get_num_threads(), "GPU": gpus}
-    if workers is None:
-        gpus = ray_train.reserve(config)["GPU"]
-        least = {"CPU": config.cpus_per_worker or (1 if gpus else CPUS_FOR_A_WORKER), "GPU": gpus}
-        workers = 1 if 0 < gpus < 1 else max(cluster.room_for(least), 1)
-    return workers, ray_train.reserve(as_training(workers))
+    """The number of workers and the resources of each. Unless `workers` is given, as many as fit."""
+    asked = Resources(local, 1 if workers is None else workers, **sizes)
+    if workers is None and not local:
+        gpus = reserve(asked)["GPU"]
+        least = {"CPU": asked.cpus_per_worker or (1 if gpus else CPUS_FOR_A_WORKER), "GPU": gpus}
+        asked = replace(asked, workers=1 if 0 < gpus < 1 else max(cluster.room_for(least), 1))
+    return asked.workers, reserve(asked)
 
 
 def _plan(samples: Split, folder: Location) -> list[Part]:

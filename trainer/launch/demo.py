@@ -13,12 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infra import cluster, console
-from infra.home import home
-from infra.storage import Location
 from pipeline.dataset.reader import MANIFEST, DataSet
-from trainer.config import Config
+from trainer.config import Config, demo_dataset
 from trainer.data.features import FeatureCache
-from trainer.launch.driver import check_machine
+from trainer.launch.resources import check_machine
 from trainer.model.build import build_model
 from trainer.model.folder import load_model
 from trainer.runs.folder import RunFolder
@@ -29,32 +27,28 @@ VAL, TEST = 250, 100
 SEARCHES = ("something to eat", "a wild animal", "a sad face", "what time is it")
 
 
-def location() -> Location:
-    return home() / "demo" / "emoji"
-
-
 def is_used(config: Config) -> bool:
-    return any(entry.path == str(location()) for entry in config.data)
+    return any(entry.path == str(demo_dataset()) for entry in config.data)
 
 
 @contextmanager
 def data_for(config: Config) -> Iterator[None]:
     """Make the demo's data set if `config` needs it. A Ray that was started for that stays up for the block."""
-    if not is_used(config) or (location() / MANIFEST).exists():
+    if not is_used(config) or (demo_dataset() / MANIFEST).exists():
         yield
         return
     from pipeline import make_dataset
 
     # Refuse bad input now, as training would only after Ray had started.
-    check_machine(config)
+    check_machine(config.resources())
     build_model(config.model, config.inputs)
-    console.say(f"Sharding the demo's emoji into {location()}")
-    table = location().parent / "emoji.parquet"
+    console.say(f"Sharding the demo's emoji into {demo_dataset()}")
+    table = demo_dataset().parent / "emoji.parquet"
     if not table.exists():
         with table.writing() as partial:
             pq.write_table(pa.Table.from_pylist(list(_emoji())), partial)
     with nullcontext() if config.local else cluster.connect():
-        make_dataset("table", table, location(), local=config.local, id_column="id", val=VAL, test=TEST, quiet=True)
+        make_dataset("table", table, demo_dataset(), local=config.local, id_column="id", val=VAL, test=TEST, quiet=True)
         yield
 
 
@@ -67,7 +61,7 @@ def show(out: str) -> None:
         rows = [(name.split("/val/")[1], first[name], last[name]) for name in last if "/val/" in name and name in first]
         console.table(["Held-out emoji, %", f"step {first['step']}", f"step {last['step']}"], rows)
 
-    dataset, features = DataSet(location()), FeatureCache(load_model(run.model, trust_code=True), keep=False)
+    dataset, features = DataSet(demo_dataset()), FeatureCache(load_model(run.model, trust_code=True), keep=False)
     held_out = dataset.rows("val")
     cosines = features.text_embeddings(SEARCHES) @ features.image_embeddings(dataset, held_out).T
     console.say("\nSearching their pictures:")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from infra import cluster, console
-from infra.errors import Stopped, UserError
+from infra.errors import Stopped
 from infra.home import warn_if_fleeting
 from infra.tracking.mirror import Mirror
 from trainer.config import Config
@@ -19,11 +19,12 @@ from trainer.launch import ray_train
 from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
 from trainer.launch.progress import ProgressPrinter
+from trainer.launch.resources import check_machine, reserve
+from trainer.launch.worker import run_worker
 from trainer.model.dual_encoder import DualEncoder
 from trainer.runs.log import Line
 from trainer.training.distributed import World
 from trainer.training.grad_cache import live_batch_norms
-from trainer.training.loop import fit
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -32,16 +33,8 @@ def train(config: Config) -> dict[str, Any]:
     Returns the content of results.json, with the run folder as "out". Bad input raises ValueError.
     """
     config = Config.of(config)
-    check_machine(config)
+    check_machine(config.resources())
     return run_job(Job(config), track=find_spec("mlflow") is not None)
-
-
-def check_machine(config: Config) -> None:
-    """Refuse at once what this machine cannot run. A cluster is checked once it has been joined."""
-    if config.local and config.gpus_per_worker and not torch.cuda.is_available():
-        raise UserError("gpus_per_worker asks for a GPU, and this machine has none. Drop it to train on the CPU.")
-    if not config.local and cluster.is_private():
-        ray_train.reserve(config)
 
 
 def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:
@@ -55,15 +48,14 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
     began, start = time.monotonic(), job.saved_step()
     model = job.model_at(start)  # on Ray too: a model that cannot be built is refused before anything starts
     with ExitStack() as stack:
-        if config.local:
-            gpus = int(torch.cuda.is_available() and config.gpus_per_worker != 0)
-        else:
+        if not config.local:
             stack.enter_context(cluster.connect())
-            each = ray_train.reserve(config)
+        each = reserve(config.resources())
+        if not config.local:
             ray_train.check_paths(job)
-            gpus = int(each["GPU"] > 0)
+        gpus = each["GPU"] > 0
         run.begin(config, job.fingerprints, job.samples)
-        _announce(job, model, start, bool(gpus))
+        _announce(job, model, start, gpus)
         stack.enter_context(_mirror(job, track, status="RUNNING"))
         should_stop = stack.enter_context(_stop_requests(began, config.max_minutes))
         watch = ProgressPrinter(job, stack.enter_context(console.progress("Training", job.steps, start)))
@@ -74,7 +66,7 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
 
         try:
             if config.local:
-                results = fit(job, torch.device("cuda" if gpus else "cpu"), World(), should_stop, show, model)
+                results = run_worker(job, torch.device("cuda" if gpus else "cpu"), World(), should_stop, show, model)
             else:
                 del model
                 results = ray_train.fit_on_ray(job, each, start, should_stop, show)

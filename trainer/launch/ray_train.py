@@ -13,34 +13,16 @@ from typing import Any
 import torch
 
 from infra import cluster, console
-from infra.errors import Failure, Stopped, StorageError, UserError
+from infra.errors import Failure, Stopped, StorageError
 from infra.storage import Location
-from trainer.config import Config
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
 from trainer.runs.log import Line, LogReader
 from trainer.training.distributed import World
-from trainer.training.loop import fit
 
-MAX_CPUS_PER_WORKER = 12
 MAX_RESTARTS = 10
 POLL_SECONDS = 0.5
 SLOW_START_SECONDS = 120
-
-
-def reserve(config: Config) -> dict[str, float]:
-    """The CPUs and GPUs of each worker, once the cluster has them."""
-    gpus = config.gpus_per_worker
-    if gpus is None:
-        gpus = int(cluster.has_gpus())
-    if config.workers > 1 and 0 < gpus < 1:
-        raise UserError("Several workers cannot share a GPU. Set gpus_per_worker to 1.")
-    cluster.require(config.workers, {"CPU": config.cpus_per_worker or 1, "GPU": gpus}, config.wait)
-    if config.gpus_per_worker is None and not gpus and cluster.has_gpus():  # the nodes that joined meanwhile have some
-        return reserve(config)
-    if config.cpus_per_worker:
-        return {"CPU": config.cpus_per_worker, "GPU": gpus}
-    choices = ({"CPU": cpus, "GPU": gpus} for cpus in range(MAX_CPUS_PER_WORKER, 0, -1))
-    return next(each for each in choices if cluster.room_for(each) >= config.workers)
 
 
 def check_paths(job: Job) -> None:
@@ -157,7 +139,7 @@ def _work(job: Job) -> dict[str, Any] | Failure | None:
     if world.rank == 0:
         threading.Thread(target=listen, daemon=True).start()
     try:
-        return fit(job, device, world, stop.is_set)
+        return run_worker(job, device, world, stop.is_set)
     except Failure as failure:
         return failure
     finally:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from PIL import Image
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from pipeline.formats.images import load_image
 from trainer.losses import normalize
 from trainer.model.architecture import Architecture
+from trainer.model.devices import autocast
 from trainer.model.preprocess import stack
 from trainer.model.tokens import TextTokenizer, Tokens
 
@@ -27,8 +28,18 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+class ModelOutput(NamedTuple):
+    """What a loss is given: two fp32 tensors [N, dim], not yet normalised. Row i of each is one triplet's."""
+
+    image_embeds: Tensor
+    text_embeds: Tensor
+
+
 class DualEncoder(nn.Module):
-    """`embed_images` and `embed_texts` are public. "Features" are a tower's output, before its head."""
+    """An image tower and a text tower, each with a head. Users call `embed_images` and `embed_texts`.
+
+    "Features" are a tower's output, and "embeddings" its head's.
+    """
 
     mean: Tensor
     std: Tensor
@@ -50,6 +61,15 @@ class DualEncoder(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.mean.device
+
+    def forward(self, pixels: Tensor, tokens: Tokens) -> ModelOutput:
+        """Embed N pictures, as pixels [N, 1 or 3, H, W] from 0 to 255, and their N texts."""
+        return self.forward_heads(self.image_features(pixels), self.text_features(tokens))
+
+    def forward_heads(self, image_features: Tensor, text_features: Tensor) -> ModelOutput:
+        """The rest of `forward`, for features that are at hand. The heads compute in fp32, also under autocast."""
+        with autocast(image_features.device, torch.float32):
+            return ModelOutput(self.image_head(image_features.float()), self.text_head(text_features.float()))
 
     def embed_images(self, images: Iterable[Any]) -> Tensor:
         """Unit rows, float32 on the CPU, for paths, bytes or Pillow images: any file that pipeline.shard reads."""
@@ -82,7 +102,7 @@ class DualEncoder(nn.Module):
             return normalize(head(features.to(self.device))).cpu()
 
     def image_features(self, pixels: Tensor) -> Tensor:
-        """For pixels [N, 1 or 3, H, W] from 0 to 255. This and `text_features` are what training calls."""
+        """The image tower's output [N, width], for pixels [N, 1 or 3, H, W] from 0 to 255."""
         return self.image(((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
 
     def text_features(self, tokens: Tokens) -> Tensor:

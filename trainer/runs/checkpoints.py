@@ -1,8 +1,10 @@
 """A checkpoint is a model folder with the optimizer's state beside it. It counts once its marker is there."""
 
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +13,15 @@ from infra.errors import check_format
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import read_tensors, save_model, snapshot, write_tensors
+from trainer.runs.best import BestModel
+from trainer.runs.log import LogWriter
+from trainer.runs.writer import BackgroundWriter
+from trainer.training.loop import Callback, TrainState
 from trainer.training.step import Trainer
 
 FORMAT = 1
 KEEP = 2
+SECONDS_BETWEEN_CHECKPOINTS = 300
 STATE, MARKER = "training.safetensors", "checkpoint.json"
 
 
@@ -68,3 +75,37 @@ class Checkpoints:
 
     def _whole(self) -> list[int]:
         return [step for step in self._begun() if (self.at(step) / MARKER).exists()]
+
+
+class Checkpointer(Callback):
+    """Saves every `checkpoint_every` steps or else every five minutes, before a stop, and at the end if `save_last`."""
+
+    def __init__(
+        self, trainer: Trainer, writer: BackgroundWriter, log: LogWriter, best: BestModel, *, save_last: bool
+    ) -> None:
+        self.trainer, self.writer, self.log, self.best, self.save_last = trainer, writer, log, best, save_last
+        self.checkpoints = Checkpoints(writer.run.checkpoints)
+        self._saved_at = time.monotonic()
+
+    def on_step_end(self, state: TrainState) -> None:
+        self.writer.is_idle()  # so that a failed write ends the run now
+        if self._is_due(state):
+            self._save(state.step)
+        if state.stopping:
+            self.writer.wait()
+
+    def _is_due(self, state: TrainState) -> bool:
+        if state.is_last:
+            return self.save_last
+        if every := self.trainer.config.checkpoint_every:
+            return state.stopping or state.is_due(every)
+        return state.stopping or time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
+
+    def _save(self, step: int) -> None:
+        self.trainer.check()
+        self.writer.wait()  # at most one copy of the state waits in memory
+        state = Snapshot.of(self.trainer, step)
+        save = partial(self.checkpoints.save, self.trainer.model, state, self.writer.check_lease)
+        # A resumed run takes up the log and best/, so they go first.
+        self.writer.submit(self.log.upload, self.best.pending_write(), save)
+        self._saved_at = time.monotonic()

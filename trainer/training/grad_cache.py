@@ -19,26 +19,17 @@ from trainer.config import Config
 from trainer.data.augment import AUGMENTATIONS
 from trainer.data.loader import Batch, FeatureMicroBatch, MicroBatch
 from trainer.losses import Loss
-from trainer.model.dual_encoder import DualEncoder, batch_norms
+from trainer.model.devices import autocast, choose_dtype
+from trainer.model.dual_encoder import DualEncoder, ModelOutput, batch_norms
 from trainer.training.distributed import World
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class StepOutput(NamedTuple):
     """What a step saw, still on the device. All of it is about the global batch."""
 
     losses: dict[str, Tensor]  # "loss", and its parts as "loss/NAME"
-    embeddings: Tensor  # [N, 2, D]: image and text
+    embeddings: ModelOutput
     labels: Tensor
-
-
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision != "auto":
-        return DTYPES[precision]
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def live_batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -65,15 +56,13 @@ class GradCache:
         self.statistics = [buffer for norm in live_batch_norms(model) for buffer in norm.buffers()]
 
         self.augment: Callable = AUGMENTATIONS[config.inputs.augment].finish
-        self.image_features: Callable = model.image_features
-        self.text_features: Callable = model.text_features
+        self.forward: Callable[..., ModelOutput] = model
         if config.compile:
             # A CUDA graph reuses its output's memory, so it cannot run twice in a step, as micro-batches need.
             # Nor can it hold the exchanges of synchronised batch norm.
             graphs = device.type == "cuda" and not config.micro_batch and not (self.statistics and world.size > 1)
             mode = "reduce-overhead" if graphs else None
-            self.image_features = torch.compile(model.image_features, mode=mode)
-            self.text_features = torch.compile(model.text_features, mode=mode)
+            self.forward = torch.compile(model, mode=mode)
 
     def __call__(self, step: int, batch: Batch) -> StepOutput:
         if self.config.compile:
@@ -99,19 +88,19 @@ class GradCache:
 
         losses = {name: value.detach().clone() for name, value in losses.items()}
         self._synchronise(list(losses.values()))
-        return StepOutput(losses, embeddings.detach(), labels)
+        return StepOutput(losses, ModelOutput(*embeddings.detach().unbind(1)), labels)
 
     def _encode(self, step: int, number: int, part: MicroBatch | FeatureMicroBatch) -> Tensor:
+        """The model's two outputs side by side, as [n, 2, dim], so that each exchange carries both."""
         if isinstance(part, FeatureMicroBatch):
-            image, text = part
-        else:
-            self._seed(step, number)
-            if self.config.compile:  # or the second count of packed rows would compile the text tower again
-                torch._dynamo.maybe_mark_dynamic(part.tokens.source, 0)
-            pixels = self.augment(part.pixels, part.draws)
-            with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                image, text = self.image_features(pixels), self.text_features(part.tokens)
-        return torch.stack([self.model.image_head(image.float()), self.model.text_head(text.float())], dim=1)
+            return torch.stack(self.model.forward_heads(part.image, part.text), dim=1)
+        self._seed(step, number)
+        if self.config.compile:  # or the second count of packed rows would compile the text tower again
+            torch._dynamo.maybe_mark_dynamic(part.tokens.source, 0)
+        pixels = self.augment(part.pixels, part.draws)
+        with autocast(pixels.device, self.dtype):
+            output = self.forward(pixels, part.tokens)
+        return torch.stack(output, dim=1)
 
     def _seed(self, step: int, part: int) -> None:
         """Dropout depends only on where we are: the same when a part is encoded again, or a run resumes."""

@@ -1,84 +1,73 @@
 """The one training loop. `--local`, Ray Train and Ray Tune all run this, and it knows none of them."""
 
-import os
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-import torch
-
-from trainer.data.cached import CachedBatches, can_cache
-from trainer.data.features import FeatureCache
-from trainer.data.loader import Batches, RawBatches, load
-from trainer.data.triplets import Triplets
-from trainer.launch.job import Job
-from trainer.model.dual_encoder import DualEncoder
-from trainer.runs.checkpoints import Checkpoints
-from trainer.runs.keeper import Keeper
-from trainer.runs.log import Line
+from infra.errors import Stopped
+from trainer.data.loader import Batch
 from trainer.training.distributed import World
 from trainer.training.step import Trainer
 
-MAX_LOADERS = 8
+
+@dataclass
+class TrainState:
+    """Where a run stands. The loop and its callbacks share one."""
+
+    step: int  # the last one that was taken, counted from 1
+    steps: int
+    stopping: bool = False  # the run is to save, and stop after this step
+    scores: dict[str, float] = field(default_factory=dict)  # this step's validation, if it had one
+    seconds_waiting: float = 0.0  # for batches, since this attempt began
+    seconds_validating: float = 0.0
+
+    @property
+    def is_last(self) -> bool:
+        return self.step == self.steps
+
+    def is_due(self, every: int | None) -> bool:
+        return bool(every and self.step % every == 0)
+
+
+class Callback:
+    """Work between steps, such as logging or saving. Only rank 0 has callbacks, and they run in the order given."""
+
+    def on_train_start(self, state: TrainState) -> None: ...
+
+    def on_step_end(self, state: TrainState) -> None: ...
+
+    def on_train_end(self, state: TrainState) -> None:
+        """Called once the last step is taken, and not when the run stops or fails."""
 
 
 def fit(
-    job: Job,
-    device: torch.device,
+    trainer: Trainer,
+    batches: Iterator[Batch],
+    state: TrainState,
+    callbacks: Sequence[Callback],
     world: World,
     should_stop: Callable[[], bool],
-    on_line: Callable[[Line], None] = lambda line: None,
-    model: DualEncoder | None = None,
-) -> dict[str, Any] | None:
-    """Train from the last checkpoint to the end. Rank 0 returns the results. `model` saves building it again."""
-    config, first = job.config, world.rank == 0
-    with ExitStack() as stack:
-        if config.cpus_per_worker:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(max(int(config.cpus_per_worker), 1))
-        with world.sync_failures():  # before anyone looks for a checkpoint, no earlier worker can add one
-            lease = job.run.take_lease() if first else ""
+) -> None:
+    """Train from `state.step` to the end. Raises Stopped, on every rank, once a requested stop is saved."""
+    with world.sync_failures():
+        for callback in callbacks:
+            callback.on_train_start(state)
+
+    for step in range(state.step + 1, state.steps + 1):
+        asked = time.monotonic()
         with world.sync_failures():
-            start = job.saved_step()
-            trainer = _trainer(job, model or job.model_at(start), start, device, world)
-            source, loaders = _batches(job, trainer.model, world)
-            batches = stack.enter_context(closing(load(source, range(start, job.steps), loaders, device)))
-            keeper = Keeper(job, trainer, start, lease, should_stop, on_line) if first else None
-            if keeper:
-                stack.callback(keeper.close)
+            batch = next(batches)
+        state.seconds_waiting += time.monotonic() - asked
+        trainer.train_step(step, batch)
 
-        for step in range(start + 1, job.steps + 1):
-            asked = time.monotonic()
-            with world.sync_failures():
-                batch = next(batches)
-            waited = time.monotonic() - asked
-            trainer.train_step(step, batch)
-            with world.sync_failures():
-                if keeper:
-                    keeper.after(step, waited)
-
+        state.step, state.scores = step, {}
+        state.stopping = world.rank == 0 and should_stop() and not state.is_last
         with world.sync_failures():
-            results = keeper.finish() if keeper else None
-    return results
+            for callback in callbacks:
+                callback.on_step_end(state)
+            if state.stopping:
+                raise Stopped(f"Stopped and saved at step {step:,} of {state.steps:,}.")
 
-
-def _trainer(job: Job, model: DualEncoder, start: int, device: torch.device, world: World) -> Trainer:
-    torch.backends.cudnn.benchmark = True  # picture batches have one shape
-    torch.default_generator.manual_seed(job.config.seed)  # for a user's loss with weights of its own
-    trainer = Trainer(model.to(device), job.config, job.steps, world)
-    if start:
-        Checkpoints(job.run.checkpoints).restore(trainer, start)
-    return trainer
-
-
-def _batches(job: Job, model: DualEncoder, world: World) -> tuple[Batches, int]:
-    """This rank's batches, and how many processes should make them."""
-    config = job.config
-    triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
-    if can_cache(config, job.mix):
-        return CachedBatches(triplets, FeatureCache(model, keep=True)), 0
-    # On a CPU a loader would only take cores from the model.
-    spare = min(int(config.cpus_per_worker or os.cpu_count() or 1) - 1, MAX_LOADERS)
-    default = max(spare, 0) if model.device.type == "cuda" else 0
-    return RawBatches(triplets, model), default if config.loaders is None else config.loaders
+    with world.sync_failures():
+        for callback in callbacks:
+            callback.on_train_end(state)

@@ -75,7 +75,7 @@ class Trainer:
         return numbers | (self.loss.in_effect(len(outcome.labels)) if isinstance(self.loss, Loss) else {})
 
     def _cosines(self, outcome: StepOutput) -> dict[str, Tensor]:
-        image, text = normalize(outcome.embeddings[:MEASURED_SAMPLES]).unbind(1)
+        image, text = (normalize(side[:MEASURED_SAMPLES]) for side in outcome.embeddings)
         labels = outcome.labels[:MEASURED_SAMPLES]
         if isinstance(self.loss, Loss):
             labels = self.loss.matching_labels(labels, len(labels), labels.device)

@@ -9,7 +9,7 @@ from typing import Any
 
 from infra import cluster, console
 from trainer.config import MACHINE_KEYS, Config
-from trainer.launch import ray_train
+from trainer.launch import resources
 from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
 from tune.study.plan import StudyPlan
 from tune.study.search import Search
@@ -27,9 +27,9 @@ class Share:
     @classmethod
     def of(cls, config: Config, trials: int) -> Share:
         """As many trials at once as fit, and then as many CPUs for each as that leaves. Refuses a trial too big."""
-        least = ray_train.reserve(replace(config, cpus_per_worker=config.cpus_per_worker or 1))
+        least = resources.reserve(replace(config.resources(), cpus_per_worker=config.cpus_per_worker or 1))
         at_once = min(cluster.room_for(least) // config.workers, trials)
-        larger = range(0 if config.cpus_per_worker else ray_train.MAX_CPUS_PER_WORKER, 1, -1)
+        larger = range(0 if config.cpus_per_worker else resources.MAX_CPUS_PER_WORKER, 1, -1)
         sizes = (least | {"CPU": cpus} for cpus in larger)
         each = next((size for size in sizes if cluster.room_for(size) >= at_once * config.workers), least)
         return cls(each, config.workers, at_once)

@@ -12,9 +12,9 @@ from infra.errors import Stopped
 from trainer import load_model, losses
 from trainer.data.augment import AUGMENTATIONS
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
 from trainer.losses import LOSSES
 from trainer.training.distributed import World
-from trainer.training.loop import fit
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 
@@ -32,7 +32,7 @@ def run(config, should_stop=lambda: False):
     """Train on the GPU, and return the logged losses."""
     job = Job(config)
     job.run.begin(job.config, job.fingerprints, job.samples)
-    fit(job, torch.device("cuda"), World(), should_stop)
+    run_worker(job, torch.device("cuda"), World(), should_stop)
     return [json.loads(line)["loss"] for line in job.run.log_file.read_bytes().splitlines()]
 
 

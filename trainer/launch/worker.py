@@ -1,0 +1,91 @@
+"""What each training process runs: it puts together the trainer, its batches and the callbacks, and calls `fit`."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainer.data.cached import CachedBatches, can_cache
+from trainer.data.features import FeatureCache
+from trainer.data.loader import Batches, RawBatches, load
+from trainer.data.triplets import Triplets
+from trainer.evaluation.validation import Validation
+from trainer.launch.job import Job
+from trainer.model.dual_encoder import DualEncoder
+from trainer.runs.best import BestModel
+from trainer.runs.checkpoints import Checkpointer, Checkpoints
+from trainer.runs.log import Line
+from trainer.runs.logger import Logger
+from trainer.runs.model_card import model_card
+from trainer.runs.results import FinalModel
+from trainer.runs.writer import BackgroundWriter
+from trainer.training.distributed import World
+from trainer.training.loop import Callback, TrainState, fit
+from trainer.training.step import Trainer
+
+MAX_LOADERS = 8
+
+
+def run_worker(
+    job: Job,
+    device: torch.device,
+    world: World,
+    should_stop: Callable[[], bool],
+    on_line: Callable[[Line], None] = lambda line: None,
+    model: DualEncoder | None = None,
+) -> dict[str, Any] | None:
+    """Train from the last checkpoint to the end. Rank 0 returns the results. `model` saves building it again."""
+    config, first = job.config, world.rank == 0
+    with ExitStack() as stack:
+        if config.cpus_per_worker:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(int(config.cpus_per_worker), 1))
+        with world.sync_failures():  # before anyone looks for a checkpoint, no earlier worker can add one
+            lease = job.run.take_lease() if first else ""
+        with world.sync_failures():
+            start = job.saved_step()
+            trainer = _trainer(job, model or job.model_at(start), start, device, world)
+            source, loaders = _batches(job, trainer.model, world)
+            batches = stack.enter_context(closing(load(source, range(start, job.steps), loaders, device)))
+            writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
+            callbacks = _callbacks(job, trainer, writer, start, on_line) if first else []
+        fit(trainer, batches, TrainState(start, job.steps), callbacks, world, should_stop)
+    if first and not job.keep_checkpoints:
+        job.run.checkpoints.remove()
+    return job.run.results() if first else None
+
+
+def _trainer(job: Job, model: DualEncoder, start: int, device: torch.device, world: World) -> Trainer:
+    torch.backends.cudnn.benchmark = True  # picture batches have one shape
+    torch.default_generator.manual_seed(job.config.seed)  # for a user's loss with weights of its own
+    trainer = Trainer(model.to(device), job.config, job.steps, world)
+    if start:
+        Checkpoints(job.run.checkpoints).restore(trainer, start)
+    return trainer
+
+
+def _batches(job: Job, model: DualEncoder, world: World) -> tuple[Batches, int]:
+    """This rank's batches, and how many processes should make them."""
+    config = job.config
+    triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
+    if can_cache(config, job.mix):
+        return CachedBatches(triplets, FeatureCache(model, keep=True)), 0
+    # On a CPU a loader would only take cores from the model.
+    spare = min(int(config.cpus_per_worker or os.cpu_count() or 1) - 1, MAX_LOADERS)
+    default = max(spare, 0) if model.device.type == "cuda" else 0
+    return RawBatches(triplets, model), default if config.loaders is None else config.loaders
+
+
+def _callbacks(
+    job: Job, trainer: Trainer, writer: BackgroundWriter, start: int, on_line: Callable[[Line], None]
+) -> list[Callback]:
+    config, model = job.config, trainer.model
+    card = partial(model_card, model, config, job.samples)
+    validation = Validation(job.validator, trainer, FeatureCache(model, keep=config.model.freeze == "both"))
+    logger = Logger(trainer, writer, start, on_line)
+    best = BestModel(model, config.val.metric, writer, logger.log, card)
+    checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)
+    return [validation, best, logger, checkpointer, FinalModel(model, best, writer, card)]

@@ -1,0 +1,40 @@
+"""The end of a run: model/, and then results.json, which marks the run complete."""
+
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.folder import save_model
+from trainer.runs.best import BestModel
+from trainer.runs.folder import FORMAT
+from trainer.runs.writer import BackgroundWriter
+from trainer.training.loop import Callback, TrainState
+
+PACKAGES = ("unireco", "torch", "timm", "transformers", "ray")
+
+
+class FinalModel(Callback):
+    """Writes the model and the results. It is the last callback, so all else is on disk by then."""
+
+    def __init__(
+        self, model: DualEncoder, best: BestModel, writer: BackgroundWriter, card: Callable[[int], str]
+    ) -> None:
+        self.model, self.best, self.writer, self.card = model, best, writer, card
+
+    def on_train_end(self, state: TrainState) -> None:
+        run = self.writer.run
+        results = {"format": FORMAT, "steps": state.steps, "metrics": state.scores, "best": self.best.summary()}
+        self.writer.wait()
+        self.writer.check_lease()
+        save_model(self.model, run.model, card=self.card(state.steps))
+        self.writer.write(lambda: run.results_file.write_json(results | {"versions": _versions()}))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
