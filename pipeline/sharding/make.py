@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -16,6 +15,7 @@ import pyarrow as pa
 from infra import cluster, console, home
 from infra.cluster.parallel import map_plans
 from infra.errors import UserError
+from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.dataset.reader import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
 from pipeline.dataset.summary import can_train, print_summary
@@ -58,7 +58,7 @@ def make_dataset(
     if not 0 <= max_rejected <= 1:
         raise UserError(f"--max_rejected is {max_rejected}. Give a share from 0 to 1.")
     origin, folder = Location(input), home.output(out)
-    stored = {"source": source, "input": origin.uri, **asdict(settings), **reader.options()}
+    stored = {"source": source, "input": origin.uri, **as_stored(settings), **reader.options()}
     others = [DataSet(path) for path in exclude_patients or []]
     stored["exclude_patients"] = [other.fingerprint for other in others] or None
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infra.errors import UserError
+from infra.settings import differences
 from infra.storage import PARTIAL, Location
 from pipeline.dataset.reader import FORMAT, INDEX, INDEX_SCHEMA, MANIFEST, QUERIES, REJECTED, SHARDS, SPLITS, UNFINISHED
 from pipeline.formats.images import BadImage, read_file, to_jpeg
@@ -30,13 +31,8 @@ def require_free(out: Location, settings: dict) -> None:
 
 
 def require_same(out: Location, stored: dict, settings: dict) -> None:
-    changes = [
-        f"{name} was {stored.get(name)!r} and is now {value!r}"
-        for name, value in settings.items()
-        if stored.get(name) != value
-    ]
-    if changes:
-        raise UserError(f"{out} was begun with other settings: {'; '.join(changes)}. Give another OUT, or delete it.")
+    if changes := differences(stored, settings):
+        raise UserError(f"{out} was begun with other settings: {changes}. Give another OUT, or delete it.")
 
 
 def claim(out: Location, settings: dict | None) -> None:

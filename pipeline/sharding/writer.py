@@ -4,9 +4,10 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 
+from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.dataset.reader import FORMAT, SHARDS, UNFINISHED
 from pipeline.formats import tars
@@ -38,7 +39,7 @@ class ShardWriter:
     def __init__(self, out: Location, settings: Settings, classes: dict[str, list[str]]) -> None:
         self.out, self.settings, self.classes = out, settings, classes
         self.class_numbers = {name: number for number, name in enumerate(classes)}
-        self.recipe = json.dumps([FORMAT, asdict(settings), classes]).encode()
+        self.recipe = json.dumps([FORMAT, as_stored(settings), classes]).encode()
 
     def __call__(self, plan: ShardPlan) -> Receipt:
         shard, receipt_file = self.out / SHARDS / plan.name, self.out / UNFINISHED / f"{plan.name}.json"

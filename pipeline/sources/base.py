@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from infra.errors import unknown
+from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.formats.record import Contents
 
@@ -45,7 +46,7 @@ class Source(ABC):
 
     def options(self) -> dict[str, Any]:
         """The options, as JSON holds them."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = as_stored(self)
         return {name: value.uri if isinstance(value, Location) else value for name, value in values.items()}
 
     def places(self) -> list[Location]:

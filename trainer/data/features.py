@@ -7,7 +7,6 @@ run that trains only heads on the same frozen encoders.
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from infra import console
 from infra.home import cache
+from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.model.dual_encoder import DualEncoder
@@ -59,13 +59,13 @@ class FeatureCache:
     @cached_property
     def _image_tower(self) -> list[object]:
         architecture = self.model.architecture
-        return [asdict(architecture.image), asdict(architecture.preprocess), weights_digest(self.model.image)]
+        return [as_stored(architecture.image), as_stored(architecture.preprocess), weights_digest(self.model.image)]
 
     @cached_property
     def _text_tower(self) -> list[object]:
         architecture, tokenizer = self.model.architecture, self.model.tokenize.tokenizer
         return [
-            asdict(architecture.text),
+            as_stored(architecture.text),
             architecture.text_pooling,
             tokenizer.to_str(),
             weights_digest(self.model.text),

@@ -35,6 +35,10 @@ class PrecisionQuery:
     image: bytes = b""
     row: int = -1
 
+    def __repr__(self) -> str:
+        """Stored evaluations hold a digest of this text, so it must not follow the names in the code."""
+        return f"Query(class_id={self.class_id!r}, text={self.text!r}, image={self.image!r}, row={self.row!r})"
+
 
 class Precision(FrozenTask):
     """Find the images of a class, given a sentence about it or an image of it."""

@@ -2,17 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import asdict
 
 import torch
 from torch import nn
 
+from infra.settings import as_stored
 from trainer.model.dual_encoder import DualEncoder
 
 
 def fingerprint(model: DualEncoder) -> str:
     """The same wherever the model is stored, and another after any change to its weights or preprocessing."""
-    parts = [asdict(model.architecture), model.tokenize.tokenizer.to_str(), weights_digest(model)]
+    parts = [as_stored(model.architecture), model.tokenize.tokenizer.to_str(), weights_digest(model)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 
 import torch
 from safetensors import SafetensorError
@@ -11,6 +10,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from infra.errors import StorageError, UserError, check_format
+from infra.settings import as_stored
 from infra.storage import Location
 from trainer.model import towers
 from trainer.model.architecture import Architecture
@@ -55,7 +55,7 @@ def save_model(
     (folder / TOKENIZER).write_text(model.tokenize.tokenizer.to_str())
     if card:
         (folder / CARD).write_text(card)
-    (folder / CONFIG).write_json({"format": FORMAT, "blueprint": asdict(model.architecture)})
+    (folder / CONFIG).write_json({"format": FORMAT, "blueprint": as_stored(model.architecture)})
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from infra.errors import Failure, UserError, check_format
+from infra.settings import as_stored, differences
 from infra.storage import PARTIAL, Location
 from trainer.config import MACHINE_KEYS, Config, flatten
 
@@ -54,10 +55,8 @@ class RunFolder:
                 raise UserError(f"{self.location} holds something that is not a run. Give --out a new folder.")
             return
         changes = []
-        if self.config_file.exists():
-            before, now = lasting_settings(self.config()), lasting_settings(config)
-            changed = [key for key in before | now if before.get(key) != now.get(key)]
-            changes = [f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed]
+        if self.config_file.exists() and (keys := differences(*map(lasting_settings, (self.config(), config)))):
+            changes.append(keys)
         if list(self.record["data"].values()) != list(data.values()):
             was, now_is = _describe(self.record["data"], self.record["samples"]), _describe(data, samples)
             changes.append(f"the data was {was} and is now {now_is}")
@@ -97,10 +96,10 @@ class RunFolder:
 
 def lasting_settings(config: Config) -> dict[str, Any]:
     """The settings that decide the result, by dotted key. A data set is known by its fingerprint, not its place."""
-    flat = flatten(config.to_dict())
+    flat = flatten(as_stored(config) | {"loss": config.loss.resolved()})
     settings = {key: v for key, v in flat.items() if key not in (*MACHINE_KEYS, "data") and not key.startswith("val.")}
     for number, entry in enumerate(config.data):
-        chosen = {"share": entry.share, "prompts": entry.prompts}
+        chosen = {key: value for key, value in as_stored(entry).items() if key not in ("path", "name", "queries")}
         settings |= {f"data.{number}.{key}": value for key, value in chosen.items() if value is not None}
     return settings
 

@@ -8,6 +8,7 @@ from typing import Any
 from infra import cluster, console
 from infra.errors import Failure, Stopped, UserError
 from infra.home import warn_if_fleeting
+from infra.settings import differences
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data.cached import can_cache
@@ -15,7 +16,7 @@ from trainer.launch import demo, ray_train
 from trainer.launch.job import Job
 from trainer.runs.folder import lasting_settings
 from tune.study.coordinator import Coordinator, Share
-from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, differences, file_name
+from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, file_name
 from tune.study.mlflow_runs import MirroredStudy
 from tune.study.plan import StudyPlan
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from infra.errors import UserError, check_format
 from infra.home import home, output
+from infra.settings import differences
 from infra.storage import PARTIAL
 from trainer.runs.folder import RunFolder
 from tune.study.plan import Params, label
@@ -102,11 +103,6 @@ class StudyFolder:
                 "Undo that to carry it on, or give --out a new folder."
             )
         return record
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
-    return "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
 
 
 def file_name(*words: object) -> str:

@@ -104,8 +104,8 @@ def test_a_folder_of_other_work_is_never_written_to(trained, captioned, labelled
     [
         ("--split tset", "Did you mean test"),
         ("--batch_size 0", "at least 1"),
-        ("--workers 0", "--workers is 0"),
-        ("--local --workers 2", "with --local only 1"),
+        ("--workers 0", "workers must be at least 1"),
+        ("--local --workers 2", "--local runs in one process"),
         ("--workers 9999", "9999 worker"),
     ],
 )
