@@ -5,7 +5,7 @@ from pathlib import Path
 from infra.errors import UserError
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.folder import snapshot, write_tensors
+from trainer.model.tensors import snapshot, write_tensors
 from trainer.model.towers import TimmTower
 
 CROP_MODES = {"crop": "center", "pad": "border", "squash": "squash"}

@@ -1,23 +1,26 @@
 """The model folder: all that a model needs, with no pickle, no path and no sample's id."""
 
+import hashlib
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from infra.errors import StorageError, UserError, check_format
+from infra.checksums import read_sealed, write_sealed
+from infra.errors import Damaged, UserError, check_format
 from infra.settings import as_stored
 from infra.storage import Location
 from trainer.model import towers
 from trainer.model.architecture import Architecture
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.tensors import read_tensors, snapshot, write_tensors
 
 FORMAT = 1
 CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"
+TOKENIZER_SUM = "tokenizer_sha256"  # kept in config.json, since the tokenizers library refuses a key of ours
 
 
 def load_model(
@@ -28,7 +31,7 @@ def load_model(
     A model with a `module:Class` tower imports that module, and so loads only with `trust_code`.
     """
     folder = Location(folder)
-    architecture = _read_architecture(folder)
+    architecture, stored = _read_config(folder)
     if not trust_code and (code := [t.name for t in (architecture.image, architecture.text) if t.library == "python"]):
         raise UserError(
             f"{folder} needs to import {' and '.join(code)}. If you trust that code, pass trust_code=True to "
@@ -37,8 +40,8 @@ def load_model(
     with torch.random.fork_rng(devices=[]):  # the weights that are about to be replaced draw random numbers
         image = towers.rebuild(architecture.image, towers.IMAGE_TOWERS)
         text = towers.rebuild(architecture.text, towers.TEXT_TOWERS)
-        model = DualEncoder(architecture, image, text, _read_tokenizer(_part(folder, TOKENIZER)))
-    load_weights(model, read_tensors(_part(folder, WEIGHTS)), folder)
+        model = DualEncoder(architecture, image, text, _read_tokenizer(folder / TOKENIZER, stored.get(TOKENIZER_SUM)))
+    load_weights(model, read_tensors(folder / WEIGHTS), folder)
     return model.to(device).eval()
 
 
@@ -52,35 +55,12 @@ def save_model(
     """Write the model, or its architecture with other `weights`. config.json comes last, and marks the folder whole."""
     (folder / CONFIG).remove()
     write_tensors(folder / WEIGHTS, snapshot(model.state_dict()) if weights is None else weights)
-    (folder / TOKENIZER).write_text(model.tokenize.tokenizer.to_str())
+    tokenizer = model.tokenize.tokenizer.to_str().encode()
+    (folder / TOKENIZER).write_bytes(tokenizer)
     if card:
         (folder / CARD).write_text(card)
-    (folder / CONFIG).write_json({"format": FORMAT, "blueprint": as_stored(model.architecture)})
-
-
-def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the CPU, which training cannot change and safetensors can write."""
-    layout = torch.contiguous_format
-    return {name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in tensors.items()}
-
-
-def write_tensors(file: Location, tensors: Mapping[str, Tensor]) -> None:
-    with file.writing() as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            save_file(dict(tensors), partial)
-        except SafetensorError as error:
-            raise StorageError(f"Could not write {file}: {error}.") from error
-        partial.chmod(mode)  # safetensors makes its files private, whatever the umask
-
-
-def read_tensors(file: Location) -> dict[str, Tensor]:
-    with file.local_file() as path:
-        try:
-            return load_file(path)
-        except SafetensorError as error:
-            raise UserError(f"{file} is damaged ({error}). Copy it again.") from None
+    stored = {"format": FORMAT, "blueprint": as_stored(model.architecture)}
+    write_sealed(folder / CONFIG, stored | {TOKENIZER_SUM: hashlib.sha256(tokenizer).hexdigest()})
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
@@ -98,30 +78,29 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: objec
     module.load_state_dict(weights)
 
 
-def _read_architecture(folder: Location) -> Architecture:
-    if not (folder / CONFIG).is_file():
+def _read_config(folder: Location) -> tuple[Architecture, dict[str, Any]]:
+    """The architecture, and all that config.json holds."""
+    if not any((folder / name).is_file() for name in (CONFIG, WEIGHTS)):
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Give a run's model/ or best/."
         cause = f"it has no {CONFIG}" if folder.exists() else "it does not exist"
         raise UserError(f"{folder} is not a model folder: {cause}. {hint}")
-    stored = (folder / CONFIG).read_json()
-    if not isinstance(stored, dict) or not {"format", "blueprint"} & set(stored):
+    stored = read_sealed(folder / CONFIG)
+    if not {"format", "blueprint"} & set(stored):
         raise UserError(f"{folder} is not a model folder that unireco wrote. A CLIP checkpoint goes in model.init.")
     check_format(stored, FORMAT, folder / CONFIG)
     try:
-        return Architecture.from_dict(stored["blueprint"])
+        return Architecture.from_dict(stored["blueprint"]), stored
     except (KeyError, TypeError) as error:
-        raise UserError(f"{folder / CONFIG} is damaged ({error}). Copy it again.") from None
+        raise Damaged(folder / CONFIG, str(error)) from None
 
 
-def _read_tokenizer(file: Location) -> Tokenizer:
-    text = file.read_text()
+def _read_tokenizer(file: Location, sha256: str | None) -> Tokenizer:
+    if not file.is_file():
+        raise Damaged(file, "it is missing")
+    content = file.read_bytes()
+    if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+        raise Damaged(file, f'it does not match "{TOKENIZER_SUM}" in {CONFIG}')
     try:
-        return Tokenizer.from_str(text)
+        return Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise UserError(f"{file} is damaged ({error}). Copy it again.") from None
-
-
-def _part(folder: Location, name: str) -> Location:
-    if not (folder / name).is_file():
-        raise UserError(f"The model folder {folder} lacks {name}. Copy the whole folder.")
-    return folder / name
+        raise Damaged(file, str(error)) from None

@@ -1,4 +1,3 @@
-import json
 import shutil
 from dataclasses import replace
 
@@ -7,7 +6,8 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from infra.errors import UserError
+from infra.checksums import read_sealed, write_sealed
+from infra.errors import Damaged, UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model.build import build_model
@@ -90,19 +90,22 @@ def test_a_tensor_that_does_not_fit_is_named(folder, change, message):
 
 
 def test_an_unknown_format_is_named(folder):
-    stored = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(stored | {"format": 99}))
+    file = Location(folder / "config.json")
+    write_sealed(file, read_sealed(file) | {"format": 99})
     with pytest.raises(UserError, match="format version 99"):
         load_model(folder)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
-def test_a_cut_or_missing_file_is_named(folder, name):
-    (folder / name).write_bytes((folder / name).read_bytes()[:300])
-    with pytest.raises(UserError, match=name):
-        load_model(folder)
+def test_a_changed_cut_or_missing_file_is_named(folder, name):
+    whole = (folder / name).read_bytes()
+    digit = whole.rindex(b"7")  # a change that leaves the file well formed
+    for damaged in (whole[:digit] + b"6" + whole[digit + 1 :], whole[:300], b""):
+        (folder / name).write_bytes(damaged)
+        with pytest.raises(Damaged, match=f"{name} is damaged"):
+            load_model(folder)
     (folder / name).unlink()
-    with pytest.raises(UserError, match=name):
+    with pytest.raises(Damaged, match=f"{name} is damaged"):
         load_model(folder)
 
 
