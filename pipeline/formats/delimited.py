@@ -44,9 +44,22 @@ def split_rows(lines: Iterable[str | None], delimiter: str) -> Iterator[tuple[in
 
 
 def _swallowed_rows(lines: list, cells: list[str], delimiter: str) -> bool:
-    """Whether a lone quote in a TSV has met another one, some whole rows further down."""
+    """Whether a lone quote in a TSV has met another one, some whole rows further down.
+
+    Most TSV files know no quoting. The lines are rows of their own if each has a row's number of tabs and, where the
+    first has a file name or an id, has one too.
+    """
     tabs = len(cells) - 1
-    return delimiter == "\t" and len(lines) > 1 and tabs > 0 and all(line.count("\t") == tabs for line in lines)
+    if delimiter != "\t" or len(lines) < 2 or not tabs or any(line.count("\t") != tabs for line in lines):
+        return False
+    first, *others = ({at for at, cell in enumerate(line.split("\t")) if _is_name(cell)} for line in lines)
+    return not first or all(first & other for other in others)
+
+
+def _is_name(cell: str) -> bool:
+    """Whether a cell looks like a file name or an id, and not like prose."""
+    cell = cell.strip()
+    return bool(re.search(r"\.[A-Za-z]\w{1,4}$", cell) or (" " not in cell and re.search(r"\d", cell)))
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -76,6 +89,9 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
+        if self.taken and self.returned:
+            # An open quote has run through these lines before, and failed. Trying again for each would be quadratic.
+            raise csv.Error("the quote is never closed")
         line = self.returned.popleft() if self.returned else next(self.lines)
         self.taken.append(line)
         self.length += len(line or "")

@@ -17,6 +17,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.formats.delimited import bounded_lines, split_rows
 from pipeline.formats.fetch import open_parquet, open_unpacked
+from pipeline.formats.json_text import parse_json
 from pipeline.formats.limits import MAX_FILE_BYTES, MAX_ROW_BYTES
 
 DELIMITERS = "\t,;|"
@@ -169,12 +170,14 @@ class JsonTable(TableFile):
         super().__init__(file)
         keys = dict.fromkeys(key for row in self._objects() for key in row.cells)
         self.columns = list({fold(key): key for key in reversed(keys)}.values())[::-1]
-        self.spellings = {column: [key for key in keys if fold(key) == fold(column)] for column in self.columns}
+        first = {fold(column): column for column in self.columns}
+        self.column_of = {key: first[fold(key)] for key in keys}
 
     def rows(self, columns: Iterable[str | None]) -> Iterator[Row]:
-        keys = [(column, key) for column in columns if column for key in self.spellings[column]]
+        wanted = set(columns)
         for row in self._objects():
-            yield row._replace(cells={column: row.cells[key] for column, key in keys if key in row.cells})
+            cells = ((self.column_of[key], value) for key, value in row.cells.items())
+            yield row._replace(cells={column: value for column, value in cells if column in wanted})
 
     def _objects(self) -> Iterator[Row]:
         with open_unpacked(self.file) as stream:
@@ -191,8 +194,10 @@ class JsonTable(TableFile):
         """Each line's value, or a Row with its fault."""
         for number, line in enumerate(read_lines(self.file), 1):
             try:
-                yield Row(number, {}, TOO_LARGE) if line is None else JSON.decode(line.strip("\ufeff \t\n") or "{}")
-            except (ValueError, RecursionError) as error:
+                yield (
+                    Row(number, {}, TOO_LARGE) if line is None else parse_json(line.strip("\ufeff \t\n") or "{}", JSON)
+                )
+            except ValueError as error:
                 yield Row(number, {}, ("malformed row", f"it is not JSON ({error})"))
 
     def _list(self) -> list:
@@ -201,8 +206,8 @@ class JsonTable(TableFile):
         if len(data) > MAX_FILE_BYTES:
             raise UserError(f"{self.file} is one JSON list of over {MAX_FILE_BYTES:,} bytes. Save it as JSON Lines.")
         try:
-            return JSON.decode(data.decode("utf-8-sig"))
-        except (ValueError, RecursionError) as error:
+            return parse_json(data.decode("utf-8-sig"), JSON)
+        except ValueError as error:
             raise UserError(f"{self.file} is not a JSON list in UTF-8 ({error}). Mend it.") from None
 
 

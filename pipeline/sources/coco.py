@@ -8,6 +8,7 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.formats.json_text import parse_json
 from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
 from pipeline.formats.tables import as_text
 from pipeline.sharding.splits import split_named
@@ -45,7 +46,11 @@ class Coco(Source):
 
 def read_json(file: Location, photos: ImageTree, named_split: bool = False) -> Iterator[Record | Rejection]:
     """The records of a COCO or Karpathy file. With `named_split`, a COCO file's name tells its split."""
-    data = file.read_json()
+    text = file.read_text()
+    try:
+        data = parse_json(text)
+    except ValueError as error:
+        raise UserError(f"{file} cannot be read as JSON ({error}). Download it again.") from None
     if not isinstance(data, dict) or not isinstance(data.get("images"), list):
         found = ", ".join(list(data)[:20]) if isinstance(data, dict) else "none"
         raise UserError(f"{file} has no list `images` (its keys: {found}). For a JSON table, use the source `table`.")

@@ -10,6 +10,7 @@ from pipeline.formats.limits import BadImage
 from pipeline.formats.record import ImageRef
 from pipeline.sharding.output import CLAIM
 from pipeline.sharding.splits import split_named
+from pipeline.sources.walk import walk
 
 # Those of the last line are here to be rejected with a reason, and not passed over in silence.
 IMAGE_EXTENSIONS = {
@@ -40,10 +41,7 @@ def list_files(folder: Location) -> list[str]:
     """The relative names of the files below, sorted, but for hidden ones and a data set that is being written."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. {describe(folder.parent)}")
-    try:
-        names = list(folder.files())
-    except UnicodeDecodeError as error:
-        raise UserError(f"The file name {error.object!r} is not UTF-8. Rename it.") from None
+    names = list(folder.files()) if folder.is_remote else walk(folder.path)
     outputs = tuple(name.removesuffix(CLAIM) for name in names if name.endswith(f"/{CLAIM}"))
     return [name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name) and not name.startswith(outputs)]
 

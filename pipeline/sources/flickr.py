@@ -1,12 +1,12 @@
 """Flickr8k and Flickr30K, in each of the forms in which they go around."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from infra.storage import Location
+from pipeline.formats.json_text import parse_json
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
 from pipeline.formats.tables import TOO_LARGE, as_text, open_table, read_lines
@@ -110,7 +110,7 @@ def _read_table(file: Location) -> Iterator[tuple[str, list[str], str | None] | 
             yield Rejection(where, *row.fault)
             continue
         try:
-            texts = list(map(as_text, json.loads(row.text(text)))) if text.lower() == "raw" else [row.text(text)]
+            texts = list(map(as_text, parse_json(row.text(text)))) if text.lower() == "raw" else [row.text(text)]
         except (ValueError, TypeError):
             yield Rejection(where, "malformed row", "`raw` is not a JSON list")
             continue

@@ -1,6 +1,5 @@
 """Other people's WebDataset tars: img2dataset's, CLIP_benchmark's, and unireco's own."""
 
-import json
 import re
 import tarfile
 from collections import Counter
@@ -14,6 +13,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import MANIFEST, DataSet
 from pipeline.formats.fetch import is_gzipped, open_unpacked, read_ahead
+from pipeline.formats.json_text import parse_json
 from pipeline.formats.limits import MAX_ROW_BYTES
 from pipeline.formats.record import Contents, ImageRef, Record, Rejection, Span
 from pipeline.formats.tables import TOO_LARGE, as_text
@@ -115,14 +115,14 @@ class _TarReader:
         images = [ImageRef(f"{key}.{name}", tar.uri, part=fields[name].span) for name in _image_fields(list(fields))]
         try:
             small = {name: (fields[name].content or b"").decode("utf-8-sig") for name in SMALL_FIELDS if name in fields}
-            facts = json.loads(small.get("json") or "{}")
+            facts = parse_json(small.get("json") or "{}")
             facts = facts if isinstance(facts, dict) else {}
             if {"id", "group", "texts", "classes", "images"} <= set(facts):
                 return _our_record(facts, images, split)
             classes = [self._class(small["cls"])] if small.get("cls", "").strip() not in ("", "-1") else None
         except UnicodeDecodeError:
             return Rejection(key, "unreadable text", "it is not UTF-8")
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             return Rejection(key, "malformed row", f"its .json or .cls is unusable ({error})")
         return Record(key, images, self._texts(small.get("txt", ""), facts), classes=classes, split=split)
 
