@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.stem))
+        if "cuda" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,3 +82,39 @@ def trained(tiny_config, captioned, labelled, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "run"
     train(tiny_config({"loss.name": "unicl"}, data=[captioned, labelled], steps=60, batch_size=16, out=out))
     return out
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """A CUDA device, for this test and its child processes: a real card if there is one, or else the simulated one."""
+    import simulated_cuda
+    import torch
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # so that fp32 results can be held to the CPU's
+    if torch.cuda.is_available():
+        yield torch.device("cuda")
+        return
+    for name, value in simulated_cuda.environment().items():
+        monkeypatch.setenv(name, value)
+    with simulated_cuda.turned_on():
+        yield torch.device("cuda")
+
+
+@pytest.fixture
+def simulated(cuda):
+    """The simulated device, for a test that counts its work or limits its memory."""
+    import simulated_cuda
+
+    if not simulated_cuda.is_on():
+        pytest.skip("it needs the simulated device, and there is a real one")
+    return cuda
+
+
+@pytest.fixture
+def real_card(cuda):
+    """For what cannot be simulated, such as torch.compile and CUDA graphs."""
+    import simulated_cuda
+
+    if simulated_cuda.is_on():
+        pytest.skip("it needs a real CUDA device")
+    return cuda

@@ -1,8 +1,6 @@
 """Single training steps, in a module that spawned workers can import."""
 
 import itertools
-import pickle
-from datetime import timedelta
 
 import torch
 from torch import distributed as dist
@@ -75,23 +73,10 @@ def assert_same(one, other, tolerance=1e-4):
         assert (one["gradients"][name] - gradient).norm() <= tolerance * (gradient.norm() + noise), name
 
 
-def on_two_ranks(configs, folder, diverging=None, device="cpu"):
-    """Each rank's `raw_step` for each named config, and its error when `diverging` meets a NaN on rank 1."""
-    torch.multiprocessing.spawn(_worker, (configs, folder, diverging, device), nprocs=2)
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
-
-
-def _worker(rank, configs, folder, diverging, device):
-    torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timeout=timedelta(minutes=5), world_size=2, rank=rank)
-    world = World(2)
+def raw_steps(world, configs, device="cpu", diverging=None):
+    """This rank's `raw_step` for each named config, and its error when `diverging` meets a NaN on rank 1."""
     results = {name: raw_step(*prepare(config, world, device)) for name, config in configs.items()}
-    if diverging:
-        results["error"] = _diverge(Job(diverging), world)
-    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    return results | ({"error": _diverge(Job(diverging), world)} if diverging else {})
 
 
 def _diverge(job, world):

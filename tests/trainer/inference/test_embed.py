@@ -124,8 +124,7 @@ def test_embeddings_that_are_not_numbers_are_not_stored(trained, captioned, tmp_
     assert not stamps(tmp_path / "out")
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.usefixtures("cuda")
 def test_a_gpu_gives_the_cpu_s_embeddings(trained, captioned, tmp_path):
     for gpus in (0, 1):
         embed(trained / "model", captioned, tmp_path / str(gpus), "--local", "--gpus_per_worker", gpus)

@@ -121,8 +121,7 @@ def test_init_starts_from_the_folder_with_this_run_s_inputs(model, folder):
     assert started.tokenize(["red " * 20]).ids.shape == (1, 9)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.usefixtures("cuda")
 def test_a_model_saved_from_a_gpu_loads_on_the_cpu(model, folder, tmp_path):
     save_model(load_model(folder, device="cuda"), Location(tmp_path / "from-gpu"))
     assert torch.equal(load_model(tmp_path / "from-gpu").embed_texts(TEXTS), model.embed_texts(TEXTS))

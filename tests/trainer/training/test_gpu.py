@@ -1,11 +1,12 @@
-"""What only a GPU can show. `python -m benchmarks.gpu` runs these; they need no network, Ray or MLflow."""
+"""Training on a CUDA device, real or simulated. These tests need no network, Ray or MLflow."""
 
 import json
 
 import numpy as np
 import pytest
 import torch
-from stepping import PLAIN, assert_same, on_two_ranks, prepare, raw_step
+from ranks import on_two_ranks
+from stepping import PLAIN, assert_same, prepare, raw_step, raw_steps
 from torch.testing import assert_close
 
 from infra.errors import Stopped
@@ -16,16 +17,11 @@ from trainer.launch.worker import run_worker
 from trainer.losses import LOSSES
 from trainer.training.distributed import World
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
+pytestmark = pytest.mark.usefixtures("cuda")
 
 # One layer each, to keep compiling short.
 SHALLOW = PLAIN | {"model.image_options.depth": 1, "model.text_options.num_hidden_layers": 1}
 DROPOUT = {"model.text_options.hidden_dropout_prob": 0.3, "model.text_options.attention_probs_dropout_prob": 0.3}
-
-
-@pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def run(config, should_stop=lambda: False):
@@ -68,7 +64,9 @@ def test_a_step_never_waits_for_the_device(name, precision, tiny_config):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_part_has_the_same_dropout_in_both_passes(compiled, tiny_config):
+def test_a_part_has_the_same_dropout_in_both_passes(compiled, tiny_config, request):
+    if compiled:
+        request.getfixturevalue("real_card")
     config = tiny_config(SHALLOW | DROPOUT, micro_batch=4, precision="auto", compile=compiled)
     trainer, batch = prepare(config, device="cuda")
     seen = []
@@ -79,16 +77,17 @@ def test_a_part_has_the_same_dropout_in_both_passes(compiled, tiny_config):
     assert not torch.allclose(last, first)
 
 
+@pytest.mark.slow
 def test_batch_norm_is_shared_by_two_ranks(tiny_config, tmp_path):
     """Both are on the one GPU, so they talk through gloo."""
     config = tiny_config({key: value for key, value in PLAIN.items() if "text" in key})
     one = raw_step(*prepare(config, device="cuda"))
-    for results in on_two_ranks({"shared": config}, tmp_path, device="cuda"):
+    for results in on_two_ranks(raw_steps, tmp_path, {"shared": config}, "cuda"):
         assert_same(results["shared"], one, 1e-2)
         assert_close(results["shared"]["statistics"], one["statistics"], rtol=1e-3, atol=1e-5)
 
 
-def test_cuda_graphs_learn_the_same_and_the_model_loads_on_a_cpu(tiny_config, tmp_path):
+def test_cuda_graphs_learn_the_same_and_the_model_loads_on_a_cpu(real_card, tiny_config, tmp_path):
     config = tiny_config(SHALLOW | {"optim.name": "sgd", "val.every": 4}, steps=12, loaders=2)
     eager, compiled = (run(config.changed({"compile": on, "out": str(tmp_path / str(on))})) for on in (False, True))
     assert compiled == pytest.approx(eager, rel=1e-2)

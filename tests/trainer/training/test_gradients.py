@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from stepping import LABELS, PLAIN, assert_same, on_two_ranks, prepare, raw_step
+from ranks import on_two_ranks
+from stepping import LABELS, PLAIN, assert_same, prepare, raw_step, raw_steps
 from torch.testing import assert_close
 
 from infra.errors import UserError
@@ -39,7 +40,8 @@ def two_ranks(plain, tiny_config, diverging, tmp_path_factory):
     configs = {name: plain(name) for name in NAMES}
     configs |= {f"{name} in parts": plain(name, micro_batch=3) for name in NAMES}
     configs["skipping"] = plain("stepping:SkippingLoss")
-    return on_two_ranks(configs | {"batch norm": tiny_config()}, tmp_path_factory.mktemp("ranks"), diverging)
+    configs["batch norm"] = tiny_config()
+    return on_two_ranks(raw_steps, tmp_path_factory.mktemp("ranks"), configs, "cpu", diverging)
 
 
 @pytest.mark.parametrize("name", NAMES)
