@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from infra.errors import Damaged
+from infra.nesting import parse_json
 from infra.storage import Location
 
 KEY = "checksum"
@@ -23,11 +24,11 @@ def read_sealed(file: Location) -> dict[str, Any]:
         Damaged: The file is missing, is not a JSON object, or is not as it was written.
     """
     try:
-        content = json.loads(file.read_bytes())
+        content = parse_json(file.read_bytes())
     except FileNotFoundError:
         raise Damaged(file, "it is missing") from None
-    except (ValueError, RecursionError):
-        raise Damaged(file, "it is not valid JSON") from None
+    except ValueError as error:
+        raise Damaged(file, f"it is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise Damaged(file, "it is not a JSON object")
     if KEY in content and content.pop(KEY) != _checksum(content):

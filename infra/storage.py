@@ -21,6 +21,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from infra.errors import StorageError, UserError
+from infra.nesting import parse_json
 
 SCHEMES = ("s3", "gs")
 PARTIAL = ".partial"  # ends the name of a local file that is still being written
@@ -153,9 +154,10 @@ class Location:
             raise UserError(f"{self} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
 
     def read_json(self) -> Any:
+        text = self.read_text()
         try:
-            return json.loads(self.read_text())
-        except json.JSONDecodeError as error:
+            return parse_json(text)
+        except ValueError as error:
             raise UserError(f"{self} is not valid JSON ({error}). Restore it, or write it again.") from None
 
     def download(self, target: Path) -> None:

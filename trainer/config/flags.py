@@ -1,24 +1,23 @@
 """From flags, a recipe or a YAML file to a Config. A flag and a YAML key are spelled alike, and flags win."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from importlib import resources
 from typing import Any
 
-import yaml
 from docstring_parser import parse as parse_docstring
 from jsonargparse import Namespace
 
 from infra import console
 from infra.cli import Parser
 from infra.errors import UserError, unknown
+from infra.nesting import MAX_DEPTH, TooDeep
 from infra.storage import Location
 from trainer.config import Config, Default, demo_dataset, flatten, override
+from trainer.config.yaml_text import MAX_CONFIG_BYTES, check_limits, parse_yaml
 
 DATA_KEYS = ("data", "val.data")
-MAX_CONFIG_BYTES = 2**20
 
 
 def recipes() -> dict[str, str]:
@@ -70,10 +69,7 @@ def read_settings(name: str) -> dict[str, Any]:
         raise UserError(f"{file} has over {MAX_CONFIG_BYTES:,} bytes, so it is no config. Give a YAML file of keys.")
     else:
         text = file.read_text()
-    try:
-        settings = yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+    settings = parse_yaml(text, name)
     if not isinstance(settings, dict):
         raise UserError(f"{name} must be a mapping of keys to values, such as `steps: 1000`.")
     try:
@@ -87,32 +83,21 @@ def typed(values: Mapping[str, Any]) -> dict[str, Any]:
     known = [key for key, _, _ in _keys()]
     checked = {}
     for key, value in values.items():
+        if key.count(".") >= MAX_DEPTH:
+            raise UserError(f"The key {key[:60]}… cannot be read: {TooDeep()}.")
         if value is None and any(other.startswith(f"{key}.") for other in known):
             continue  # a group with nothing under it
         if key in DATA_KEYS:
             checked[key] = value
         elif any(key.startswith(f"{other}.") for other in known if other.endswith("options")):
-            checked[key] = yaml.load(value, _Loader) if isinstance(value, str) else value
+            checked[key] = parse_yaml(value, key) if isinstance(value, str) else value
         elif key in known:
+            if isinstance(value, str):
+                check_limits(value, key)  # jsonargparse tries a string as YAML
             checked[key] = _parser().parse_object({key: value}, defaults=False).get(key)
         else:
             raise unknown("key", key, known)
     return checked
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads 1e-4 as a number, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        keys = [key.value for key, _ in node.value]
-        if twice := next((key for key in keys if keys.count(key) > 1), None):
-            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} is given twice", problem_mark=node.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 @cache

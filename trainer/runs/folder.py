@@ -10,6 +10,7 @@ from infra.errors import Failure, UserError, check_format
 from infra.settings import as_stored, differences
 from infra.storage import PARTIAL, Location
 from trainer.config import MACHINE_KEYS, Config, flatten
+from trainer.config.yaml_text import parse_yaml
 
 FORMAT = 1
 
@@ -41,7 +42,7 @@ class RunFolder:
         return self._read(self.record_file)
 
     def config(self) -> Config:
-        return Config.of(yaml.safe_load(self.config_file.read_text()))
+        return Config.of(parse_yaml(self.config_file.read_text(), self.config_file))
 
     def results(self) -> dict[str, Any] | None:
         """Written last, so None until the run is complete."""
