@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,18 +40,34 @@ def make_dataset(
     local: bool = False,
     size: int = 256,
     shard_size: int | None = None,
-    val: float | None = None,
-    test: float | None = None,
+    val: int | float | None = None,
+    test: int | float | None = None,
     max_rejected: float = 0.5,
     keep_bare: bool = False,
     dicom: str | None = None,
-    exclude_patients: Sequence[str | os.PathLike[str] | Location] | None = None,
+    exclude_patients: Annotated[Sequence[str | os.PathLike[str] | Location] | None, "DATASET"] = None,
     quiet: bool = False,
     **source_options: Any,
 ) -> DataSet:
-    """What `python -m pipeline.shard` does; each argument is the flag of that name. `quiet` prints only progress.
+    """Make a data set, as `python -m pipeline.shard` does. Each argument is the flag of that name.
 
     The same call again carries on from the finished shards or, if the data set is complete, just opens it.
+
+    Args:
+        source: The layout of the raw data.
+        input: The raw data: a path, or an s3:// or gs:// URI.
+        out: A new folder for the data set. The same command carries on in it.
+        local: Run in this process, without Ray.
+        size: The most pixels on an image's short side.
+        shard_size: Samples in a shard. Default: 100 to 1,000, by the size of the data.
+        val: If the source has no val split: a share, a count or 0. Default: a tenth, at most 5,000.
+        test: If the source has no test split: a share, a count or 0. Default: a tenth, at most 5,000.
+        max_rejected: Fail if more than this share of the samples is rejected.
+        keep_bare: Keep images with neither text nor class, for embed and search.
+        dicom: How DICOM becomes pixels. Default: equalize for mimic-cxr, otherwise window.
+        exclude_patients: Leave out the groups that these data sets hold.
+        quiet: Print only progress.
+        source_options: The source's own flags.
     """
     reader = make_source(source, source_options)
     settings = Settings(size, shard_size, val, test, keep_bare, dicom or reader.DICOM)

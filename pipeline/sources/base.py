@@ -1,40 +1,39 @@
-"""A source is a dataclass whose fields are its flags."""
+"""The base class of the sources."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 from infra.errors import unknown
 from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.formats.record import Contents
 
-
-def option(help: str, default: Any = None, **flag: Any) -> Any:
-    """A field of a source. `flag` is more for `add_argument`."""
-    return field(default=default, metadata={"flag": {"help": help, **flag}})
-
-
-def place(help: str) -> Any:
-    """A field that names a file or folder, and becomes a Location."""
-    return field(default=None, metadata={"flag": {"help": help, "metavar": "PATH"}, "place": True})
+PathOption = Annotated[Location | None, "PATH"]
 
 
 @dataclass
 class Source(ABC):
+    """A layout of raw data. Its fields are its flags, and its docstring's Args are their help.
+
+    A field typed `str | list[str]` holds one name as a plain string, however it was given.
+    """
+
     DICOM: ClassVar[str] = "window"
 
     def __post_init__(self) -> None:
+        types = get_type_hints(type(self))
         for each in fields(self):
-            value, flag = getattr(self, each.name), each.metadata["flag"]
+            value, kind = getattr(self, each.name), types[each.name]
             if value is None:
                 continue
-            if "place" in each.metadata:
+            if Location in get_args(kind):
                 setattr(self, each.name, Location(value))
-            elif "nargs" in flag:
-                setattr(self, each.name, [value] if isinstance(value, str) else list(value))
-            elif value not in flag.get("choices", [value]):
-                raise unknown(f"--{each.name}", value, flag["choices"])
+            elif list[str] in get_args(kind):
+                names = [value] if isinstance(value, str) else list(value)
+                setattr(self, each.name, names[0] if len(names) == 1 and str in get_args(kind) else names)
+            elif get_origin(kind) is Literal and value not in get_args(kind):
+                raise unknown(f"--{each.name}", value, get_args(kind))
 
     @abstractmethod
     def read(self, origin: Location) -> Contents:

@@ -1,12 +1,11 @@
 """What the chest X-ray sources share: the 14 CheXpert labels, and views."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Literal
 
 from infra.errors import UserError
 from pipeline.formats.record import ImageRef
 from pipeline.formats.tables import Row, TableFile
-from pipeline.sources.base import option
 
 LABELS = (
     "No Finding",
@@ -33,10 +32,7 @@ VIEWS = {
     "pa": ("PA",),
     "ap": ("AP",),
 }
-
-
-def views_option() -> Any:
-    return option("the images to keep; only `all` keeps those of unknown view", "all", choices=("all", *VIEWS))
+Views = Literal["all", "frontal", "lateral", "pa", "ap"]
 
 
 def choose_views(images: Iterable[ImageRef], choice: str) -> list[ImageRef]:

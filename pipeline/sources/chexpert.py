@@ -9,8 +9,8 @@ from infra.storage import Location
 from pipeline.formats.record import NOT_DOWNLOADED, OTHER_VIEW, Contents, Document, QueryRecord, Record, Rejection
 from pipeline.formats.sentences import read_prose
 from pipeline.formats.tables import Row, open_table, read_rows
-from pipeline.sources.base import Source, place
-from pipeline.sources.chest import CLASSES, LabelColumns, choose_views, views_option
+from pipeline.sources.base import PathOption, Source
+from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
 from pipeline.sources.files import ImageTree, list_files, matching, not_found
 
 # Only this end of a path is the same in every release, and it is unique.
@@ -29,12 +29,19 @@ LAYOUT = "It should hold train/patient00001/study1/view1_frontal.jpg and so on."
 
 @dataclass
 class CheXpert(Source):
-    """The folder with CheXpert's tables and images. The test set and Plus are used if they are below it."""
+    """The folder with CheXpert's tables and images. The test set and Plus are used if they are below it.
 
-    images: Location | None = place("the folder below which the images are; unset: INPUT")
-    train_labels: Location | None = place("a table to use in place of train.csv, such as train_cheXbert.csv")
-    reports: Location | None = place("CheXpert Plus's df_chexpert_plus_*.csv; unset: look in INPUT")
-    views: str = views_option()
+    Args:
+        images: The folder below which the images are. Default: INPUT.
+        train_labels: A table to use in place of train.csv, such as train_cheXbert.csv.
+        reports: CheXpert Plus's df_chexpert_plus_*.csv. Default: look in INPUT.
+        views: The images to keep. Only `all` keeps those of unknown view.
+    """
+
+    images: PathOption = None
+    train_labels: PathOption = None
+    reports: PathOption = None
+    views: Views = "all"
 
     def read(self, origin: Location) -> Contents:
         names = list_files(origin)
@@ -77,9 +84,13 @@ class CheXpert(Source):
 
 @dataclass
 class CheXpert8x200(Source):
-    """ConVIRT's folder with image-retrieval/ and text-retrieval/, or GLoRIA's 5×200 table. All of it is test."""
+    """ConVIRT's folder with image-retrieval/ and text-retrieval/, or GLoRIA's 5×200 table. All of it is test.
 
-    images: Location | None = place("CheXpert's folder; unset: INPUT")
+    Args:
+        images: CheXpert's folder. Default: INPUT.
+    """
+
+    images: PathOption = None
 
     def read(self, origin: Location) -> Contents:
         root = origin.parent if origin.is_file() else origin

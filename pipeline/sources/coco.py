@@ -12,7 +12,7 @@ from pipeline.formats.json_text import parse_json
 from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
 from pipeline.formats.tables import as_text
 from pipeline.sharding.splits import split_named
-from pipeline.sources.base import Source, place
+from pipeline.sources.base import PathOption, Source
 from pipeline.sources.files import ImageTree, list_files, matching, not_found, split_of_file
 
 KARPATHY = r"dataset(_\w+)?\.json"
@@ -20,9 +20,13 @@ KARPATHY = r"dataset(_\w+)?\.json"
 
 @dataclass
 class Coco(Source):
-    """A folder with annotations/captions_*.json or Karpathy's dataset_coco.json, or one such file."""
+    """A folder with annotations/captions_*.json or Karpathy's dataset_coco.json, or one such file.
 
-    images: Location | None = place("the folder below which the photos are; unset: INPUT, or the JSON file's")
+    Args:
+        images: The folder below which the photos are. Default: INPUT, or the JSON file's.
+    """
+
+    images: PathOption = None
 
     def read(self, origin: Location) -> Contents:
         if origin.is_file():

@@ -12,7 +12,7 @@ from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
 from pipeline.formats.tables import TOO_LARGE, as_text, open_table, read_lines
 from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources import coco
-from pipeline.sources.base import Source, place
+from pipeline.sources.base import PathOption, Source
 from pipeline.sources.files import ImageTree, extension, list_files, matching, not_found, split_of_file
 
 # Those with the published splits come first.
@@ -30,9 +30,13 @@ BARRED_LINE = re.compile(r"(?P<name>[^|]+)\|\s*\d+\s*\|?(?P<caption>.*)")
 
 @dataclass
 class Flickr(Source):
-    """A folder with the photos and a caption file (token, Kaggle, Hugging Face or Karpathy), or that file."""
+    """A folder with the photos and a caption file (token, Kaggle, Hugging Face or Karpathy), or that file.
 
-    images: Location | None = place("the folder below which the photos are; unset: INPUT, or the caption file's")
+    Args:
+        images: The folder below which the photos are. Default: INPUT, or the caption file's.
+    """
+
+    images: PathOption = None
 
     def read(self, origin: Location) -> Contents:
         root = origin.parent if origin.is_file() else origin

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import Literal
 
 from infra.errors import UserError
 from infra.storage import Location
@@ -15,7 +16,7 @@ from pipeline.formats.fetch import read_ahead
 from pipeline.formats.record import NO_SPLIT, Contents, Document, ImageRef, Reading, Record, Rejection
 from pipeline.formats.tables import open_table, read_rows
 from pipeline.sharding.splits import split_named
-from pipeline.sources.base import Source, option, place
+from pipeline.sources.base import PathOption, Source
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
 from pipeline.sources.table import Table
 
@@ -25,12 +26,19 @@ NO_CLASS_NAMES = {"images", "image", "imgs", "img", "photos", "pictures", "data"
 
 @dataclass
 class Folder(Source):
-    """Images in [SPLIT/][CLASS/]NAME, with captions in NAME.txt, or described by a metadata.csv, .jsonl or .parquet."""
+    """Images in [SPLIT/][CLASS/]NAME, with captions in NAME.txt, or described by a metadata.csv, .jsonl or .parquet.
 
-    folders: str = option("what the folders' names are", "classes", choices=("classes", "groups", "nothing"))
-    class_names: Location | None = place("lines of `FOLDER name, another name`; unset: LOC_synset_mapping.txt")
-    text_column: str | None = option("the metadata file's column of texts")
-    label_column: str | None = option("the metadata file's column of labels")
+    Args:
+        folders: What the folders' names are.
+        class_names: Lines of `FOLDER name, another name`. Default: LOC_synset_mapping.txt.
+        text_column: The metadata file's column of texts.
+        label_column: The metadata file's column of labels.
+    """
+
+    folders: Literal["classes", "groups", "nothing"] = "classes"
+    class_names: PathOption = None
+    text_column: str | None = None
+    label_column: str | None = None
 
     def read(self, origin: Location) -> Contents:
         root = origin / KAGGLE_IMAGENET if (origin / KAGGLE_IMAGENET).is_dir() else origin

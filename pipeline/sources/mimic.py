@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Literal
 
 from infra import console
 from infra.errors import UserError
@@ -27,8 +28,8 @@ from pipeline.formats.record import (
 from pipeline.formats.reports import read_report
 from pipeline.formats.tables import open_table
 from pipeline.sharding.splits import most_held_out, split_named
-from pipeline.sources.base import Source, option, place
-from pipeline.sources.chest import CLASSES, LabelColumns, choose_views, views_option
+from pipeline.sources.base import PathOption, Source
+from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
 
 IMAGE_PATH = re.compile(r"(?:^|/)p(?P<patient>\d{8})/s(?P<study>\d{8})/[^/]+$")
@@ -46,15 +47,23 @@ class _Study:
 
 @dataclass
 class MimicCxr(Source):
-    """The folder that holds MIMIC-CXR's files/ of JPG or DICOM images, whole or in part."""
+    """The folder that holds MIMIC-CXR's files/ of JPG or DICOM images, whole or in part.
+
+    Args:
+        reports: mimic-cxr-reports.zip, or a folder of reports. Default: look in INPUT.
+        tables: The folder with the split, metadata and label tables. Default: INPUT.
+        labels: The labeller whose table to use.
+        views: The images to keep. Only `all` keeps those of unknown view.
+        no_reports: Make a data set of labels alone.
+    """
 
     DICOM = "equalize"  # as the JPG release was made, so that a model sees the same pixels from either
 
-    reports: Location | None = place("mimic-cxr-reports.zip, or a folder of reports; unset: look in INPUT")
-    tables: Location | None = place("the folder with the split, metadata and label tables; unset: INPUT")
-    labels: str = option("the labeller whose table to use", "chexpert", choices=("chexpert", "negbio", "none"))
-    views: str = views_option()
-    no_reports: bool = option("make a data set of labels alone", False, action="store_true")
+    reports: PathOption = None
+    tables: PathOption = None
+    labels: Literal["chexpert", "negbio", "none"] = "chexpert"
+    views: Views = "all"
+    no_reports: bool = False
 
     def read(self, origin: Location) -> Contents:
         listing = cache(list_files)

@@ -13,8 +13,8 @@ from pipeline.formats.limits import MAX_ROW_BYTES, BadImage
 from pipeline.formats.record import OTHER_VIEW, Contents, Document, Record, Rejection
 from pipeline.formats.sentences import read_prose
 from pipeline.formats.tables import TOO_LARGE, open_table, read_rows
-from pipeline.sources.base import Source, place
-from pipeline.sources.chest import choose_views, views_option
+from pipeline.sources.base import PathOption, Source
+from pipeline.sources.chest import Views, choose_views
 from pipeline.sources.files import ImageTree, list_files, matching, not_found
 
 NOT_A_FINDING = "no indexing"
@@ -22,10 +22,15 @@ NOT_A_FINDING = "no indexing"
 
 @dataclass
 class OpenI(Source):
-    """The folder with indiana_reports.csv and indiana_projections.csv, or with the unpacked XML reports."""
+    """The folder with indiana_reports.csv and indiana_projections.csv, or with the unpacked XML reports.
 
-    images: Location | None = place("the folder below which the PNG files are; unset: INPUT")
-    views: str = views_option()
+    Args:
+        images: The folder below which the PNG files are. Default: INPUT.
+        views: The images to keep. Only `all` keeps those of unknown view.
+    """
+
+    images: PathOption = None
+    views: Views = "all"
 
     def read(self, origin: Location) -> Contents:
         names = list_files(origin)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Annotated, Any
 
 from infra.errors import UserError
 from infra.storage import Location
@@ -20,7 +20,7 @@ from pipeline.formats.limits import MAX_TEXT_CHARACTERS, BadImage
 from pipeline.formats.record import Cell, Contents, ImageRef, Record, Rejection
 from pipeline.formats.tables import ParquetTable, Row, TableFile, as_text, open_table
 from pipeline.sharding.splits import SPELLINGS, most_held_out, split_named
-from pipeline.sources.base import Source, option, place
+from pipeline.sources.base import PathOption, Source
 from pipeline.sources.files import image_at, list_files, matching, not_found, split_of_file
 
 # In order of preference. An id column is never guessed: a row number would cut one image into several samples.
@@ -36,17 +36,29 @@ USUAL_NAMES = {
 
 @dataclass
 class Table(Source):
-    """A CSV, TSV, JSON Lines or Parquet file, or a folder of them. The usual column names are found unasked."""
+    """A CSV, TSV, JSON Lines or Parquet file, or a folder of them. The usual column names are found unasked.
 
-    images: Location | None = place("the folder that image paths start from; unset: the table's")
-    image_column: str | None = option("an image's path or URI, a list of them, or Parquet's embedded bytes")
-    text_column: str | None = option("a text, or a list of texts; '' for none")
-    label_column: str | None = option("a label, or several; '' for none")
-    group_column: str | None = option("the patient, or whatever must stay in one split; '' for none")
-    split_column: str | None = option("train, val or test; '' for none")
-    id_column: str | None = option("rows with the same id become one sample; unset: the image")
-    label_separators: str = option("the characters that separate the labels in a cell; '' for none", "|;,")
-    ignore_labels: list[str] | None = option("labels that mean nothing, such as todo", nargs="+", metavar="LABEL")
+    Args:
+        images: The folder that image paths start from. Default: the table's.
+        image_column: An image's path or URI, a list of them, or Parquet's embedded bytes.
+        text_column: A text, or a list of texts; '' for none.
+        label_column: A label, or several; '' for none.
+        group_column: The patient, or whatever must stay in one split; '' for none.
+        split_column: train, val or test; '' for none.
+        id_column: Rows with the same id become one sample. Default: the image.
+        label_separators: The characters that separate the labels in a cell; '' for none.
+        ignore_labels: Labels that mean nothing, such as todo.
+    """
+
+    images: PathOption = None
+    image_column: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    split_column: str | None = None
+    id_column: str | None = None
+    label_separators: str = "|;,"
+    ignore_labels: Annotated[list[str] | None, "LABEL"] = None
 
     def read(self, origin: Location) -> Contents:
         if origin.is_file():

@@ -17,7 +17,7 @@ from pipeline.formats.json_text import parse_json
 from pipeline.formats.limits import MAX_ROW_BYTES
 from pipeline.formats.record import Contents, ImageRef, Record, Rejection, Span
 from pipeline.formats.tables import TOO_LARGE, as_text
-from pipeline.sources.base import Source, place
+from pipeline.sources.base import PathOption, Source
 from pipeline.sources.files import folder_of, is_image_name, list_files, matching, not_found, split_of_file
 
 MEMBER = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>[^/]+)")
@@ -33,9 +33,13 @@ class _Member(NamedTuple):
 
 @dataclass
 class WebDataset(Source):
-    """A folder of tars, one tar, or a quoted list such as 'data/{00000..00099}.tar', joined by :: if several."""
+    """A folder of tars, one tar, or a quoted list such as 'data/{00000..00099}.tar', joined by :: if several.
 
-    class_names: Location | None = place("a name a line, for the numbers in .cls; unset: classnames.txt in INPUT")
+    Args:
+        class_names: A name a line, for the numbers in .cls. Default: classnames.txt in INPUT.
+    """
+
+    class_names: PathOption = None
 
     def inputs(self, origin: Location) -> list[Location]:
         from braceexpand import braceexpand
