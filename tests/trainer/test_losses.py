@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from infra.errors import UserError
 from trainer import losses, make_loss
-from trainer.losses import LOSSES, MAX_TAU, MIN_TAU
+from trainer.losses import LOSSES, MAX_TAU
 
 STORED = json.loads(Path(__file__).with_name("loss_cases.json").read_text())
 every_loss = pytest.mark.parametrize("name", LOSSES)
@@ -57,6 +57,24 @@ def test_infonce_is_open_clips_loss():
     image_gradient, text_gradient, scale_gradient = torch.autograd.grad(theirs, [image, text, log_scale])
     ours = value_and_gradients(make_loss("infonce"), image.detach(), text.detach())
     assert_close(ours, (theirs, image_gradient, text_gradient, -scale_gradient))
+
+
+def test_sigmoid_is_open_clips_loss():
+    from open_clip.loss import SigLipLoss
+
+    image, text = (side.requires_grad_() for side in pair(16, dtype=torch.float32))
+    log_scale, bias = (torch.tensor(value, requires_grad=True) for value in (math.log(10), -10.0))
+    theirs = SigLipLoss()(F.normalize(image), F.normalize(text), log_scale.exp(), bias)
+    *gradients, scale_gradient, bias_gradient = torch.autograd.grad(theirs, [image, text, log_scale, bias])
+    ours = value_and_gradients(make_loss("sigmoid"), image.detach(), text.detach())
+    assert_close(ours, (theirs, *gradients, -scale_gradient, bias_gradient))
+
+
+def test_sigmoid_starts_from_a_published_models_scale_and_bias():
+    loss = make_loss("sigmoid", tau=1 / 112.67, bias=-16.77)  # SigLIP 2 B/16, whose τ is below CLIP's bound
+    assert loss.in_effect(8) == pytest.approx({"tau": 1 / 112.67, "bias": -16.77})
+    image, _ = pair(8, dtype=torch.float16)
+    assert all(result.isfinite().all() for result in value_and_gradients(loss, image, -image))
 
 
 @every_loss
@@ -152,27 +170,28 @@ def test_a_row_of_zeros_gives_numbers(name):
 
 
 @with_tau
-@pytest.mark.parametrize(("push", "bound"), [(-50, MIN_TAU), (50, MAX_TAU)])
-def test_tau_stops_at_its_bound_and_can_move_back(name, push, bound):
+@pytest.mark.parametrize("push", [-50, 50])
+def test_tau_stops_at_its_bound_and_can_move_back(name, push):
     loss = make_loss(name)
+    bound = loss.min_tau if push < 0 else MAX_TAU
     image, text = pair(8, dtype=torch.float16)
     loss.log_change.data += push
     with torch.autocast("cpu", torch.float16):
         value = loss(image, text if push < 0 else image)  # wrong pairs want a higher τ, and right ones a lower
     assert value.isfinite()
     assert loss.in_effect(8)["tau"] == pytest.approx(bound, rel=1e-4)
-    assert loss.in_effect(8)["tau"] >= MIN_TAU
+    assert loss.in_effect(8)["tau"] >= loss.min_tau
 
     value.backward()
     torch.optim.Adam(loss.parameters(), lr=0.1).step()
-    assert 1.05 * MIN_TAU < loss.in_effect(8)["tau"] < MAX_TAU / 1.05
+    assert 1.05 * loss.min_tau < loss.in_effect(8)["tau"] < MAX_TAU / 1.05
 
 
 @with_tau
 def test_a_fixed_tau_is_no_parameter(name):
     loss = make_loss(name, tau=0.005, learn_tau=False)
     assert not list(loss.parameters())
-    assert loss.in_effect(8) == {"tau": 0.005}
+    assert loss.in_effect(8)["tau"] == 0.005
 
 
 @pytest.mark.parametrize(
@@ -187,6 +206,8 @@ def test_a_fixed_tau_is_no_parameter(name):
         ("infonce", {"tau": 0}, "tau must be"),
         ("infonce", {"tau": 0.001}, "set learn_tau to false"),
         ("infonce", {"image_weight": 2}, "image_weight must be"),
+        ("infonce", {"bias": -5}, "has no bias"),
+        ("sigmoid", {"bias": math.inf}, "bias must be"),
     ],
 )
 def test_bad_options_are_refused(name, options, message):

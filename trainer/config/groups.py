@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from infra import plugins
 from infra.errors import UserError
 from infra.home import home
+from infra.settings import added
 from infra.storage import Location
 from trainer import losses
 from trainer.config.checks import ConfigGroup
@@ -132,11 +133,12 @@ class LossConfig(ConfigGroup):
     """The loss. Setting an option that it lacks is an error.
 
     Args:
-        name: infonce, unicl, reco, oc, unireco, or module:Class.
+        name: infonce, unicl, sigmoid, reco, oc, unireco, or module:Class.
         lam: λ of reco, oc and unireco (0.6).
         reference_batch: The batch size that λ is meant for (64); null applies λ as it is at any size.
-        tau: τ of infonce and unicl, or where a learned one starts (0.07).
-        learn_tau: Learn τ (true).
+        tau: τ of infonce and unicl (0.07) and of sigmoid (0.1), or where a learned one starts.
+        bias: The bias of sigmoid, or where a learned one starts (-10).
+        learn_tau: Learn τ, and sigmoid's bias (true).
         image_weight: The weight of the image-to-text direction (0.5).
         options: Arguments for a module:Class.
     """
@@ -150,6 +152,7 @@ class LossConfig(ConfigGroup):
     learn_tau: bool | Default = "default"
     image_weight: float | Default = "default"
     options: dict[str, Any] = field(default_factory=dict)
+    bias: float | Default = added("default")
 
     def __post_init__(self) -> None:
         if self.options and not plugins.is_plugin(self.name):

@@ -85,8 +85,9 @@ def test_flags_win_and_steps_replace_epochs(from_file):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_changing_the_loss_keeps_only_the_options_that_it_has(name):
+    taus = {"infonce": 0.07, "unicl": 0.07, "sigmoid": 0.1}
     loss = Config(loss={"name": "reco", "lam": 0.2}).changed({"loss.name": name}).loss.resolved()
-    assert (loss.get("lam"), loss.get("tau")) == ((None, 0.07) if name in ("infonce", "unicl") else (0.2, None))
+    assert (loss.get("lam"), loss.get("tau")) == ((None, taus[name]) if name in taus else (0.2, None))
 
 
 def test_paths_are_made_absolute_once(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from trainer import load_model, losses
 from trainer.data.loader import Batch, MicroBatch
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
-from trainer.losses import LOSSES, MIN_TAU
+from trainer.losses import LOSSES
 from trainer.runs.checkpoints import Checkpoints
 
 NAMES = [*LOSSES, "stepping:OwnLoss"]
@@ -78,6 +78,7 @@ def test_a_weight_that_only_one_rank_used_has_its_gradient_on_both(two_ranks):
 
 
 def test_those_gradients_include_taus(whole):
+    assert whole["sigmoid"]["gradients"]["loss.bias_change"] != 0
     assert whole["infonce"]["gradients"]["loss.log_change"] != 0
     assert whole["unicl"]["gradients"]["loss.log_change"] != whole["infonce"]["gradients"]["loss.log_change"]
 
@@ -152,10 +153,11 @@ def test_tau_at_its_limit_in_half_precision(name, precision, plain):
     trainer, batch = prepare(plain(name, {"optim.weight_decay": 0.5, "optim.warmup": 0}, precision=precision))
     trainer.grad_cache.scaler.load_state_dict(torch.amp.GradScaler("cpu", init_scale=2).state_dict())
     trainer.loss.log_change.data.fill_(-20)
-    assert trainer.loss.in_effect(8)["tau"] == pytest.approx(MIN_TAU, rel=1e-4)
+    lowest = trainer.loss.min_tau
+    assert trainer.loss.in_effect(8)["tau"] == pytest.approx(lowest, rel=1e-4)
     trainer.train_step(1, batch)
     trainer.check()
-    assert MIN_TAU * 1.001 < trainer.measure()["tau"] < MIN_TAU * 1.01
+    assert lowest * 1.001 < trainer.measure()["tau"] < lowest * 1.01
     (group,) = (g for g in trainer.optimizer.param_groups if any(p is trainer.loss.log_change for p in g["params"]))
     assert group["weight_decay"] == 0
 
