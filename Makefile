@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONSTRAINTS ?= constraints.txt
+OLDEST ?= .venv-oldest
+PIP := -m pip install --quiet --disable-pip-version-check
+PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test lint ui gpu
+.PHONY: demo test lint ui gpu oldest constraints
 
 demo: .venv/.installed  ## shard, train on Ray, score and search
 	@$(BIN)/python -m trainer.run
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/python $(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -20,12 +24,33 @@ ui: .venv/.installed  ## MLflow, on the store that the runs went to
 gpu: .venv/.installed-dev  ## every GPU test and benchmark
 	$(BIN)/python -m benchmarks.gpu
 
+oldest: $(OLDEST)/.installed  ## the tests, with every library at its lower bound
+	$(OLDEST)/bin/python $(PYTEST) $(TESTS)
+
+# CUDA's libraries are left out: each build of torch names its own.
+constraints:  ## pin the newest releases that fit together
+	rm -rf build/newest
+	$(PYTHON) -m venv build/newest
+	build/newest/bin/python $(PIP) --editable '.[dev]'
+	build/newest/bin/python -m pip freeze --exclude-editable \
+		| sed -E -e '/^(cuda-|nvidia-|triton=)/d' -e 's/\+.*//' > constraints.txt
+	rm -rf build/newest
+
+# No pins here, so that a torch that is already in .venv stays.
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(BIN)/python $(PIP) --editable .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml
+.venv/.installed-dev: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python $(PIP) --constraint $(CONSTRAINTS) --editable '.[dev]'
 	@touch .venv/.installed $@
+
+$(OLDEST)/.installed: pyproject.toml
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
+		print(*sum(project["optional-dependencies"].values(), project["dependencies"]), sep="\n")' \
+		| sed -e '/^unireco/d' -e 's/>=/==/' > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/python $(PIP) --requirement $(OLDEST)/bounds.txt --editable .
+	@touch $@

@@ -27,6 +27,8 @@ jobs:
       - name: Install PyTorch without its CUDA libraries
         run: |
           python -m venv .venv
-          .venv/bin/pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
+          # --no-deps, as this index may lack the pinned releases of other libraries. `make` adds them from PyPI.
+          .venv/bin/pip install --constraint constraints.txt --no-deps torch torchvision \
+            --index-url https://download.pytorch.org/whl/cpu
       - name: Run every check
         run: sudo --set-home env "PATH=$PATH" .ci/run

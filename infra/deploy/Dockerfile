@@ -12,16 +12,18 @@ RUN apt-get update \
 
 # The dependencies are a layer of their own, so that a change to the code rebuilds in seconds.
 WORKDIR /src
-COPY pyproject.toml README.md ./
-RUN pip install --no-cache-dir . boto3 psycopg2-binary
+COPY pyproject.toml constraints.txt README.md ./
+RUN pip install --no-cache-dir --constraint constraints.txt '.[aws]' psycopg2-binary
 COPY infra infra
 COPY pipeline pipeline
 COPY trainer trainer
 COPY tune tune
 RUN pip install --no-cache-dir --no-deps --force-reinstall .
 
-RUN useradd --create-home --uid 1000 unireco && install -d -o unireco /data /cache
+RUN useradd --create-home --uid 1000 unireco && install -d -o unireco /data /cache /home/unireco/.ray
 USER unireco
+# Ray's cluster launcher mounts the token under the image's HOME, and takes /root if it names none.
+ENV HOME=/home/unireco
 WORKDIR /home/unireco
 
 # Without this file a Ray head asks three clouds' metadata addresses where it is.

@@ -1,6 +1,7 @@
 # Ray's cluster launcher on AWS: a small head that stays, and up to four spot machines with a GPU that come and go.
 # Change the region, the images, the bucket, the MLflow server and the instance profile, and then:
 #
+#   pip install '.[aws]'
 #   ray up infra/deploy/ray-aws.yaml
 #   ray dashboard infra/deploy/ray-aws.yaml     # a tunnel to 127.0.0.1:8265, for `ray job submit`
 cluster_name: unireco

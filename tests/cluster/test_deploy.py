@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -54,6 +55,14 @@ def test_the_launcher_file_fits_rays_schema():
     config = prepare_config(yaml.safe_load((DEPLOY / "ray-aws.yaml").read_text()))
     validate_config(config)
     assert config["head_setup_commands"] == config["worker_setup_commands"] == []
+
+
+def test_the_image_names_its_users_home_so_that_the_launcher_mounts_the_token_there():
+    """The launcher puts ~/.ray/auth_token under the image's ENV HOME, or else /root. Docker would make .ray root's."""
+    dockerfile = (DEPLOY / "Dockerfile").read_text()
+    (user,) = re.findall(r"^USER (\S+)", dockerfile, re.MULTILINE)
+    assert re.findall(r"^ENV HOME=(\S+)", dockerfile, re.MULTILINE) == [f"/home/{user}"]
+    assert f"/home/{user}/.ray" in re.findall(rf"install -d -o {user} (.*)", dockerfile)[0].split()
 
 
 def test_the_ray_job_has_a_valid_command_and_the_gpus_for_it():

@@ -1,0 +1,43 @@
+"""pyproject.toml and constraints.txt agree with each other and with the imports."""
+
+import ast
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = {"infra", "pipeline", "trainer", "tune"}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+
+
+def requirements(*extras):
+    lines = PROJECT["dependencies"] + [line for extra in extras for line in EXTRAS[extra]]
+    return {canonicalize_name(each.name): each for each in map(Requirement, lines) if each.name != PROJECT["name"]}
+
+
+def imported_modules():
+    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module.partition(".")[0]
+
+
+def test_every_dependency_has_a_lower_bound_and_a_pin_that_meets_it():
+    lines = (ROOT / "constraints.txt").read_text().split()
+    pins = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
+    for name, requirement in requirements(*EXTRAS).items():
+        assert {clause.operator for clause in requirement.specifier} & {">=", "=="}, name
+        assert pins[name] in requirement.specifier, name
+
+
+def test_the_packages_import_only_what_users_install():
+    declared, owners = requirements(*EXTRAS.keys() - {"dev"}), packages_distributions()
+    libraries = set(imported_modules()) - PACKAGES - sys.stdlib_module_names
+    assert not {name for name in libraries if not declared.keys() & map(canonicalize_name, owners.get(name, []))}
