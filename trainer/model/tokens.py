@@ -37,8 +37,8 @@ class TextTokenizer:
         """With `few_shapes`, sizes are rounded up so that a compiled model meets only a few."""
         numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
         encodings = self.tokenizer.encode_batch_fast(list(numbers))
-        lengths = [len(encoding) for encoding in encodings]
-        count, width = (len(texts), self.max_tokens) if few_shapes else (len(numbers), max(*lengths, 1))
+        lengths = [max(len(encoding), 1) for encoding in encodings]  # a text of no tokens is read as token 0
+        count, width = (len(texts), self.max_tokens) if few_shapes else (len(numbers), max(lengths))
         starts, rows = _pack(lengths, width)
         if few_shapes:
             rows += -rows % ROW_MULTIPLE
@@ -47,7 +47,7 @@ class TextTokenizer:
         mask = np.zeros((count, width), bool)
         source = np.full(rows * width, -1)
         for number, (encoding, length, start) in enumerate(zip(encodings, lengths, starts, strict=True)):
-            ids[number, :length] = encoding.ids
+            ids[number, : len(encoding)] = encoding.ids
             mask[number, :length] = True
             target[number, :length] = start + np.arange(length)
             source[start : start + length] = number * width + np.arange(length)
@@ -55,6 +55,19 @@ class TextTokenizer:
         inverse = np.array([numbers[text] for text in texts])
         cut = np.array([bool(encoding.overflowing) for encoding in encodings])[inverse].sum()
         return Tokens(*map(torch.as_tensor, (ids, mask, source.reshape(rows, width), target, inverse, cut)))
+
+
+def attention_bias(tokens: Tokens, causal: bool) -> Tensor:
+    """What to add to the attention logits [R, 1, L, L] of the packed rows, so that each text attends only to itself.
+
+    It is 0 or -inf, since eager attention would add a boolean mask as 0 or 1. transformers takes a mask of this shape
+    as it is, whereas it reads one of [T, L] on the host, which waits for the GPU.
+    """
+    text, device = tokens.source // tokens.ids.shape[1], tokens.source.device.type
+    allowed = text[:, None, :, None] == text[:, None, None, :]
+    # In autocast's type, or each layer would cast it again.
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    return torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed.tril() if causal else allowed, 0)
 
 
 def _pack(lengths: Sequence[int], width: int) -> tuple[list[int], int]:

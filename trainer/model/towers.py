@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from infra import plugins
 from infra.errors import UserError
 from trainer.model.architecture import TowerSpec
-from trainer.model.tokens import Tokens
+from trainer.model.tokens import Tokens, attention_bias
 
 # These take a mask for each pair of tokens, and explicit positions, so several texts can share a row.
-PACKING_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
+CAUSAL_TYPES = ("clip_text_model", "gpt2")
+PACKING_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", *CAUSAL_TYPES)
 NOT_ARCHITECTURE = (
     "_name_or_path",
     "architectures",
@@ -59,7 +60,11 @@ class TransformersTower(nn.Module):
         if "add_pooling_layer" in inspect.signature(type(model)).parameters:
             model.pooler = None  # we pool for ourselves
         model.config.use_cache = False
-        self.packs = model.config.model_type in PACKING_TYPES and not getattr(model.config, "is_decoder", False)
+        self.packs = (
+            model.config.model_type in PACKING_TYPES
+            and not getattr(model.config, "is_decoder", False)
+            and model.config._attn_implementation in ("sdpa", "eager")  # it has no public name. Flash takes no mask.
+        )
         self.encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         # RoBERTa and its kin count positions from the one after their padding token's number.
         positions = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
@@ -82,10 +87,10 @@ class TransformersTower(nn.Module):
     def forward_packed(self, tokens: Tokens) -> Tensor:
         """What `forward` gives, computed on the packed rows, where each token attends only to its own text."""
         width = tokens.ids.shape[1]
-        text, place = tokens.source // width, tokens.source.clamp(min=0)
+        place = tokens.source.clamp(min=0)
         states = self.encoder(
             input_ids=tokens.ids.flatten()[place],
-            attention_mask=text[:, None, :, None] == text[:, None, None, :],
+            attention_mask=attention_bias(tokens, causal=self.encoder.config.model_type in CAUSAL_TYPES),
             position_ids=place % width + self.first_position,
         ).last_hidden_state
         return states.flatten(0, 1).index_select(0, tokens.target.flatten()).unflatten(0, tokens.target.shape)

@@ -24,6 +24,7 @@ ENCODERS = {
     "xlm-roberta": SIZES | {"max_position_embeddings": 22},
     "mpnet": SIZES | {"max_position_embeddings": 22},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 20},
+    "clip_text_model": SIZES | {"max_position_embeddings": 20},
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 2, "num_heads": 2},
 }
 TEXTS = ["a red circle", "", "the bar is green . " * 9, "blue", "a red circle", "an unknown word"]
@@ -73,6 +74,20 @@ def test_packed_text_has_the_library_s_own_states_and_gradients(packing):
     weights, direction = list(packing.text.parameters()), torch.randn_like(packed)
     gradients = [torch.autograd.grad(states, weights, direction) for states in (packed, padded)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", PACKING_TYPES)
+def test_eager_attention_gives_the_same_features(build, kind):
+    model = build(kind)
+    expected = model.features_of_texts(TEXTS)
+    model.text.encoder.set_attn_implementation("eager")
+    torch.testing.assert_close(model.features_of_texts(TEXTS), expected, atol=1e-5, rtol=0)
+
+
+def test_a_text_of_no_tokens_does_not_take_another_s_features(build):
+    model = build("gpt2")
+    model.tokenize.tokenizer.post_processor = None  # as GPT-2's own, which adds no special token
+    torch.testing.assert_close(model.features_of_texts(TEXTS)[1], model.features_of_texts([""])[0], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ENCODERS)
