@@ -5,13 +5,16 @@ OLDEST ?= .venv-oldest
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test lint ui gpu oldest constraints
+.PHONY: demo test fuzz lint ui gpu oldest constraints
 
 demo: .venv/.installed  ## shard, train on Ray, score and search
 	@$(BIN)/python -m trainer.run
 
 test: .venv/.installed-dev
 	$(BIN)/python $(PYTEST)
+
+fuzz: .venv/.installed-dev  ## the parsers, on thousands of new inputs; about ten minutes
+	$(BIN)/python -m pytest tests/test_fuzz.py --hypothesis-profile fuzz --hypothesis-show-statistics
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import infra  # noqa: F401 (turns off the libraries' outside contacts before any of them loads)
 
@@ -14,6 +14,14 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "UNIRECO_CACHE"):
     os.environ.pop(name, None)
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.register_profile(
+    "fuzz",
+    max_examples=5000,
+    deadline=None,
+    derandomize=False,
+    suppress_health_check=list(HealthCheck),
+    print_blob=True,
+)
 settings.load_profile("quick")
 
 

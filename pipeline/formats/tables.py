@@ -229,10 +229,13 @@ class ParquetTable(TableFile):
 
     def class_names(self, column: str) -> list[str] | None:
         """The names that Hugging Face gives the integers of this column."""
-        described = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
-        feature = described.get("info", {}).get("features", {}).get(column, {})
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        return feature.get("names")
+        try:
+            described = parse_json((self.schema.metadata or {}).get(b"huggingface", b"{}").decode())
+            feature = described.get("info", {}).get("features", {}).get(column, {})
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            return [as_text(name) for name in feature.get("names") or []] or None
+        except (ValueError, AttributeError, LookupError, TypeError) as error:
+            raise UserError(f"{self.file} has unusable Hugging Face metadata ({error}). Write it again.") from None
 
     def rows(self, columns: Iterable[str | None]) -> Iterator[Row]:
         leaves = []

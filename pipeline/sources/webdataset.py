@@ -103,7 +103,7 @@ class _TarReader:
         try:
             for key, members in groupby(_members(tar), key=lambda member: member.key):
                 records.append(self._record(key, list(members), tar, split))
-        except (tarfile.TarError, UserError) as error:
+        except (tarfile.TarError, ValueError, OverflowError, IndexError) as error:  # tarfile raises all of these
             records.append(
                 Rejection(name, "damaged tar", f"nothing can be read after {len(records):,} samples: {error}")
             )
@@ -163,6 +163,8 @@ def _members(tar: Location) -> Iterator[_Member]:
     with open_unpacked(tar) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         while info := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+            if info.size < 0 or archive.offset < info.offset_data:  # tarfile would go round for ever: CVE-2025-8194
+                raise tarfile.ReadError("a member's size is negative")
             name = MEMBER.fullmatch(info.name.removeprefix("./"))
             if not info.isfile() or not name or re.match(r"__[^/]*__(/|$)", name["key"]):
                 continue
