@@ -31,7 +31,9 @@ Pipeline = Callable[[list[Image.Image]], Tensor]
 def unireco(device: torch.device, pictures: list[Image.Image]) -> Tensor:
     preprocess = Preprocess(SIZE, "crop", [0.5], [0.5])
     draws = CONVIRT.draw(np.random.default_rng(0), len(pictures))
-    pixels = stack([CONVIRT.square(one, own, preprocess) for one, own in zip(pictures, draws, strict=True)])
+    pixels = stack(
+        [preprocess.square(one, CONVIRT.box(own, one.size)) for one, own in zip(pictures, draws, strict=True)]
+    )
     return CONVIRT.finish(pixels.to(device), torch.tensor(draws, device=device))
 
 

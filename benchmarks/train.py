@@ -23,13 +23,14 @@ from benchmarks.turns import Program, Schedule, Timings, take_turns
 from benchmarks.workload import WORKLOADS, best_device, hardware, prepare
 from infra import console
 from trainer import Config
-from trainer.data.loader import Batch, RawBatches
+from trainer.data.batches import Batch, RawBatches
+from trainer.data.loader import MAX_LOADERS
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
 from trainer.model.devices import choose_dtype
 from trainer.runs.log import Line
 from trainer.training.distributed import World
-from trainer.training.loop import MAX_LOADERS, fit
 from trainer.training.step import Trainer
 
 OURS = "unireco"
@@ -48,7 +49,7 @@ def from_shards(config: Config, device: torch.device, timings: Timings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(config.changed({"out": f"{scratch}/run"}))
         job.run.begin(job.config, job.fingerprints, job.samples)
-        fit(job, device, World(), lambda: False, note_wait)
+        run_worker(job, device, World(), lambda: False, note_wait)
 
 
 def in_memory(config: Config, device: torch.device, _: Timings) -> None:

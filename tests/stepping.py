@@ -6,7 +6,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from trainer.data.loader import RawBatches
+from trainer.data.batches import RawBatches
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
@@ -48,8 +48,8 @@ def prepare(config, world=None, device="cpu"):
     """A new trainer, and this rank's slice of the first batch."""
     job, world = Job(config), world or World()
     model, mine = job.model_at(0).to(device), world.local_rows(len(LABELS))
-    batch = RawBatches(Triplets(job.mix, job.config, mine), model)[0]._replace(labels=LABELS[mine])
-    return Trainer(model, job.config, job.steps, world), batch.to(torch.device(device))
+    batch = RawBatches(Triplets(job.mix, job.config, mine), model)[0].to(model.device)
+    return Trainer(model, job.config, job.steps, world), batch._replace(labels=LABELS[mine].to(device))
 
 
 def raw_step(trainer, batch, step=1):

@@ -1,7 +1,6 @@
 """Random changes to training pictures, each picture with its own parameters.
 
-A loader only cuts out a box and resizes it, as pictures of different shapes cannot be stacked before that. The bytes
-then move to the device, and all else is done there to the whole batch.
+A loader only cuts out a box. All else is done on the device, to the whole batch.
 """
 
 import math
@@ -9,11 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainer.model.preprocess import Preprocess
+from trainer.model.preprocess import Box
 
 BLUR_RADIUS = 9  # three times the largest σ
 GREY = (0.299, 0.587, 0.114)
@@ -29,8 +27,9 @@ class Augmentation:
         low, high = np.array(list(self.ranges.values())).reshape(-1, 2).T
         return rng.uniform(low, high, (count, len(self.ranges))).astype(np.float32)
 
-    def square(self, picture: Image.Image, draws: np.ndarray, preprocess: Preprocess) -> Image.Image:
-        return preprocess.square(picture)
+    def box(self, draws: np.ndarray, shape: tuple[int, int]) -> Box | None:
+        """The part to keep of a picture of this width and height, or None to leave that to the preprocessing."""
+        return None
 
     def finish(self, pixels: Tensor, draws: Tensor) -> Tensor:
         """From uint8 [N, C, H, W] to pixels that still range from 0 to 255."""
@@ -42,13 +41,13 @@ class Crop(Augmentation):
 
     ranges: ClassVar = {"area": (0.6, 1), "log_aspect": (math.log(3 / 4), math.log(4 / 3)), "x": (0, 1), "y": (0, 1)}
 
-    def square(self, picture: Image.Image, draws: np.ndarray, preprocess: Preprocess) -> Image.Image:
+    def box(self, draws: np.ndarray, shape: tuple[int, int]) -> Box | None:
         area, log_aspect, x, y = draws[:4].tolist()
-        area *= picture.width * picture.height
-        width = min(max(round(math.sqrt(area * math.exp(log_aspect))), 1), picture.width)
-        height = min(max(round(math.sqrt(area / math.exp(log_aspect))), 1), picture.height)
-        left, top = round(x * (picture.width - width)), round(y * (picture.height - height))
-        return preprocess.square(picture, (left, top, left + width, top + height))
+        area *= shape[0] * shape[1]
+        width = min(max(round(math.sqrt(area * math.exp(log_aspect))), 1), shape[0])
+        height = min(max(round(math.sqrt(area / math.exp(log_aspect))), 1), shape[1])
+        left, top = round(x * (shape[0] - width)), round(y * (shape[1] - height))
+        return left, top, left + width, top + height
 
 
 class ConVIRT(Crop):

@@ -1,14 +1,16 @@
 """Batches of features, for a run that trains only the heads. The towers then run once, and not once an epoch."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pipeline.dataset.reader import Sample
 from trainer.config import Config
+from trainer.data.batches import Batch, FeatureMicroBatch
 from trainer.data.features import FeatureCache
-from trainer.data.loader import Batch, FeatureMicroBatch
 from trainer.data.mix import Mix
 from trainer.data.triplets import Triplets, class_prompt
 
@@ -20,7 +22,23 @@ def can_cache(config: Config, mix: Mix) -> bool:
     return config.model.freeze == "both" and config.inputs.augment == "none" and count <= MAX_FEATURES
 
 
+class HostFeatures(NamedTuple):
+    """A batch of features before it moves to the device."""
+
+    image: Tensor
+    text: Tensor
+    labels: Tensor
+
+    def to(self, device: torch.device) -> Batch:
+        image, text, labels = (tensor.to(device, non_blocking=True) for tensor in self)
+        return Batch([FeatureMicroBatch(image, text)], labels)
+
+
 class CachedBatches:
+    """The batches of `RawBatches`, as features. Making one encodes every image and text, or reads the cache."""
+
+    is_remote = False
+
     def __init__(self, triplets: Triplets, features: FeatureCache) -> None:
         self.triplets = triplets
         self.samples: dict[tuple[int, int], Sample] = {}
@@ -46,9 +64,9 @@ class CachedBatches:
                 texts.append(features.texts(group))
         self.images, self.texts = torch.cat(images), torch.cat(texts)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> HostFeatures:
         triplets = self.triplets.draw(index, lambda member, row: self.samples[member, row])
         images = torch.tensor([self.first_image[t.member, t.row] + t.image for t in triplets])
         texts = torch.tensor([self.text_number[t.text] for t in triplets])
-        part = FeatureMicroBatch(self.images.index_select(0, images), self.texts.index_select(0, texts))
-        return Batch([part], torch.tensor([t.label for t in triplets]))
+        labels = torch.tensor([t.label for t in triplets])
+        return HostFeatures(self.images.index_select(0, images), self.texts.index_select(0, texts), labels)

@@ -6,47 +6,55 @@ run that trains only heads on the same frozen encoders.
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from infra import console
+from infra.errors import Damaged
 from infra.home import cache
 from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
+from trainer.data.encode import BatchEncoder
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import weights_digest
 from trainer.model.folder import read_tensors, write_tensors
 
-ITEMS_AT_ONCE = 256
-
 
 class FeatureCache:
-    """Features as float32 tensors on the CPU. `keep` them only while the model's towers do not change."""
+    """Features as float32 tensors on the CPU.
 
-    def __init__(self, model: DualEncoder, *, keep: bool) -> None:
-        self.model, self.keep = model, keep
+    Args:
+        model: On the device where it is to run.
+        keep: Store the features, and use stored ones. Only for a model whose towers no longer change.
+        precision: See `BatchEncoder`.
+        loaders: See `BatchEncoder`.
+    """
+
+    def __init__(self, model: DualEncoder, *, keep: bool, precision: str = "auto", loaders: int | None = None) -> None:
+        self.model, self.keep, self.precision = model, keep, precision
+        self.encoder = BatchEncoder(model, precision, loaders)
 
     def images(self, dataset: DataSet, rows: np.ndarray, *, every: bool = False) -> Tensor:
         """A row for the first image of each sample, or for `every` image of each, in order."""
 
-        def compute(some: np.ndarray) -> Tensor:
-            dataset.prefetch(some)
-            samples = [dataset.read(row) for row in some]
-            return self.model.features_of_images([jpeg for s in samples for jpeg in s.images[: None if every else 1]])
+        def compute() -> Tensor:
+            count = int(dataset.column("images")[rows].sum()) if every else len(rows)
+            return _gather("images", self.encoder.images(dataset, rows, every=every), count, self.model.image_width)
 
-        shown = [dataset.fingerprint, every, rows.tolist()]
-        return self._remember("images", lambda: [self._image_tower, *shown], compute, rows)
+        return self._remember(lambda: [self._image_tower, dataset.fingerprint, every, rows.tolist()], compute)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         # Like lengths side by side waste least. Sorting also makes the result the same in any order.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
-        features = self._remember("texts", lambda: [self._text_tower, distinct], self.model.features_of_texts, distinct)
+        features = self._remember(
+            lambda: [self._text_tower, distinct],
+            lambda: _gather("texts", self.encoder.texts(distinct), len(distinct), self.model.text_width),
+        )
         numbers = {text: number for number, text in enumerate(distinct)}
         return features[[numbers[text] for text in texts]]
 
@@ -71,22 +79,30 @@ class FeatureCache:
             weights_digest(self.model.text),
         ]
 
-    def _remember(self, what: str, key: Callable[[], object], compute: Callable[[Any], Tensor], items: Any) -> Tensor:
+    def _remember(self, key: Callable[[], list[object]], compute: Callable[[], Tensor]) -> Tensor:
         if not self.keep:
-            return self._compute(what, compute, items)
+            return compute()
         from filelock import FileLock
 
-        name = hashlib.sha256(json.dumps(key(), sort_keys=True, default=str).encode()).hexdigest()[:32]
+        parts = key() if self.encoder.dtype == torch.float32 else [*key(), self.encoder.dtype]
+        name = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
         file = Location(cache() / "features" / f"{name}.safetensors")
         with FileLock(file.path.with_suffix(".lock")):  # trials that start together wait for the first
-            if not file.exists():
-                write_tensors(file, {"features": self._compute(what, compute, items)})
-        return read_tensors(file)["features"]
+            if file.exists():
+                try:
+                    return read_tensors(file)["features"]
+                except Damaged as damage:
+                    console.warn(f"{file} is damaged ({damage.cause}), so its features are computed again.")
+            features = compute()
+            write_tensors(file, {"features": features})
+        return features
 
-    def _compute(self, what: str, compute: Callable[[Any], Tensor], items: Any) -> Tensor:
-        parts = []
-        with console.progress(f"Encoding {what}", len(items)) as report:
-            for start in range(0, len(items) or 1, ITEMS_AT_ONCE):
-                parts.append(compute(items[start : start + ITEMS_AT_ONCE]))
-                report(min(start + ITEMS_AT_ONCE, len(items)))
-        return torch.cat(parts)
+
+def _gather(what: str, batches: Iterator[Tensor], count: int, width: int) -> Tensor:
+    features, done = torch.empty(count, width), 0
+    with console.progress(f"Encoding {what}", count) as report:
+        for batch in batches:
+            features[done : done + len(batch)] = batch
+            done += len(batch)
+            report(done)
+    return features

@@ -1,91 +1,45 @@
-"""Triplets as tensors on the device, made ahead of the step that needs them."""
+"""Make batches ahead of their use, in other processes or in threads, and move them to the device."""
 
-import io
 import os
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+import signal
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, Protocol
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from infra.errors import Failure
-from trainer.data.augment import AUGMENTATIONS
-from trainer.data.triplets import Triplets
-from trainer.model.dual_encoder import DualEncoder
-from trainer.model.preprocess import stack
-from trainer.model.tokens import Tokens
 
-
-class MicroBatch(NamedTuple):
-    """As many triplets as a worker encodes at once."""
-
-    pixels: Tensor
-    draws: Tensor
-    tokens: Tokens
-
-    def to(self, device: torch.device) -> "MicroBatch":
-        pixels, draws = (tensor.to(device, non_blocking=True) for tensor in (self.pixels, self.draws))
-        return MicroBatch(pixels, draws, self.tokens.to(device))
-
-
-class FeatureMicroBatch(NamedTuple):
-    """Triplets that frozen towers have already encoded."""
-
-    image: Tensor
-    text: Tensor
-
-    def to(self, device: torch.device) -> "FeatureMicroBatch":
-        return FeatureMicroBatch(self.image.to(device, non_blocking=True), self.text.to(device, non_blocking=True))
-
-
-class Batch(NamedTuple):
-    """One worker's slice of a global batch."""
-
-    micro_batches: list[MicroBatch | FeatureMicroBatch]
-    labels: Tensor
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch([part.to(device) for part in self.micro_batches], self.labels.to(device, non_blocking=True))
+MAX_LOADERS = 8
+SILENT_SECONDS = 600  # a loader that gives no batch for this long is taken to hang
 
 
 class Batches(Protocol):
-    triplets: Triplets
+    """Batches by their numbers. Each is on the host, and has `to(device)`."""
 
-    def __getitem__(self, index: int) -> Batch: ...
+    @property
+    def is_remote(self) -> bool: ...
 
-
-class RawBatches:
-    """Batches of decoded pictures and tokens. It holds no weights, so it is cheap to give to a loader process."""
-
-    def __init__(self, triplets: Triplets, model: DualEncoder) -> None:
-        self.triplets, self.preprocess, self.tokenize = triplets, model.architecture.preprocess, model.tokenize
-
-    def __getitem__(self, index: int) -> Batch:
-        config = self.triplets.config
-        self.triplets.prefetch(index)
-        triplets = self.triplets.draw(index)
-        augmentation = AUGMENTATIONS[config.inputs.augment]
-        draws = augmentation.draw(np.random.default_rng([config.seed, 2, index]), config.batch_size)[self.triplets.mine]
-        squares = [
-            augmentation.square(Image.open(io.BytesIO(triplet.jpeg)), own, self.preprocess)
-            for triplet, own in zip(triplets, draws, strict=True)
-        ]
-        texts, size = [triplet.text for triplet in triplets], config.micro_batch or len(triplets)
-        pieces = [slice(start, start + size) for start in range(0, len(triplets), size)]
-        micro_batches: list[MicroBatch | FeatureMicroBatch] = [
-            MicroBatch(stack(squares[some]), torch.tensor(draws[some]), self.tokenize(texts[some], config.compile))
-            for some in pieces
-        ]
-        return Batch(micro_batches, torch.tensor([triplet.label for triplet in triplets]))
+    def __getitem__(self, index: int) -> Any: ...
 
 
-def load(batches: Batches, indices: range, loaders: int, device: torch.device) -> Generator[Batch, None, None]:
-    """The batches with these numbers, made by `loaders` processes, or by this one if that is 0."""
-    remote = any(member.dataset.location.is_remote for member in batches.triplets.mix.members)
+def default_loaders(device: torch.device, cpus: float | None = None) -> int:
+    """How many loaders suit a worker with `cpus` cores. On a CPU they would only take cores from the model."""
+    spare = int(cpus or os.cpu_count() or 1) - 1
+    return min(max(spare, 0), MAX_LOADERS) if device.type == "cuda" else 0
+
+
+def load(batches: Batches, indices: range, loaders: int, device: torch.device) -> Generator[Any, None, None]:
+    """The batches with these numbers on the device, made by `loaders` processes, or by this one if that is 0.
+
+    Raises:
+        Failure: Making a batch failed, or a loader died or hangs.
+    """
+    # An object store's client has threads, which a fork would leave behind.
+    start_method = "spawn" if loaders and batches.is_remote else None
     loader: DataLoader = DataLoader(
         _FailuresAsValues(batches),
         sampler=indices,
@@ -93,24 +47,47 @@ def load(batches: Batches, indices: range, loaders: int, device: torch.device) -
         collate_fn=_unchanged,
         num_workers=loaders,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_leave_process_group,
-        # An object store's client has threads, which a fork would leave behind.
-        multiprocessing_context=("spawn" if remote else None) if loaders else None,
+        timeout=SILENT_SECONDS if loaders else 0,
+        worker_init_fn=_ignore_stop_signals,
+        multiprocessing_context=start_method,
+        generator=torch.Generator(),  # or starting would draw from the global one
     )
-    in_thread = not loaders and device.type == "cpu" and isinstance(batches, RawBatches)
-    for batch in _one_ahead(iter(loader)) if in_thread else loader:
-        if isinstance(batch, Failure):
-            raise batch
-        yield batch.to(device)
+    with closing(_from_processes(loader) if loaders else (batch for batch in loader)) as made:
+        for batch in made:
+            if isinstance(batch, Failure):
+                raise batch
+            yield batch.to(device)
 
 
-def _one_ahead(batches: Iterator[Batch | Failure]) -> Iterator[Batch | Failure]:
-    """Pillow and torch both release the GIL, so a thread can decode the next batch during this step."""
-    with ThreadPoolExecutor(1, "unireco-loader") as thread:
-        coming = thread.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = thread.submit(next, batches, None)
-            yield batch
+def load_in_threads(batches: Batches, indices: range, threads: int, device: torch.device) -> Generator[Any, None, None]:
+    """As `load`, with no time to start. Pillow and torch release the GIL, so decoding goes on beside the model."""
+    with ThreadPoolExecutor(threads, "unireco-loader") as pool:
+        coming: deque[Future] = deque()
+        for index in indices:
+            coming.append(pool.submit(batches.__getitem__, index))
+            if len(coming) > threads:
+                yield coming.popleft().result().to(device)
+        while coming:
+            yield coming.popleft().result().to(device)
+
+
+def _from_processes(loader: DataLoader) -> Generator[Any, None, None]:
+    iterator: Any = iter(loader)
+    try:
+        yield from iterator
+    except RuntimeError as error:
+        if not str(error).startswith(("DataLoader timed out", "DataLoader worker", "Pin memory thread")):
+            raise
+        raise Failure(
+            f"A loader process died or hangs: {str(error).splitlines()[0].rstrip('. ')}. If memory or /dev/shm ran "
+            "out, give the job more, or lower loaders; with loaders 0 there are none."
+        ) from None
+    finally:
+        # Private, as torch only stops its loaders when the iterator is collected, and then with a SIGTERM.
+        iterator._shutdown_workers()
+        for process in iterator._workers:
+            process.kill()
+            process.join()
 
 
 class _FailuresAsValues(torch.utils.data.Dataset):
@@ -119,7 +96,7 @@ class _FailuresAsValues(torch.utils.data.Dataset):
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
 
-    def __getitem__(self, index: int) -> Batch | Failure:
+    def __getitem__(self, index: int) -> Any:
         try:
             return self.batches[index]
         except Failure as failure:
@@ -130,6 +107,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _leave_process_group(_: int) -> None:
-    """Ctrl-C goes to the whole group, and must not kill a loader before the run has saved."""
+def _ignore_stop_signals(_: int) -> None:
+    """Ctrl-C, Slurm and systemd signal every process, and the loaders must live until the run has saved."""
     os.setpgrp()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -53,6 +53,10 @@ class Mix:
         self.steps = config.steps or max(int((config.epochs or DEFAULT_EPOCHS) * (samples // config.batch_size)), 1)
 
     @property
+    def is_remote(self) -> bool:
+        return any(member.dataset.location.is_remote for member in self.members)
+
+    @property
     def dicom(self) -> str:
         """How the model is to read DICOM: as its data was read. Sets of photos only carry the default."""
         choices = {member.dataset.dicom for member in self.members}

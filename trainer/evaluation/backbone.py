@@ -13,6 +13,7 @@ from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model.architecture import Architecture, TowerSpec
 from trainer.model.build import _image_tower, open_model
+from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.preprocess import Preprocess
 
@@ -51,4 +52,4 @@ def open_any(name: str, trust_code: bool, options: dict[str, Any]) -> DualEncode
         raise UserError(f"--{next(iter(options))} is for a bare backbone, and {name} is not a timm name. Drop it.")
     else:
         model = open_model(name, trust_code=trust_code)
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    return model.to(choose_device()).eval()

@@ -1,16 +1,15 @@
 """Training on augmented images and their labels, for fine-tuning and for the paper's probe."""
 
-import io
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from infra import console
@@ -19,13 +18,13 @@ from pipeline.dataset.reader import DataSet
 from trainer.config import OptimConfig
 from trainer.data.augment import AUGMENTATIONS
 from trainer.data.features import FeatureCache
+from trainer.data.pictures import decode
 from trainer.data.prompts import is_chest
 from trainer.evaluation import linear
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.transfer import Learned, Transfer, features_of
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import snapshot
-from trainer.model.preprocess import stack
 from trainer.training import optimizer as optim
 
 EPOCHS, FEWEST_STEPS = 10, 50
@@ -131,9 +130,6 @@ def _augmented(
 ) -> Tensor:
     augmentation = AUGMENTATIONS[name]
     draws = augmentation.draw(rng, len(jpegs))
-
-    def square(jpeg: bytes, own: np.ndarray) -> Image.Image:
-        return augmentation.square(Image.open(io.BytesIO(jpeg)), own, model.architecture.preprocess)
-
-    pixels = stack(list(threads.map(square, jpegs, draws)))  # Pillow lets go of the interpreter's lock
+    croppers = [partial(augmentation.box, own) for own in draws]
+    pixels = decode(jpegs, model.architecture.preprocess, model.device, croppers, threads.map)
     return augmentation.finish(pixels.to(model.device), torch.from_numpy(draws).to(model.device))

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from infra.errors import UserError
 from infra.storage import Location
+from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_model, save_model
 
@@ -90,4 +90,4 @@ class Served:
 
 def _load_pyfunc(path: str) -> Served:
     """MLflow calls this by name. Whoever loads an MLflow model has already chosen to run its code."""
-    return Served(load_model(path, device="cuda" if torch.cuda.is_available() else "cpu", trust_code=True))
+    return Served(load_model(path, device=choose_device(), trust_code=True))

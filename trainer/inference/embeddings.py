@@ -1,19 +1,15 @@
 """A data set's embeddings as Parquet. Each part is whole or absent, so a stopped job loses at most a part a worker."""
 
-import io
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from PIL import Image
 from torch import Tensor
 
 from infra import cluster, console, home
@@ -22,6 +18,8 @@ from infra.errors import UserError, check_format
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.config import ModelConfig, Resources
+from trainer.data.encode import BatchEncoder
+from trainer.data.loader import default_loaders
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.inference.claim import require_free, sweep
@@ -29,7 +27,6 @@ from trainer.launch.resources import reserve
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
-from trainer.model.preprocess import stack
 
 FORMAT = 1
 SETTINGS, SUCCESS = "_settings.json", "_SUCCESS"  # Parquet readers skip names that start so
@@ -48,13 +45,14 @@ def embed(
     out: str,
     *,
     split: str = "all",
-    batch_size: int = 64,
+    batch_size: int | None = None,
+    precision: str = "auto",
     local: bool = False,
     trust_code: bool = False,
     **machine: Any,
 ) -> None:
     """Each argument is the flag of that name. `machine` is workers, cpus_per_worker, gpus_per_worker and wait."""
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
     folder, samples = home.output(out), Split.of(DataSet(dataset), split)
     settings = {"format": FORMAT, "dataset": samples.dataset.fingerprint, "split": split}
@@ -80,7 +78,7 @@ def embed(
             cluster.require_shared(*paths, samples.dataset.location, folder)
         (folder / SUCCESS).remove()
         (folder / SETTINGS).write_json(settings)
-        work = _Embedder(name, trust_code, identity, samples.dataset, batch_size, each)
+        work = _Embedder(name, trust_code, identity, samples.dataset, batch_size, precision, each)
         if local:
             work.model = encoder.to(work.device)
         where = "this process" if local else f"{workers} Ray worker{'s' * (workers > 1)}"
@@ -153,7 +151,8 @@ class _Embedder:
     trust_code: bool
     fingerprint: str
     dataset: DataSet
-    batch_size: int
+    batch_size: int | None
+    precision: str
     resources: dict[str, float]
 
     @property
@@ -178,17 +177,7 @@ class _Embedder:
             pq.write_table(pa.table(columns), partial, use_dictionary=["split", "model"])
         return len(part.rows)
 
-    @torch.no_grad()
     def _embed(self, rows: np.ndarray) -> Tensor:
-        model, batches = self.model, []
-        jpegs = [self.dataset.read(row).images[0] for row in rows]
-
-        def square(jpeg: bytes) -> Image.Image:
-            return model.architecture.preprocess.square(Image.open(io.BytesIO(jpeg)))
-
-        # Pillow releases the GIL, so threads decode ahead while the model works.
-        with ThreadPoolExecutor(max(int(self.resources["CPU"]), 1)) as pool:
-            squares = pool.map(square, jpegs)
-            while batch := list(islice(squares, self.batch_size)):
-                batches.append(model.image_features(stack(batch).to(model.device)))
-        return model.project(model.image_head, torch.cat(batches))
+        loaders = default_loaders(self.model.device, self.resources["CPU"])
+        encoder = BatchEncoder(self.model, self.precision, loaders, self.batch_size)
+        return self.model.project(self.model.image_head, torch.cat(list(encoder.images(self.dataset, rows))))

@@ -5,7 +5,6 @@ import sys
 from contextlib import redirect_stdout
 from typing import NamedTuple
 
-import torch
 from PIL import Image
 
 from infra import console, home, page
@@ -18,6 +17,7 @@ from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.inference.embeddings import stored_cosines
 from trainer.model.build import open_model
+from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
 
 THUMBNAIL = 256
@@ -55,7 +55,7 @@ def search(
     decoding = {key: samples.dataset.manifest["settings"][key] for key in ("size", "dicom")}
     query = load_image(str(image), **decoding) if text is None else text
 
-    encoder = open_model(model, trust_code=trust_code).to("cuda" if torch.cuda.is_available() else "cpu")
+    encoder = open_model(model, trust_code=trust_code).to(choose_device())
     with redirect_stdout(sys.stderr):
         hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
         if file:

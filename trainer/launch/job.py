@@ -10,7 +10,7 @@ import torch
 from infra import plugins
 from infra.home import home, output
 from trainer.config import Config
-from trainer.data.loader import RawBatches
+from trainer.data.batches import RawBatches
 from trainer.data.mix import Mix
 from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validator

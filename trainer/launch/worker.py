@@ -1,16 +1,17 @@
 """What each training process runs: it puts together the trainer, its batches and the callbacks, and calls `fit`."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 import torch
 
+from trainer.config import Config
+from trainer.data.batches import Batch, RawBatches
 from trainer.data.cached import CachedBatches, can_cache
 from trainer.data.features import FeatureCache
-from trainer.data.loader import Batches, RawBatches, load
+from trainer.data.loader import default_loaders, load, load_in_threads
 from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validation
 from trainer.launch.job import Job
@@ -25,8 +26,6 @@ from trainer.runs.writer import BackgroundWriter
 from trainer.training.distributed import World
 from trainer.training.loop import Callback, TrainState, fit
 from trainer.training.step import Trainer
-
-MAX_LOADERS = 8
 
 
 def run_worker(
@@ -48,8 +47,7 @@ def run_worker(
         with world.sync_failures():
             start = job.saved_step()
             trainer = _trainer(job, model or job.model_at(start), start, device, world)
-            source, loaders = _batches(job, trainer.model, world)
-            batches = stack.enter_context(closing(load(source, range(start, job.steps), loaders, device)))
+            batches = stack.enter_context(closing(_batches(job, trainer.model, world, start)))
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
             callbacks = _callbacks(job, trainer, writer, start, on_line) if first else []
         fit(trainer, batches, TrainState(start, job.steps), callbacks, world, should_stop)
@@ -67,16 +65,25 @@ def _trainer(job: Job, model: DualEncoder, start: int, device: torch.device, wor
     return trainer
 
 
-def _batches(job: Job, model: DualEncoder, world: World) -> tuple[Batches, int]:
-    """This rank's batches, and how many processes should make them."""
-    config = job.config
+def _batches(job: Job, model: DualEncoder, world: World, start: int) -> Generator[Batch, None, None]:
+    """This rank's batches after step `start`, on the model's device."""
+    config, indices, device = job.config, range(start, job.steps), model.device
     triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
     if can_cache(config, job.mix):
-        return CachedBatches(triplets, FeatureCache(model, keep=True)), 0
-    # On a CPU a loader would only take cores from the model.
-    spare = min(int(config.cpus_per_worker or os.cpu_count() or 1) - 1, MAX_LOADERS)
-    default = max(spare, 0) if model.device.type == "cuda" else 0
-    return RawBatches(triplets, model), default if config.loaders is None else config.loaders
+        return load(CachedBatches(triplets, _features(config, model)), indices, 0, device)
+    if (loaders := _loaders(config, device)) or device.type == "cuda":
+        return load(RawBatches(triplets, model), indices, loaders, device)
+    return load_in_threads(RawBatches(triplets, model), indices, 1, device)
+
+
+def _loaders(config: Config, device: torch.device) -> int:
+    return default_loaders(device, config.cpus_per_worker) if config.loaders is None else config.loaders
+
+
+def _features(config: Config, model: DualEncoder) -> FeatureCache:
+    precision = config.precision if model.device.type == "cuda" else "fp32"
+    keep = config.model.freeze == "both"
+    return FeatureCache(model, keep=keep, precision=precision, loaders=_loaders(config, model.device))
 
 
 def _callbacks(
@@ -84,7 +91,7 @@ def _callbacks(
 ) -> list[Callback]:
     config, model = job.config, trainer.model
     card = partial(model_card, model, config, job.samples)
-    validation = Validation(job.validator, trainer, FeatureCache(model, keep=config.model.freeze == "both"))
+    validation = Validation(job.validator, trainer, _features(config, model))
     logger = Logger(trainer, writer, start, on_line)
     best = BestModel(model, config.val.metric, writer, logger.log, card)
     checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)

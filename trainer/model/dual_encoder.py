@@ -92,13 +92,13 @@ class DualEncoder(nn.Module):
 
     def features_of_texts(self, texts: Sequence[str]) -> Tensor:
         def features(some: Sequence[str]) -> Tensor:
-            return self.text_features(self.tokenize(some).to(self.device))
+            return self.text_features(self.tokenize(some, self.device.type == "cuda").to(self.device))
 
         return self._in_parts(features, texts, TEXTS_AT_ONCE) if texts else torch.empty(0, self.text_width)
 
     def project(self, head: nn.Module, features: Tensor) -> Tensor:
         """Unit embeddings on the CPU, from features and the head that they belong to."""
-        with self._inference():
+        with self.inference():
             return normalize(head(features.to(self.device))).cpu()
 
     def image_features(self, pixels: Tensor) -> Tensor:
@@ -124,12 +124,13 @@ class DualEncoder(nn.Module):
         return self
 
     def _in_parts(self, function: Callable[[Any], Tensor], items: Sequence[Any], size: int) -> Tensor:
-        with self._inference():
+        with self.inference():
             parts = [function(items[start : start + size]).float().cpu() for start in range(0, len(items), size)]
         return torch.cat(parts)
 
     @contextmanager
-    def _inference(self) -> Iterator[None]:
+    def inference(self) -> Iterator[None]:
+        """Eval mode and no gradients, for the length of the block."""
         was_training = self.training
         self.eval()
         try:

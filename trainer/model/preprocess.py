@@ -3,17 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-Box = tuple[int, int, int, int]
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+class Placement(NamedTuple):
+    """How a picture becomes a square: it is resized, and laid on black. Each pair is x and y."""
+
+    resized: tuple[int, int]
+    offset: tuple[int, int]  # of its corner from the square's; below zero where it is cropped
 
 
 @dataclass(frozen=True)
 class Preprocess:
+    """How a model wants its pictures. `mean` and `std` are for values from 0 to 1."""
+
     size: int
     resize: str
     mean: list[float]
@@ -24,20 +34,27 @@ class Preprocess:
 
     def square(self, picture: Image.Image, box: Box | None = None) -> Image.Image:
         """The picture, or the part of it in `box`, at the model's size."""
-        shape, method = (self.size, self.size), Image.Resampling[self.interpolation.upper()]
+        method = Image.Resampling[self.interpolation.upper()]
         if box:
             picture = picture.crop(box)
+        resized, (x, y) = self.place(picture.size, is_box=bool(box))
+        if max(resized) > 16 * self.size:  # a thin strip, nearly all of which would be resized in vain
+            return ImageOps.fit(picture, (self.size, self.size), method)
+        picture = picture.resize(resized, method)
+        return picture if resized == (self.size, self.size) else picture.crop((-x, -y, self.size - x, self.size - y))
+
+    def place(self, shape: tuple[int, int], *, is_box: bool = False) -> Placement:
+        """Where a picture of this width and height goes. A box that an augmentation chose is never cropped again."""
+        size = self.size
         if self.resize == "pad":
-            return ImageOps.pad(picture, shape, method)
-        if self.resize == "squash" or box:
-            return picture.resize(shape, method)
+            width, height = (max(round(side / max(shape) * size), 1) for side in shape)
+            return Placement((width, height), (round((size - width) / 2), round((size - height) / 2)))
+        if self.resize == "squash" or is_box:
+            return Placement((size, size), (0, 0))
         # Resize and then crop, rounding as their libraries do, so that imported models see their own pixels.
-        width, height = (self.size * side // min(picture.size) for side in picture.size)
-        if max(width, height) > 16 * self.size:  # a thin strip, nearly all of which would be resized in vain
-            return ImageOps.fit(picture, shape, method)
+        width, height = (size * side // min(shape) for side in shape)
         whole = math.floor if self.crop_rounding == "down" else round
-        left, top = whole((width - self.size) / 2), whole((height - self.size) / 2)
-        return picture.resize((width, height), method).crop((left, top, left + self.size, top + self.size))
+        return Placement((width, height), (-whole((width - size) / 2), -whole((height - size) / 2)))
 
 
 def stack(squares: Sequence[Image.Image]) -> Tensor:

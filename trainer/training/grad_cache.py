@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from infra.errors import UserError
 from trainer.config import Config
 from trainer.data.augment import AUGMENTATIONS
-from trainer.data.loader import Batch, FeatureMicroBatch, MicroBatch
+from trainer.data.batches import Batch, FeatureMicroBatch, MicroBatch
 from trainer.losses import Loss
 from trainer.model.devices import autocast, choose_dtype
 from trainer.model.dual_encoder import DualEncoder, ModelOutput, batch_norms

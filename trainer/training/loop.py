@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from infra.errors import Stopped
-from trainer.data.loader import Batch
+from trainer.data.batches import Batch
 from trainer.training.distributed import World
 from trainer.training.step import Trainer
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from infra.errors import Failure
 from trainer.config import Config
-from trainer.data.loader import Batch, MicroBatch
+from trainer.data.batches import Batch, MicroBatch
 from trainer.losses import Loss, make_loss, normalize
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_weights

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from infra import page, plugins
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
 from trainer.evaluation import similarity
 from trainer.evaluation.task import Unsupported
+from trainer.model.devices import choose_device
 from trainer.model.folder import load_model
 from trainer.runs.folder import RunFolder
 from tune.reports import plots
@@ -87,5 +86,5 @@ def features_of(run: RunFolder) -> FeatureCache:
     """Those of a run's final model. Frozen towers find theirs in the cache."""
     settings = run.config().model
     named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
-    model = load_model(run.model, device="cuda" if torch.cuda.is_available() else "cpu", trust_code=named)
+    model = load_model(run.model, device=choose_device(), trust_code=named)
     return FeatureCache(model, keep=settings.freeze == "both")

@@ -23,7 +23,9 @@ def picture(seed, mode="RGB", size=(80, 60)):
 
 
 def augment(augmentation, pictures, draws):
-    squares = [augmentation.square(one, own, PREPROCESS) for one, own in zip(pictures, draws, strict=True)]
+    squares = [
+        PREPROCESS.square(one, augmentation.box(own, one.size)) for one, own in zip(pictures, draws, strict=True)
+    ]
     return augmentation.finish(stack(squares), torch.tensor(draws))
 
 

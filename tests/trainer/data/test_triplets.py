@@ -4,15 +4,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import tiny
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.errors import UserError
-from trainer.data.loader import RawBatches, load
 from trainer.data.mix import Mix, _slots
 from trainer.data.triplets import Triplets, _cycle
-from trainer.model.build import build_model
 
 
 @pytest.fixture(scope="module")
@@ -40,17 +37,6 @@ def test_uneven_shards_give_both_ranks_a_full_slice_at_every_step(tiny_config, t
     dataset = tiny.make_set(tmp_path / "set", captions=True, classes=False, sizes={"train": 11}, shard_size=shard_size)
     for half in (slice(0, 2), slice(2, 4)):
         assert [len(batch) for batch in draw(tiny_config(data=[dataset], batch_size=4), 9, half)] == [2] * 9
-
-
-def test_loader_processes_make_the_same_batches(tiny_config):
-    config = tiny_config({"inputs.augment": "convirt"})
-    batches = RawBatches(Triplets(Mix(config), config, slice(None)), build_model(config.model, config.inputs))
-    here, there = (list(load(batches, range(4, 9), loaders, torch.device("cpu"))) for loaders in (0, 2))
-    for one, other in zip(here, there, strict=True):
-        assert torch.equal(one.labels, other.labels)
-        assert torch.equal(one.parts[0].pixels, other.parts[0].pixels)
-        assert torch.equal(one.parts[0].draws, other.parts[0].draws)
-        assert torch.equal(one.parts[0].tokens.ids, other.parts[0].tokens.ids)
 
 
 def test_three_epochs_show_all_three_captions(tiny_config):

@@ -11,9 +11,9 @@ from infra.tracking import mirror
 from infra.tracking.store import Store
 from pipeline import DataSet, make_dataset
 from trainer import train
+from trainer.data.encode import ImageBatches
 from trainer.evaluate import TASKS, main
 from trainer.evaluation import command
-from trainer.model.dual_encoder import DualEncoder
 from trainer.runs.folder import RunFolder
 
 
@@ -116,13 +116,8 @@ def test_results_are_never_overwritten_by_others(model, labelled, trained, tmp_p
 
 def test_a_second_task_reuses_the_embeddings(evaluate, model, table_set, monkeypatch):
     dataset = table_set([(colour, f"a {colour} square", colour, colour, "test") for colour in ("red", "blue", "green")])
-    encoded, encode = [], DualEncoder.features_of_images
-
-    def counting(self, images):
-        encoded.extend(image for image in images if isinstance(image, bytes))
-        return encode(self, images)
-
-    monkeypatch.setattr(DualEncoder, "features_of_images", counting)
+    encoded, encode = [], ImageBatches.__getitem__
+    monkeypatch.setattr(ImageBatches, "__getitem__", lambda self, i: encoded.extend(self.rows) or encode(self, i))
     for task in ("retrieval", "zero-shot", "similarity"):
         evaluate(task, model, dataset)
     assert len(encoded) == 3

@@ -5,7 +5,7 @@ import tiny
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
 from trainer import embed, load_model
-from trainer.model.dual_encoder import DualEncoder
+from trainer.data.encode import ImageBatches
 from trainer.search import main
 
 
@@ -43,11 +43,8 @@ def test_a_picture_finds_itself_and_top_may_exceed_the_samples(search, labelled,
 
 def test_a_second_search_encodes_no_picture(search, captioned, monkeypatch):
     first = search(captioned, "--text", "a blue bar")
-    real = DualEncoder.features_of_images
-    seen = []
-    monkeypatch.setattr(DualEncoder, "features_of_images", lambda self, x: seen.extend(x) or real(self, x))
+    monkeypatch.delattr(ImageBatches, "__getitem__")
     assert search(captioned, "--text", "a blue bar") == first
-    assert not [image for image in seen if isinstance(image, bytes)]
 
 
 def test_stored_embeddings_give_the_same_hits_if_they_fit(search, trained, captioned, labelled, tmp_path):

@@ -45,7 +45,7 @@ def test_it_trains_and_says_what_to_run_next(command, tmp_path, captioned):
         ("--loss.name unicl --loss.lam 0.1", "lam"),
         ("--batch_size 64", "only 48 to train on"),
         ("--val.metric accuracy", "Choose from"),
-        ("--workers 2", "--local trains in one process"),
+        ("--workers 2", "--local runs in one process"),
         ("--local false --workers 3", "cannot share a batch of 8"),
         ("--local false --workers 4 --cpus_per_worker 999", "4 worker(s) need 999 CPU"),
     ],

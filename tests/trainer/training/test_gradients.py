@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from infra.errors import UserError
 from trainer import load_model, losses
-from trainer.data.loader import Batch, MicroBatch
+from trainer.data.batches import Batch, MicroBatch
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.losses import LOSSES

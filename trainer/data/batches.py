@@ -1,0 +1,105 @@
+"""A worker's slice of a training batch: as a loader makes it, and as a step takes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.augment import AUGMENTATIONS
+from trainer.data.pictures import Pictures, decode
+from trainer.data.triplets import Triplets
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.tokens import Tokens
+
+ALIGNMENT = 16  # bytes; compiled kernels assume it
+
+
+class MicroBatch(NamedTuple):
+    """As many triplets as a worker encodes at once."""
+
+    pixels: Tensor  # uint8 [n, 1 or 3, size, size]
+    draws: Tensor  # [n, parameters of the augmentation]
+    tokens: Tokens
+
+
+class FeatureMicroBatch(NamedTuple):
+    """Triplets that frozen towers have already encoded."""
+
+    image: Tensor
+    text: Tensor
+
+
+class Batch(NamedTuple):
+    """One worker's slice of a global batch, on the device."""
+
+    micro_batches: Sequence[MicroBatch | FeatureMicroBatch]
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Many small tensors in one buffer. Each that leaves a loader on its own takes a file descriptor, and a copy."""
+
+    buffer: Tensor
+    places: list[tuple[int, int, torch.dtype, torch.Size]]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Packed":
+        pieces, places, start = [], [], 0
+        for tensor in tensors:
+            pieces += [tensor.numpy().tobytes(), bytes(-tensor.nbytes % ALIGNMENT)]
+            places.append((start, start + tensor.nbytes, tensor.dtype, tensor.shape))
+            start += tensor.nbytes + len(pieces[-1])
+        return cls(torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8), places)
+
+    def pin_memory(self) -> "Packed":
+        return replace(self, buffer=self.buffer.pin_memory())
+
+    def to(self, device: torch.device) -> list[Tensor]:
+        buffer = self.buffer.to(device, non_blocking=True)
+        return [buffer[start:end].view(dtype).view(shape) for start, end, dtype, shape in self.places]
+
+
+class HostBatch(NamedTuple):
+    """A batch before it moves to the device: one buffer of pixels, and one of all else."""
+
+    pictures: Pictures
+    rest: Packed  # the labels, the draws, and then each micro-batch's tokens
+    micro_batch: int
+
+    def to(self, device: torch.device) -> Batch:
+        pixels = self.pictures.to(device, non_blocking=True)
+        labels, draws, *flat = self.rest.to(device)
+        each = len(Tokens._fields)
+        tokens = [Tokens(*flat[start : start + each]) for start in range(0, len(flat), each)]
+        return Batch(
+            list(map(MicroBatch, pixels.split(self.micro_batch), draws.split(self.micro_batch), tokens)), labels
+        )
+
+
+class RawBatches:
+    """Batches of decoded pictures and tokens. It holds no weights, so it is cheap to give to a loader process."""
+
+    def __init__(self, triplets: Triplets, model: DualEncoder) -> None:
+        self.triplets, self.preprocess, self.tokenize = triplets, model.architecture.preprocess, model.tokenize
+        self.device, self.is_remote = model.device, triplets.mix.is_remote
+
+    def __getitem__(self, index: int) -> HostBatch:
+        config = self.triplets.config
+        self.triplets.prefetch(index)
+        triplets = self.triplets.draw(index)
+        augmentation = AUGMENTATIONS[config.inputs.augment]
+        draws = augmentation.draw(np.random.default_rng([config.seed, 2, index]), config.batch_size)[self.triplets.mine]
+        croppers = [partial(augmentation.box, own) for own in draws]
+        pictures = decode([triplet.jpeg for triplet in triplets], self.preprocess, self.device, croppers)
+
+        texts, size = [triplet.text for triplet in triplets], config.micro_batch or len(triplets)
+        few_shapes = config.compile or self.device.type == "cuda"
+        rest = [torch.tensor([triplet.label for triplet in triplets]), torch.from_numpy(draws)]
+        for start in range(0, len(texts), size):
+            rest += self.tokenize(texts[start : start + size], few_shapes)
+        return HostBatch(pictures, Packed.of(rest), size)

@@ -1,0 +1,79 @@
+"""Run a model's towers over many samples without training: for validation, evaluation and `embed`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.dataset.reader import DataSet
+from trainer.data.loader import default_loaders, load, load_in_threads
+from trainer.data.pictures import Pictures, decode
+from trainer.model.devices import autocast, choose_dtype
+from trainer.model.dual_encoder import DualEncoder
+
+IMAGES_AT_ONCE = {"cpu": 32, "cuda": 256}
+TEXTS_AT_ONCE = 256
+PIXELS_AT_ONCE = 256 * 224**2  # so that larger pictures come in smaller batches
+BATCHES_WORTH_PROCESSES = 16  # fewer are done before loader processes have paid for their start
+
+
+class BatchEncoder:
+    """Gives features batch by batch, as float32 on the CPU.
+
+    Args:
+        model: On the device where it is to run.
+        precision: As the training key. "auto" is fp32 on a CPU, so that figures do not depend on its make.
+        loaders: Processes that decode pictures. Default: what suits the device.
+        batch_size: Pictures at once. Default: what suits the device.
+    """
+
+    def __init__(
+        self, model: DualEncoder, precision: str = "auto", loaders: int | None = None, batch_size: int | None = None
+    ) -> None:
+        self.model, device = model, model.device
+        self.dtype = torch.float32 if (precision, device.type) == ("auto", "cpu") else choose_dtype(precision, device)
+        self.loaders = default_loaders(device) if loaders is None else loaders
+        fit = max(PIXELS_AT_ONCE // model.architecture.preprocess.size**2, 1)
+        self.batch_size = batch_size or min(IMAGES_AT_ONCE.get(device.type, IMAGES_AT_ONCE["cpu"]), fit)
+
+    def images(self, dataset: DataSet, rows: np.ndarray, *, every: bool = False) -> Iterator[Tensor]:
+        """The features of each sample's first image, or of `every` image of each, in order."""
+        batches, device = ImageBatches(dataset, rows, every, self), self.model.device
+        indices = range(len(batches))
+        if self.loaders and len(batches) >= BATCHES_WORTH_PROCESSES:
+            loaded = load(batches, indices, self.loaders, device)
+        else:
+            loaded = load_in_threads(batches, indices, self.loaders or 1, device)
+        with closing(loaded):
+            for pixels in loaded:
+                with self.model.inference(), autocast(device, self.dtype):
+                    features = self.model.image_features(pixels)
+                yield features.float().cpu()
+
+    def texts(self, texts: Sequence[str]) -> Iterator[Tensor]:
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            with autocast(self.model.device, self.dtype):
+                features = self.model.features_of_texts(texts[start : start + TEXTS_AT_ONCE])
+            yield features
+
+
+class ImageBatches:
+    """A data set's pictures, unaugmented. It holds no weights, so it is cheap to give to a loader process."""
+
+    def __init__(self, dataset: DataSet, rows: np.ndarray, every: bool, encoder: BatchEncoder) -> None:
+        counts = dataset.column("images")[rows] if every else np.ones(len(rows), int)
+        self.rows = np.repeat(rows, counts)
+        self.images = np.arange(len(self.rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+        self.dataset, self.is_remote, self.size = dataset, dataset.location.is_remote, encoder.batch_size
+        self.preprocess, self.device = encoder.model.architecture.preprocess, encoder.model.device
+
+    def __len__(self) -> int:
+        return -(-len(self.rows) // self.size)
+
+    def __getitem__(self, index: int) -> Pictures:
+        start, end = index * self.size, (index + 1) * self.size
+        self.dataset.prefetch(self.rows[start : end + self.size])
+        places = zip(self.rows[start:end].tolist(), self.images[start:end].tolist(), strict=True)
+        return decode([self.dataset.read(row).images[image] for row, image in places], self.preprocess, self.device)
