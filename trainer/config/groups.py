@@ -26,6 +26,7 @@ class DataConfig(ConfigGroup):
         share: Its share of each batch.
         prompts: Templates for its class names: photo, chest, or a file with one a line. Default: by its source.
         queries: A table of queries, with which validation also scores its precision.
+        prompt_share: How often a sample with both texts and classes gets a prompt. Default: inputs.prompt_share.
     """
 
     prefix = "data."
@@ -35,12 +36,14 @@ class DataConfig(ConfigGroup):
     share: float | None = None
     prompts: str | list[str] | None = None
     queries: str | None = None
+    prompt_share: float | None = added(None)
 
     def __post_init__(self) -> None:
         place = Location(self.path)
         self.path, self.name = str(place), self.name or place.name
         self.queries = self.queries and str(Location(self.queries))
         self._check_range(0, 1, "share", above=True)
+        self._check_range(0, 1, "prompt_share")
 
     @classmethod
     def list_of(cls, given: Any) -> list[Self]:

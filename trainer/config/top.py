@@ -34,7 +34,7 @@ class Config(ConfigGroup):
     """A training run. Groups can be plain dictionaries: `Config(data=["photos"], loss={"name": "unicl"})`.
 
     Args:
-        data: Data sets: each a path, or {path, name, share, prompts, queries}.
+        data: Data sets: each a path, or {path, name, share, prompts, prompt_share, queries}.
         steps: The length of the run.
         epochs: The length as passes over all the training samples, instead of steps. Default: 5.
         batch_size: Triplets in a step, over all workers.

@@ -56,7 +56,7 @@ class CachedBatches:
                 self.samples[number, row] = replace(sample, images=[b""] * len(sample.images))
                 self.first_image[number, row] = first
                 captions.update(sample.texts)
-                if sample.classes and (not sample.texts or triplets.config.inputs.prompt_share):
+                if sample.classes and (not sample.texts or member.prompt_share):
                     class_sets.add(tuple(sample.classes))
             prompts = {class_prompt(member, ids, template) for ids in class_sets for template in member.templates}
             for group in filter(None, (sorted(captions), sorted(prompts))):

@@ -18,11 +18,14 @@ DEFAULT_EPOCHS = 5
 
 @dataclass(frozen=True)
 class Member:
+    """One data set of a mix."""
+
     name: str
     dataset: DataSet
     rows: np.ndarray  # the training samples that have a text or a class
     sampler: Sampler
     templates: list[str]
+    prompt_share: float  # how often a sample with both texts and classes gets a prompt
 
 
 class Mix:
@@ -45,7 +48,8 @@ class Mix:
                 )
             sampler = Sampler(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
             templates = prompts.templates(dataset, entry.prompts) if dataset.classes else []
-            self.members.append(Member(str(entry.name), dataset, rows, sampler, templates))
+            prompt_share = config.inputs.prompt_share if entry.prompt_share is None else entry.prompt_share
+            self.members.append(Member(str(entry.name), dataset, rows, sampler, templates, prompt_share))
 
         # Each set is spread evenly through the batch, so that every worker has some of each.
         self.interleaving = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in slots]), kind="stable")

@@ -40,7 +40,7 @@ class Triplets:
             sample = read(number, row) if read else member.dataset.read(row)
             image, caption = _cycle(_hash(seed, number, row), epoch, len(sample.images), len(sample.texts) or 1)
             classes = sample.classes or []
-            prompted = bool(classes) and (not sample.texts or chance[0] < inputs.prompt_share)
+            prompted = bool(classes) and (not sample.texts or chance[0] < member.prompt_share)
             if prompted:
                 text = class_prompt(member, classes, member.templates[int(chance[1] * len(member.templates))])
             else:

@@ -15,6 +15,7 @@ from infra.errors import Stopped
 from infra.home import warn_if_fleeting
 from infra.tracking.mirror import Mirror
 from trainer.config import Config
+from trainer.data.overview import describe
 from trainer.launch import ray_train
 from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
@@ -86,6 +87,8 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
     )
     if start:
         console.say(f"Carrying on from step {start:,}.")
+    else:
+        console.say("\n".join(line for member in job.mix.members for line in describe(member, config)))
     warn_if_fleeting(job.run.location, "The run folder", "Give --out on a shared mount or in an object store.")
     if not job.validator.names:
         console.warn("No data set has a val split, so the run will not be scored.")

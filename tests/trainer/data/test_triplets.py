@@ -1,4 +1,5 @@
 import math
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from infra.errors import UserError
 from trainer.data.mix import Mix, _slots
+from trainer.data.overview import describe
 from trainer.data.triplets import Triplets, _cycle
 
 
@@ -63,6 +65,23 @@ def test_prompt_share_is_how_often_a_captioned_sample_gets_a_prompt(tiny_config,
     triplets = [t for batch in draw(tiny_config({"inputs.prompt_share": share}, data=[both]), 50) for t in batch]
     prompted = [not set(tiny.SHAPES) & set(triplet.text.split()) for triplet in triplets]
     assert np.mean(prompted) == pytest.approx(share, abs=0.08 * (share == 0.5))
+
+
+def test_a_data_entrys_own_prompt_share_wins(tiny_config, both):
+    data = [{"path": both, "name": "own", "prompt_share": 0}, both]
+    triplets = [t for batch in draw(tiny_config({"inputs.prompt_share": 1}, data=data), 5) for t in batch]
+    assert {(t.member, not set(tiny.SHAPES) & set(t.text.split())) for t in triplets} == {(0, False), (1, True)}
+    with pytest.raises(UserError, match=r"data\.prompt_share must be"):
+        tiny_config(data=[{"path": both, "prompt_share": 30}])
+
+
+def test_each_data_set_is_described_by_what_it_gives(tiny_config, captioned, labelled, both):
+    config = tiny_config(data=[captioned, labelled, both, {"path": both, "name": "own", "prompt_share": 0.25}])
+    captions, labels, unused, own = ("\n".join(describe(member, config)) for member in Mix(config).members)
+    assert re.search(r"48 texts \(of 144\), such as 'a \w+ \w+'\n  no prompts$", captions)
+    assert re.search(r"fills 4 of each.*\n  no texts\n  48 prompts, such as '.* (red|green|blue|yellow)\.'$", labels)
+    assert "The classes of 48 samples are not used" in unused
+    assert re.search(r"36 texts .*\n  12 prompts, such as .*'$", own)
 
 
 def test_positives_classes_labels_a_caption_by_its_class(tiny_config, both):
