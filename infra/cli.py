@@ -29,7 +29,7 @@ class Flag(NamedTuple):
     positional: bool
 
 
-def flags_of(declared: Any, prefix: str = "") -> Iterator[Flag]:
+def flags_of(declared: Any, skip: Collection[str] = (), prefix: str = "") -> Iterator[Flag]:
     """The flags that a dataclass or a function declares. A field that is a dataclass gives dotted flags."""
     types = get_type_hints(declared, include_extras=True)
     documented = reversed(declared.__mro__) if is_dataclass(declared) else [declared]  # type: ignore[union-attr]
@@ -40,10 +40,10 @@ def flags_of(declared: Any, prefix: str = "") -> Iterator[Flag]:
     }
     defaults = {each.name: each.default for each in fields(declared)} if is_dataclass(declared) else {}
     for name, each in inspect.signature(declared).parameters.items():
-        if each.kind is each.VAR_KEYWORD:
+        if each.kind is each.VAR_KEYWORD or name in skip:
             continue
         if is_dataclass(types[name]):
-            yield from flags_of(types[name], f"{prefix}{name}.")
+            yield from flags_of(types[name], prefix=f"{prefix}{name}.")
             continue
         required = each.default is each.empty
         default = MISSING if required else defaults.get(name, each.default)
@@ -104,9 +104,7 @@ class Parser(ArgumentParser):
             nullable: The word null is None wherever the type allows it, so that a flag can undo a file's key.
         """
         groups: dict[str, Any] = {"": self}
-        for flag in flags_of(declared):
-            if flag.name in skip:
-                continue
+        for flag in flags_of(declared, skip):
             group, _, short = flag.name.rpartition(".")
             if group not in groups:
                 groups[group] = self.add_argument_group(group)
@@ -132,7 +130,8 @@ class Parser(ArgumentParser):
 
     def given(self, argv: list[str]) -> dict[str, Any]:
         """The values that a command line gives, by their dotted names. Defaults are left to what declared them."""
-        return dict(self.parse_args(self._without_greed(argv), defaults=False).items())
+        words = self._without_greed(argv) if self._positional_count else argv
+        return dict(self.parse_args(words, defaults=False).items())
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UserError(f"{' '.join(message.split()).rstrip('.')}. See `{self.prog} --help`.")
@@ -165,7 +164,8 @@ class Parser(ArgumentParser):
 def _reading(kind: Any, nullable: bool) -> tuple[dict[str, Any], Any]:
     """The arguments of `add_argument` that read a value of this type, and how many words it takes."""
     if get_origin(kind) is Annotated:
-        kind, metavar = get_args(kind)
+        kind, *names = get_args(kind)
+        metavar = names[0] if len(names) == 1 else tuple(names)
         options, count = _reading(kind, nullable)
         return options | {"metavar": metavar}, count
     kinds = (
@@ -179,10 +179,12 @@ def _reading(kind: Any, nullable: bool) -> tuple[dict[str, Any], Any]:
         return options | {"nargs": "+"}, "one or several" if str in kinds else "several"
     if bool in kinds:
         return {"type": kind, "nargs": "?", "const": True, "metavar": "BOOL"}, "switch"
-    if nullable or {int, float} & set(kinds):
-        return {"type": kind}, 1
     # With no type, a word stays as it was typed: YAML would read '' and null as None.
-    return {"choices": get_args(kinds[0])} if get_origin(kinds[0]) is Literal else {}, 1
+    options = {"type": kind} if nullable or {int, float} & set(kinds) else {}
+    if len(kinds) == 1 and get_origin(kinds[0]) is Literal:
+        names = get_args(kinds[0])
+        options |= {"metavar": f"{{{','.join(names)}}}"} if nullable else {"choices": names}
+    return options, 1
 
 
 def run(main: Callable[[list[str]], object]) -> NoReturn:

@@ -6,10 +6,8 @@ from pipeline.checking.verify import check_dataset
 
 def main(argv: list[str]) -> None:
     parser = cli.Parser("pipeline.check", __doc__)
-    parser.add_argument("dataset", metavar="DATASET", help="the OUT of pipeline.shard")
-    parser.add_argument("--out", metavar="PAGE.html", help="where to write the page; unset: check.html in DATASET")
-    flags = parser.parse_args(argv)
-    check_dataset(flags.dataset, flags.out)
+    parser.add_flags(check_dataset)
+    check_dataset(**parser.given(argv))
 
 
 if __name__ == "__main__":

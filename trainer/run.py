@@ -1,53 +1,17 @@
 """Train a dual encoder, or carry on a run. With neither --config nor --data, train the demo."""
 
-import shlex
-from typing import Any
-
-from infra import cli, console
-from infra.tracking.store import Store
-from trainer.config import Config, flags
-from trainer.launch import demo
-from trainer.launch.driver import train
-from trainer.launch.job import Job
+from infra import cli
 
 
 def main(argv: list[str]) -> None:
+    from trainer.config import flags
+    from trainer.launch.command import run
+
     parser = cli.Parser("trainer.run", __doc__)
     flags.add_training_flags(parser)
-    parser.add_argument("--prepare", action="store_true", help="Download and check everything, but do not train.")
-    args = parser.parse_args(argv, defaults=False)
-    config = flags.config_from(args.get("config"), flags.given_keys(args))
-    if args.get("prepare"):
-        _prepare(config)
-        return
-    with demo.data_for(config):
-        results = train(config)
-    _report(config, results)
-
-
-def _prepare(config: Config) -> None:
-    with demo.data_for(config.changed({"local": True, "workers": 1, "gpus_per_worker": 0})):
-        Job(config).prepare()
-    console.say("All is downloaded and checked. Without --prepare, this command now needs no internet.")
-
-
-def _report(config: Config, results: dict[str, Any]) -> None:
-    out, best = results["out"], results["best"]
-    console.say()
-    if demo.is_used(config):
-        demo.show(out)
-    elif results["metrics"]:
-        console.table([f"After {results['steps']:,} steps", "%"], list(results["metrics"].items()))
-    console.say(f"\nThe model is in {out}/model")
-    if best and best["step"] < results["steps"]:
-        console.say(f"The best, with {best['metric']} {best['score']:.1f} at step {best['step']:,}, is in {out}/best")
-    task = (
-        "zero-shot" if results["metrics"] and not any("recall" in name for name in results["metrics"]) else "retrieval"
-    )
-    console.say(
-        f"Score it:  {shlex.join(['python', '-m', 'trainer.evaluate', task, f'{out}/model', config.data[0].path])}"
-    )
-    console.say(f"Curves:    {Store.from_environment().how_to_view()}")
+    parser.add_flags(run, skip=["config"])
+    given = parser.given(argv)
+    run(flags.config_from(given.get("config"), flags.given_keys(given)), prepare=given.get("prepare", False))
 
 
 if __name__ == "__main__":

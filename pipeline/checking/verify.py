@@ -3,6 +3,7 @@
 import hashlib
 import shlex
 from collections import Counter
+from typing import Annotated
 
 import numpy as np
 
@@ -18,8 +19,13 @@ from pipeline.formats.tars import unpack
 PAGE = "check.html"
 
 
-def check_dataset(path: str, out: str | None = None) -> None:
-    """What `python -m pipeline.check` does."""
+def check_dataset(path: Annotated[str, "DATASET"], out: Annotated[str | None, "PAGE.html"] = None) -> None:
+    """Verify a data set and write its page, as `python -m pipeline.check` does.
+
+    Args:
+        path: The OUT of pipeline.shard.
+        out: Where to write the page. Default: check.html in DATASET.
+    """
     dataset = DataSet(path)
     page = home.output(out) if out else dataset.location / PAGE
     if not page.name.lower().endswith((".html", ".htm")) or page.is_dir():

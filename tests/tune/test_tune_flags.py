@@ -5,14 +5,15 @@ import pytest
 from infra import cluster
 from infra.errors import UserError
 from tune import compare, sweep_lambda
+from tune.study import commands
 
 HINGE = "swept_losses:Hinge"
 
 
 @pytest.fixture
 def plan_of(monkeypatch, recipe):
-    monkeypatch.setattr(sweep_lambda, "sweep", lambda plan: plan)
-    monkeypatch.setattr(compare, "train_and_compare", lambda plan, test_data: plan)
+    monkeypatch.setattr(commands, "sweep", lambda plan: plan)
+    monkeypatch.setattr(commands, "train_and_compare", lambda plan, test_data: plan)
     return lambda flags, command=sweep_lambda: command.main(["--config", recipe, *flags.split()])
 
 
@@ -21,7 +22,7 @@ def axes(plan):
 
 
 def test_no_flags_sweep_the_papers_lambdas_on_the_frozen_demo(monkeypatch):
-    monkeypatch.setattr(sweep_lambda, "sweep", lambda plan: plan)
+    monkeypatch.setattr(commands, "sweep", lambda plan: plan)
     plan = sweep_lambda.main([])
     assert axes(plan) == {"reco": {"loss.lam": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]}}
     assert (plan.config.model.freeze, plan.config.inputs.augment, plan.stop_early) == ("both", "none", False)

@@ -1,20 +1,17 @@
 """From flags, a recipe or a YAML file to a Config. A flag and a YAML key are spelled alike, and flags win."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, Field, fields, is_dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from typing import Any
 
-from docstring_parser import parse as parse_docstring
-from jsonargparse import Namespace
-
 from infra import console
-from infra.cli import Parser
+from infra.cli import Parser, flags_of
 from infra.errors import UserError, unknown
 from infra.nesting import MAX_DEPTH, TooDeep
 from infra.storage import Location
-from trainer.config import Config, Default, demo_dataset, flatten, override
+from trainer.config import Config, demo_dataset, flatten, override
 from trainer.config.yaml_text import MAX_CONFIG_BYTES, check_limits, parse_yaml
 
 DATA_KEYS = ("data", "val.data")
@@ -26,26 +23,26 @@ def recipes() -> dict[str, str]:
     return {file.name.removesuffix(".yaml"): file.read_text("utf-8") for file in files if file.name.endswith(".yaml")}
 
 
+@dataclass
+class RecipeFlag:
+    __doc__ = f"""Where a run's keys come from.
+
+    Args:
+        config: A YAML file, or a recipe: {", ".join(recipes())}.
+    """
+
+    config: str | None = None
+
+
 def add_training_flags(parser: Parser) -> None:
-    parser.add_argument("--config", type=str, help=f"A YAML file, or a recipe: {', '.join(recipes())}.")
-    groups: dict[str, Any] = {"": parser}
-    for key, spec, text in _keys():
-        name = key.rpartition(".")[0]
-        if name not in groups:
-            groups[name] = parser.add_argument_group(name)
-        options: dict[str, Any] = {"type": spec.type, "help": text.replace("%", "%%"), "metavar": spec.name.upper()}
-        if key in DATA_KEYS:
-            options |= {"type": dict[str, Any] | str, "nargs": "+"}
-        elif spec.type in (bool, bool | Default):
-            options |= {"nargs": "?", "const": True}  # --local, or --local false
-        if spec.default is not MISSING:
-            options["default"] = spec.default
-        groups[name].add_argument(f"--{key}", **options)
+    """Add --config, and a flag for each key of Config."""
+    parser.add_flags(RecipeFlag)
+    parser.add_flags(Config, nullable=True)
 
 
-def given_keys(args: Namespace) -> dict[str, Any]:
-    """The training keys among `args`, which were parsed with `defaults=False`."""
-    return {key: args[key] for key, _, _ in _keys() if key in args}
+def given_keys(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The training keys among the flags that `Parser.given` returned."""
+    return {key: given[key] for key in _keys() if key in given}
 
 
 def config_from(recipe: str | None, changes: Mapping[str, Any]) -> Config:
@@ -80,7 +77,7 @@ def read_settings(name: str) -> dict[str, Any]:
 
 def typed(values: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys with their values read and checked as flags' are: {"optim.lr": "1e-4"} gives a float."""
-    known = [key for key, _, _ in _keys()]
+    known = _keys()
     checked = {}
     for key, value in values.items():
         if key.count(".") >= MAX_DEPTH:
@@ -108,14 +105,5 @@ def _parser() -> Parser:
 
 
 @cache
-def _keys() -> list[tuple[str, Field, str]]:
-    return list(_walk(Config, ""))
-
-
-def _walk(group: Any, prefix: str) -> Iterator[tuple[str, Field, str]]:
-    texts = {entry.arg_name: entry.description or "" for entry in parse_docstring(group.__doc__).params}
-    for spec in fields(group):
-        if is_dataclass(spec.type):
-            yield from _walk(spec.type, f"{spec.name}.")
-        else:
-            yield prefix + spec.name, spec, texts[spec.name]
+def _keys() -> list[str]:
+    return [flag.name for flag in flags_of(Config)]

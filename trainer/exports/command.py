@@ -32,7 +32,14 @@ FORMS = {
 
 
 def export(model: str, out: str, *, to: str, trust_code: bool = False) -> None:
-    """Each argument is the flag of that name."""
+    """Write a model in another form, as `python -m trainer.export` does.
+
+    Args:
+        model: A model folder, or anything that model.init takes.
+        out: A new folder.
+        to: timm is the image backbone; onnx both towers, with a script to run them; mlflow a model to serve.
+        trust_code: Import the module:Class towers that the model names.
+    """
     folder, form = home.output(out), FORMS[to]
     settings = {"format": FORMAT, "form": to}
     require_free(folder / SETTINGS, settings)

@@ -4,7 +4,7 @@ import shlex
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,12 +46,32 @@ def embed(
     *,
     split: str = "all",
     batch_size: int | None = None,
-    precision: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     local: bool = False,
+    workers: int | None = None,
+    cpus_per_worker: float | None = None,
+    gpus_per_worker: float | None = None,
+    wait: float | None = None,
     trust_code: bool = False,
-    **machine: Any,
 ) -> None:
-    """Each argument is the flag of that name. `machine` is workers, cpus_per_worker, gpus_per_worker and wait."""
+    """Write a data set's embeddings, as `python -m trainer.embed` does.
+
+    Args:
+        model: A model folder, or anything that model.init takes.
+        dataset: A folder that pipeline.shard wrote.
+        out: A new folder for the embeddings. The same command carries on in it.
+        split: train, val, test or all.
+        batch_size: Images that a worker encodes at once. Default: what suits the device.
+        precision: What the towers compute in. auto is fp32 on a CPU.
+        local: Run in this process, without Ray.
+        workers: Copies of the model. Default: one for each GPU, or else for every 4 CPUs.
+        cpus_per_worker: Default: an even share of a node, at most 12.
+        gpus_per_worker: Default: 1 if there are GPUs.
+        wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.
+        trust_code: Import the module:Class towers that the model names.
+    """
+    machine: dict[str, Any] = {"workers": workers, "wait": wait}
+    machine |= {"cpus_per_worker": cpus_per_worker, "gpus_per_worker": gpus_per_worker}
     if batch_size is not None and batch_size < 1:
         raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
     folder, samples = home.output(out), Split.of(DataSet(dataset), split)

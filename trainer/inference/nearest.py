@@ -3,7 +3,7 @@
 import io
 import sys
 from contextlib import redirect_stdout
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from PIL import Image
 
@@ -38,11 +38,23 @@ def search(
     image: str | None = None,
     top: int = 10,
     split: str = "all",
-    out: str | None = None,
-    embeddings: str | None = None,
+    out: Annotated[str | None, "PAGE.html"] = None,
+    embeddings: Annotated[str | None, "DIR"] = None,
     trust_code: bool = False,
 ) -> None:
-    """Each argument is the flag of that name. Standard output gets only the hits, so that it can be piped."""
+    """List the nearest samples, as `python -m trainer.search` does. Standard output gets only the hits, for piping.
+
+    Args:
+        model: A model folder, or anything that model.init takes.
+        dataset: A folder that pipeline.shard wrote.
+        text: The words to look for.
+        image: Instead of --text, a picture or a DICOM file to look for.
+        top: How many samples to list.
+        split: train, val, test or all.
+        out: Also write the pictures to this self-contained page.
+        embeddings: What trainer.embed wrote for this model and data. Default: compute them.
+        trust_code: Import the module:Class towers that the model names.
+    """
     if (text is None) == (image is None):
         raise UserError("Give either --text WORDS or --image FILE.")
     if text is not None and not text.strip():

@@ -1,13 +1,11 @@
-"""From the flags that both commands share to an arm for each loss."""
+"""Turns the flags of sweep and compare into arms: one training config, with the keys to vary, for each loss."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-from jsonargparse import Namespace
-
-from infra import console, plugins
-from infra.cli import Parser
+from infra import cli, console, plugins
 from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config import MACHINE_KEYS, Config, flags, flatten, override
@@ -18,18 +16,29 @@ from tune.study.plan import Arm
 DEMO = {"model.freeze": "both", "inputs.augment": "none"}  # so that its trials share features, and take seconds
 
 
-def add_shared_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--vary",
-        action="append",
-        nargs="+",
-        metavar=("KEY", "VALUE"),
-        help="Another training key, and its values. Give it again for more keys.",
-    )
+Flags = Mapping[str, Any]  # as `Parser.given` returns them
+
+
+@dataclass
+class StudyFlags:
+    """The flags of both sweep and compare, besides the training keys.
+
+    Args:
+        vary: Another training key, and its values. Give it again for more keys.
+    """
+
+    vary: Annotated[list[list[str]] | None, "KEY", "VALUE"] = None
+
+
+def parse(command: str, declared: type[StudyFlags], argv: list[str]) -> Flags:
+    """The flags that `argv` gives, among a command's own and the training keys."""
+    parser = cli.Parser(command, cli.summary(declared))
+    parser.add_flags(declared)
     flags.add_training_flags(parser)
+    return parser.given(argv)
 
 
-def read_axes(args: Namespace, named: Mapping[str, list[Any] | None]) -> dict[str, list[Any]]:
+def read_axes(args: Flags, named: Mapping[str, list[Any] | None]) -> dict[str, list[Any]]:
     """The values of each key: from --vary, and from the flags that are `named` for one key."""
     given = [(key, values) for key, values in named.items() if values]
     given += [(key.removeprefix("--"), values) for key, *values in args.get("vary") or []]
@@ -48,12 +57,12 @@ def read_axes(args: Namespace, named: Mapping[str, list[Any] | None]) -> dict[st
     return axes
 
 
-def held_keys(args: Namespace) -> dict[str, Any]:
+def held_keys(args: Flags) -> dict[str, Any]:
     """The training keys that flags give one value."""
     return flatten(flags.given_keys(args))
 
 
-def read_arms(args: Namespace, axes: Mapping[str, list[Any]], *, files: bool) -> list[Arm]:
+def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool) -> list[Arm]:
     """An option of the loss goes to the losses that have it, and is refused if none has."""
     given, entries = held_keys(args), args.get("losses")
     if named := given.pop("loss.name", None):

@@ -1,0 +1,93 @@
+"""The flags of sweep and compare, and the study that each command plans from them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from infra.errors import UserError
+from trainer.config import DataConfig
+from trainer.config.flags import given_keys
+from tune.study import flags
+from tune.study.comparison import gather, train_and_compare
+from tune.study.options import keys_for
+from tune.study.plan import MAX_TRIALS, StudyPlan
+from tune.study.sweep import sweep
+
+# As many of each, so that losses get equal budgets. The λ are those of the ReCo paper's ablation.
+DEFAULTS = {
+    "loss.lam": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8],
+    "loss.tau": [0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.2, 0.4],
+}
+
+
+@dataclass
+class SweepFlags(flags.StudyFlags):
+    """Find the best λ or τ of each loss. With neither --config nor --data, sweep the demo.
+
+    Args:
+        losses: The losses to sweep. Default: the config's loss.
+        lam: Values of λ. Default: 0.1 to 0.8.
+        tau: Values of τ. Default: 0.01 to 0.4.
+        trials: Search between the values with this many trials, instead of a grid of them.
+        stop_early: Give up poor trials. Default: only with --trials.
+    """
+
+    losses: Annotated[list[str] | None, "NAME"] = None
+    lam: Annotated[list[float] | None, "V"] = None
+    tau: Annotated[list[float] | None, "V"] = None
+    trials: Annotated[int | None, "N"] = None
+    stop_early: bool | None = None
+
+
+@dataclass
+class CompareFlags(flags.StudyFlags):
+    """Train each loss over several seeds, or gather finished runs, and tell a difference from noise.
+
+    Args:
+        losses: Losses, or YAML files such as a sweep's best.yaml. The others are compared with the first.
+        seeds: Runs of each, from --seed up.
+        runs: Gather these finished runs, and train none.
+        test_data: Whose test splits to score. Default: val.data.
+    """
+
+    losses: Annotated[list[str] | None, "NAME|FILE"] = None
+    seeds: Annotated[int, "N"] = 4
+    runs: Annotated[list[str] | None, "DIR"] = None
+    test_data: Annotated[list[str] | None, "DATASET"] = None
+
+
+def run_sweep(args: flags.Flags) -> dict[str, Any]:
+    """Run the sweep that these SweepFlags and training keys ask for, and return its results."""
+    axes = flags.read_axes(args, {"loss.lam": args.get("lam"), "loss.tau": args.get("tau")})
+    arms = flags.read_arms(args, axes, files=False)
+    for arm in arms:
+        loss = arm.config.loss.name
+        held = keys_for(loss, flags.held_keys(args))  # such as by --loss.lam 0.3
+        own = {key: values for key, values in keys_for(loss, DEFAULTS).items() if key not in held}
+        arm.axes = own | arm.axes
+    if len(arms) == 1 and not arms[0].axes:
+        raise UserError(f"There is nothing to sweep for {arms[0].name}. Give --lam, --tau or --vary KEY VALUE ...")
+    draws = args.get("trials")
+    return sweep(StudyPlan(arms, draws, stop_early=args.get("stop_early", draws is not None)))
+
+
+def run_comparison(args: flags.Flags) -> dict[str, Any]:
+    """Run the comparison that these CompareFlags and training keys ask for, and return its results."""
+    test_data = DataConfig.list_of(args.get("test_data"))
+
+    if args.get("runs"):
+        given = [*given_keys(args), *(key for key in ("losses", "seeds", "vary", "config") if args.get(key))]
+        if unused := [key for key in given if key != "out"]:
+            raise UserError(f"--runs trains nothing, so --{unused[0]} has no effect. Drop one of them.")
+        return gather(args["runs"], args.get("out"), test_data)
+
+    if not args.get("losses"):
+        raise UserError("Say what to compare: --losses infonce reco, or finished runs with --runs DIR ...")
+    if not 1 <= (seeds := args.get("seeds", CompareFlags.seeds)) <= MAX_TRIALS:
+        raise UserError(f"--seeds must be from 1 to {MAX_TRIALS:,}, not {seeds}.")
+    axes = flags.read_axes(args, {})
+    if "seed" in axes:
+        raise UserError("Give the number of seeds as --seeds, and the first as --seed.")
+    arms = flags.read_arms(args, axes, files=True)
+    for arm in arms:
+        arm.axes["seed"] = [arms[0].config.seed + number for number in range(seeds)]
+    return train_and_compare(StudyPlan(arms), test_data)
