@@ -7,10 +7,12 @@ from torch import distributed as dist
 from torch import nn
 
 from trainer.data.batches import RawBatches
+from trainer.data.features import FeatureCache
 from trainer.data.triplets import Triplets
 from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
 from trainer.training.distributed import World
+from trainer.training.head_init import init_heads_by_cca
 from trainer.training.step import Diverged, Trainer
 
 # Label 7 is in both halves and in three of the four quarters.
@@ -48,6 +50,8 @@ def prepare(config, world=None, device="cpu"):
     """A new trainer, and this rank's slice of the first batch."""
     job, world = Job(config), world or World()
     model, mine = job.model_at(0).to(device), world.local_rows(len(LABELS))
+    if config.model.head_init == "cca":
+        init_heads_by_cca(FeatureCache(model, keep=False), job.mix, job.config, world)
     batch = RawBatches(Triplets(job.mix, job.config, mine), model)[0].to(model.device)
     return Trainer(model, job.config, job.steps, world), batch._replace(labels=LABELS[mine].to(device))
 

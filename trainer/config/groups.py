@@ -68,6 +68,7 @@ class ModelConfig(ConfigGroup):
         pretrained: Start from the encoders' published weights.
         init: A model folder or CLIP checkpoint to start from. It decides the towers, heads and tokenizer.
         head: What projects each encoder's output into the shared space.
+        head_init: How the heads start. cca solves linear ones in closed form, from the train split's features.
         dim: The size of the shared space.
         text_pooling: How a text's tokens become one vector.
         frozen_image_layers: Freeze the image encoder's stem and this many stages or blocks.
@@ -93,6 +94,7 @@ class ModelConfig(ConfigGroup):
     freeze: Literal["none", "image", "text", "both"] = "none"
     image_options: dict[str, Any] = field(default_factory=dict)
     text_options: dict[str, Any] = field(default_factory=dict)
+    head_init: Literal["random", "cca"] = added("random")
 
     def __post_init__(self) -> None:
         self._check_choices()

@@ -17,9 +17,13 @@ from trainer.data.triplets import Triplets, class_prompt
 MAX_FEATURES = 2_000_000  # they are held in memory: 6 GB at a width of 768
 
 
+def count_features(mix: Mix) -> int:
+    """How many images and texts there are to train on."""
+    return sum(int(m.dataset.column(kind)[m.rows].sum()) for m in mix.members for kind in ("images", "texts"))
+
+
 def can_cache(config: Config, mix: Mix) -> bool:
-    count = sum(int(m.dataset.column(kind)[m.rows].sum()) for m in mix.members for kind in ("images", "texts"))
-    return config.model.freeze == "both" and config.inputs.augment == "none" and count <= MAX_FEATURES
+    return config.model.freeze == "both" and config.inputs.augment == "none" and count_features(mix) <= MAX_FEATURES
 
 
 class HostFeatures(NamedTuple):

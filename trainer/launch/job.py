@@ -19,6 +19,7 @@ from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_model
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.folder import RunFolder
+from trainer.training.head_init import check_cca
 
 VALIDATIONS = 4
 
@@ -65,6 +66,8 @@ class Job:
                 model = load_model(Checkpoints(self.run.checkpoints).at(step), trust_code=named)
             else:
                 model = build_model(settings, self.config.inputs, self.mix.dicom)
+        if settings.head_init == "cca":
+            check_cca(model, self.mix)
         freeze(model, settings)
         return model.train()
 

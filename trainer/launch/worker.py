@@ -24,6 +24,7 @@ from trainer.runs.model_card import model_card
 from trainer.runs.results import FinalModel
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.distributed import World
+from trainer.training.head_init import init_heads_by_cca
 from trainer.training.loop import Callback, TrainState, fit
 from trainer.training.step import Trainer
 
@@ -46,7 +47,11 @@ def run_worker(
             lease = job.run.take_lease() if first else ""
         with world.sync_failures():
             start = job.saved_step()
-            trainer = _trainer(job, model or job.model_at(start), start, device, world)
+            model = (model or job.model_at(start)).to(device)
+        if not start and config.model.head_init == "cca":
+            init_heads_by_cca(_features(config, model), job.mix, config, world)
+        with world.sync_failures():
+            trainer = _trainer(job, model, start, world)
             batches = stack.enter_context(closing(_batches(job, trainer.model, world, start)))
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
             callbacks = _callbacks(job, trainer, writer, start, on_line) if first else []
@@ -56,10 +61,10 @@ def run_worker(
     return job.run.results() if first else None
 
 
-def _trainer(job: Job, model: DualEncoder, start: int, device: torch.device, world: World) -> Trainer:
+def _trainer(job: Job, model: DualEncoder, start: int, world: World) -> Trainer:
     torch.backends.cudnn.benchmark = True  # picture batches have one shape
     torch.default_generator.manual_seed(job.config.seed)  # for a user's loss with weights of its own
-    trainer = Trainer(model.to(device), job.config, job.steps, world)
+    trainer = Trainer(model, job.config, job.steps, world)
     if start:
         Checkpoints(job.run.checkpoints).restore(trainer, start)
     return trainer

@@ -39,6 +39,7 @@ def diverging(plain, tmp_path_factory):
 def two_ranks(plain, tiny_config, diverging, tmp_path_factory):
     configs = {name: plain(name) for name in NAMES}
     configs |= {f"{name} in parts": plain(name, micro_batch=3) for name in NAMES}
+    configs["cca"] = plain("reco", {"model.head_init": "cca"})
     configs["skipping"] = plain("stepping:SkippingLoss")
     configs["batch norm"] = tiny_config()
     return on_two_ranks(raw_steps, tmp_path_factory.mktemp("ranks"), configs, "cpu", diverging)
@@ -71,6 +72,12 @@ def test_parts_give_the_gradient_of_the_whole(name, micro_batch, plain, whole):
     trainer, batch = prepare(plain(name, micro_batch=micro_batch))
     assert max(len(part.pixels) for part in batch.micro_batches) == micro_batch
     assert_same(raw_step(trainer, batch), whole[name])
+
+
+def test_two_ranks_start_from_the_same_cca_heads_as_one(two_ranks, plain):
+    alone = raw_step(*prepare(plain("reco", {"model.head_init": "cca"})))
+    for results in two_ranks:
+        assert_same(results["cca"], alone)
 
 
 def test_a_weight_that_only_one_rank_used_has_its_gradient_on_both(two_ranks):

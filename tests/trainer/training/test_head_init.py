@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import runs
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from infra.errors import Stopped, UserError
+from trainer.data.features import FeatureCache
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+from trainer.training.distributed import World
+from trainer.training.head_init import cca, init_heads_by_cca
+
+CCA = {"model.head_init": "cca", "model.freeze": "both", "inputs.augment": "none"}
+
+
+def correlated(seed, size=200):
+    rng = torch.Generator().manual_seed(seed)
+    left, noise = (torch.randn(size, width, generator=rng, dtype=torch.float64) for width in (5, 3))
+    return left + 10, left @ torch.randn(5, 3, generator=rng, dtype=torch.float64) + 2 * noise - 4
+
+
+@given(st.integers(0, 1000), st.integers(1, 200))
+def test_cca_gives_the_canonical_variates_however_the_pairs_are_batched(seed, batch):
+    sides = correlated(seed)
+    solved = cca(zip(*(side.split(batch) for side in sides), strict=True), ridge=0)
+    left, right = ((side - mean) @ weight.T for side, (weight, mean) in zip(sides, solved, strict=True))
+    # The canonical correlations are the cosines of the principal angles (Björck and Golub 1973).
+    bases = [np.linalg.qr((side - side.mean(0)).numpy())[0] for side in sides]
+    correlations = torch.from_numpy(np.linalg.svd(bases[0].T @ bases[1])[1])
+    assert_close(left.T @ left / 200, correlations.square().diag())
+    assert_close(right.T @ right / 200, correlations.square().diag())
+    assert_close(left.T @ right / 200, correlations.pow(3).diag())
+
+
+def test_cca_stays_finite_with_constant_features_and_fewer_pairs_than_dimensions():
+    left, right = correlated(0, size=2)
+    for pair in ((left, right), (left, torch.ones_like(right))):
+        assert all(weight.isfinite().all() for weight, _ in cca([pair], ridge=0.3))
+
+
+@pytest.mark.parametrize("dim", [16, 64], ids=["fewer dimensions than features", "more"])
+def test_cca_heads_retrieve_and_classify_without_training(dim, tiny_config, captioned, labelled):
+    job = Job(tiny_config(CCA | {"model.dim": dim, "model.image": "test_vit"}, data=[captioned, labelled]))
+    features = FeatureCache(job.model_at(0), keep=False)
+    before = job.validator.score(features)
+    init_heads_by_cca(features, job.mix, job.config, World())
+    after = job.validator.score(features)
+    assert after["captioned/val/mean_recall"] > before["captioned/val/mean_recall"] + 15
+    assert after["labelled/val/zero_shot/accuracy"] > 70  # chance is 25
+    assert features.model.image_head.weight.norm(dim=1).all()  # or that direction could never train
+
+
+def test_a_resumed_run_does_not_solve_its_heads_again(tiny_config, tmp_path):
+    run_job(Job(tiny_config(CCA, out=tmp_path / "unbroken")), track=False)
+    with pytest.raises(Stopped):
+        run_job(Job(tiny_config(CCA, out=tmp_path / "run", max_minutes=1e-6)), track=False)
+    run_job(Job(tiny_config(CCA, out=tmp_path / "run")), track=False)
+    runs.assert_same_weights(tmp_path / "run" / "model", tmp_path / "unbroken" / "model")
+
+
+def test_heads_that_cca_cannot_solve_are_refused(tiny_config, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="needs linear heads"):
+        run_job(Job(tiny_config(CCA | {"model.head": "mlp"}, out=tmp_path / "run")), track=False)
+    monkeypatch.setattr("trainer.training.head_init.MAX_FEATURES", 100)
+    with pytest.raises(UserError, match="all 192 training images and texts"):
+        run_job(Job(tiny_config(CCA, out=tmp_path / "run")), track=False)
+    assert not (tmp_path / "run").exists()
