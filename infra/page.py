@@ -24,6 +24,12 @@ figcaption p { margin: .4rem 0 0; }
 img { max-width: 100%; }
 """
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# Every page of every release begins so, and by this a command knows a page that it may overwrite.
+HEAD = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+)
 
 
 class Html(str):
@@ -73,12 +79,7 @@ def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> Html:
 
 def render(title: str, *body: object) -> str:
     """The whole page, with the title as its heading."""
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-        f"{tag('title', title)}<style>{STYLE}</style></head>\n{tag('body', tag('h1', title), *body)}</html>\n"
-    )
+    return f"{HEAD}{tag('title', title)}<style>{STYLE}</style></head>\n{tag('body', tag('h1', title), *body)}</html>\n"
 
 
 def _format(cell: object) -> object:

@@ -6,6 +6,7 @@ from typing import Any
 
 ADDED = "added"
 DIFFERENCES_SHOWN = 5
+CHARACTERS_SHOWN = 200
 
 
 def added(default: Any, **metadata: Any) -> Any:
@@ -30,7 +31,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """How two sets of stored settings differ, in words. Empty if they do not."""
 
     def shown(settings: Mapping[str, Any], key: str) -> str:
-        return "unset" if settings.get(key) is None else repr(settings[key])
+        text = "unset" if settings.get(key) is None else repr(settings[key])
+        return text if len(text) <= CHARACTERS_SHOWN else f"{text[:CHARACTERS_SHOWN]}..."
 
     changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     return "; ".join(

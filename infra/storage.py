@@ -6,6 +6,7 @@ import errno
 import json
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 import time
@@ -41,6 +42,16 @@ _REFUSALS = (
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 T = TypeVar("T")
+
+
+def temporary_name() -> str:
+    """A new name for a local file that is still being written."""
+    return f".{uuid.uuid4().hex}{PARTIAL}"
+
+
+def is_temporary(name: str) -> bool:
+    """Whether `temporary_name` made the last part of this name: a dot, a random (version 4) UUID, and PARTIAL."""
+    return bool(re.search(rf"(^|/)\.[0-9a-f]{{12}}4[0-9a-f]{{3}}[89ab][0-9a-f]{{15}}{re.escape(PARTIAL)}\Z", name))
 
 
 class Location:
@@ -190,7 +201,7 @@ class Location:
     def writing(self) -> Iterator[Path]:
         """Yield a local path to write to. It becomes this file, whole, only if the block ends well."""
         folder = Path(tempfile.gettempdir()) if self.is_remote else self.path.parent
-        partial = folder / f".{uuid.uuid4().hex}{PARTIAL}"
+        partial = folder / temporary_name()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             yield partial

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 import uuid
@@ -19,7 +18,7 @@ import yaml
 from infra import NO_CHATTER, NO_OUTSIDE_CONTACT, console
 from infra.errors import Stopped, UserError
 from infra.home import cache, in_job, job_variables, local_home
-from infra.storage import PARTIAL, Location
+from infra.storage import Location, temporary_name
 
 AUTOSCALER_WAIT_SECONDS = 900
 SECONDS_TO_ANSWER = 10
@@ -247,5 +246,9 @@ def _probe(path: Path) -> Iterator[Path]:
     if path.is_file() or not os.access(path, os.W_OK):
         yield path
         return
-    with tempfile.NamedTemporaryFile(dir=path, prefix=".", suffix=PARTIAL) as file:
-        yield Path(file.name)
+    file = path / temporary_name()
+    file.touch()
+    try:
+        yield file
+    finally:
+        file.unlink(missing_ok=True)

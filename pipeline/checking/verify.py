@@ -9,6 +9,7 @@ import numpy as np
 
 from infra import console, home
 from infra.errors import StorageError, UserError
+from infra.output_dir import claim_page
 from pipeline.checking.overview import Survey, render_overview
 from pipeline.dataset.reader import SHARDS, SPLITS, DataSet
 from pipeline.dataset.shard_cache import damaged
@@ -28,19 +29,20 @@ def check_dataset(path: Annotated[str, "DATASET"], out: Annotated[str | None, "P
     """
     dataset = DataSet(path)
     page = home.output(out) if out else dataset.location / PAGE
-    if not page.name.lower().endswith((".html", ".htm")) or page.is_dir():
-        raise UserError(f"--out is {page}. Give the name of an .html file.")
-    survey = survey_dataset(dataset)
+    with claim_page(page, "an earlier check's page", sign="Fingerprint "):
+        survey = survey_dataset(dataset)
 
-    console.say(f"{dataset.name}: all {len(dataset.manifest['shards']):,} shards match their checksums.")
-    console.say(f"Fingerprint {dataset.fingerprint}")
-    print_summary(dataset)
-    if survey.twins:
-        console.warn(f"{len(survey.twins):,} identical image(s) occur in two splits, which flatters held-out scores.")
-    try:
-        page.write_text(render_overview(dataset, survey))
-    except StorageError as error:
-        raise UserError(f"The data set is sound. {error} Give --out a place that you can write to.") from None
+        console.say(f"{dataset.name}: all {len(dataset.manifest['shards']):,} shards match their checksums.")
+        console.say(f"Fingerprint {dataset.fingerprint}")
+        print_summary(dataset)
+        if survey.twins:
+            console.warn(
+                f"{len(survey.twins):,} identical image(s) occur in two splits, which flatters held-out scores."
+            )
+        try:
+            page.write_text(render_overview(dataset, survey))
+        except StorageError as error:
+            raise UserError(f"The data set is sound. {error} Give --out a place that you can write to.") from None
     console.say(f"Wrote {page}.")
     if can_train(dataset):
         console.say(f"Next: python -m trainer.run --data {shlex.quote(dataset.location.uri)}")

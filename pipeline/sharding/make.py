@@ -78,43 +78,42 @@ def make_dataset(
     others = [DataSet(path) for path in exclude_patients or []]
     stored["exclude_patients"] = [other.fingerprint for other in others] or None
 
-    if (folder / MANIFEST).is_file():
-        dataset = DataSet(folder)
-        output.require_same(folder, dataset.manifest["settings"], stored)
+    with output.DataSetDir(folder).claim(stored):
+        if (folder / MANIFEST).is_file():
+            dataset = DataSet(folder)
+            if not quiet:
+                console.say(f"{folder} is already complete. If the input has changed since, give another OUT.")
+            return dataset
+        inputs = reader.inputs(origin)
+        for each in inputs:
+            if not each.exists():
+                raise UserError(f"{each} does not exist. {describe(each.parent)}")
+
+        contents = reader.read(origin)
         if not quiet:
-            console.say(f"{folder} is already complete. If the input has changed since, give another OUT.")
-        return dataset
-    output.require_free(folder, stored)
-    inputs = reader.inputs(origin)
-    for each in inputs:
-        if not each.exists():
-            raise UserError(f"{each} does not exist. {describe(each.parent)}")
+            for note in contents.notes:
+                console.say(note)
+        plan = make_plan(contents, settings, {group for other in others for group in other.groups()})
+        if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
+            console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
+        _check_plan(plan, origin, settings, max_rejected)
+        _warn_of_lookalikes(plan.classes)
+        queries = output.query_files(contents.queries, settings)
 
-    contents = reader.read(origin)
-    if not quiet:
-        for note in contents.notes:
-            console.say(note)
-    plan = make_plan(contents, settings, {group for other in others for group in other.groups()})
-    if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
-        console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
-    _check_plan(plan, origin, settings, max_rejected)
-    _warn_of_lookalikes(plan.classes)
-    queries = output.query_files(contents.queries, settings)
+        with nullcontext() if local else cluster.connect():
+            if not local:
+                cluster.require(1, {"CPU": 1})
+                cluster.require_shared(inputs[0], *reader.places(), folder)
+            output.claim(folder, stored)
+            shards, index, rejections = _write_shards(plan, ShardWriter(folder, settings, plan.classes), local)
 
-    with nullcontext() if local else cluster.connect():
-        if not local:
-            cluster.require(1, {"CPU": 1})
-            cluster.require_shared(inputs[0], *reader.places(), folder)
-        output.claim(folder, stored)
-        shards, index, rejections = _write_shards(plan, ShardWriter(folder, settings, plan.classes), local)
-
-    output.write_rejections(folder, rejections)
-    if complaint := _too_many(rejections, len(index), max_rejected):
-        output.claim(folder, None)
-        raise UserError(f"{complaint} Each is listed in {folder / REJECTED}.")
-    reasons = _count_reasons(rejections)
-    facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": plan.classes}
-    output.finish(folder, shards, index, queries, facts | {"settings": stored})
+        output.write_rejections(folder, rejections)
+        if complaint := _too_many(rejections, len(index), max_rejected):
+            output.claim(folder, None)
+            raise UserError(f"{complaint} Each is listed in {folder / REJECTED}.")
+        reasons = _count_reasons(rejections)
+        facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": plan.classes}
+        output.finish(folder, shards, index, queries, facts | {"settings": stored})
 
     dataset = DataSet(folder)
     if not quiet:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infra.errors import UserError
-from infra.settings import differences
-from infra.storage import PARTIAL, Location
+from infra.output_dir import Marker, OutputDir, read_record, remove_own
+from infra.storage import Location
 from pipeline.dataset.reader import FORMAT, INDEX, INDEX_SCHEMA, MANIFEST, QUERIES, REJECTED, SHARDS, SPLITS, UNFINISHED
 from pipeline.formats.images import BadImage, read_file, to_jpeg
 from pipeline.formats.record import QueryRecord, Rejection
@@ -17,22 +17,25 @@ from pipeline.sharding.settings import Settings
 
 CLAIM = f"{UNFINISHED}/settings.json"
 QUERY_IMAGES = "queries"
+SHARD_NAME = rf"({'|'.join(SPLITS)})-\d{{6,}}\.tar"
 
 
-def require_free(out: Location, settings: dict) -> None:
-    """Refuse a folder that holds anything but an unfinished data set of these settings."""
-    if (out / CLAIM).is_file():
-        require_same(out, (out / CLAIM).read_json() or settings, settings)
-        return
-    found = [child.name for child in out.children() if not child.name.startswith(".")] if out.is_dir() else []
-    if out.is_file() or (set(found) - {UNFINISHED} and not _has_our_index(out)):
-        holds = "is a file" if out.is_file() else f"holds something else ({', '.join(found[:5])})"
-        raise UserError(f"{out} {holds}, and is never overwritten. Give a new or empty folder as OUT.")
+class DataSetDir(OutputDir):
+    """The folder of a data set. Its marker is the settings: in the manifest or, until there is one, in CLAIM."""
 
+    def __init__(self, location: Location) -> None:
+        super().__init__(location, "a data set", CLAIM, flag="OUT", reserved=[UNFINISHED])
 
-def require_same(out: Location, stored: dict, settings: dict) -> None:
-    if changes := differences(stored, settings):
-        raise UserError(f"{out} was begun with other settings: {changes}. Give another OUT, or delete it.")
+    def read_marker(self) -> Marker | None:
+        """Empty if any settings may carry on: after a failure, or when the manifest is lost."""
+        manifest, begun = self.location / MANIFEST, self.location / CLAIM
+        if manifest.is_file():
+            return read_record(manifest, FORMAT, {"settings": dict, "shards": list}, self.cure)["settings"]
+        if not begun.is_file():
+            return {} if _has_our_index(self.location) else None
+        if (stored := begun.read_json()) is None:
+            return {}
+        return stored if isinstance(stored, dict) and {"source", "input"} <= stored.keys() else None
 
 
 def claim(out: Location, settings: dict | None) -> None:
@@ -74,12 +77,7 @@ def finish(out: Location, shards: list[dict], index: pa.Table, queries: dict[str
         (out / name).write_bytes(data)
 
     sizes = {shard["name"]: shard["samples"] for shard in shards}
-    for name in (out / SHARDS).files(recursive=False):
-        if name not in sizes and name.endswith((".tar", PARTIAL)):
-            (out / SHARDS / name).remove()
-    for name in out.files(recursive=False):
-        if name.endswith(PARTIAL):
-            (out / name).remove()
+    remove_own(out / SHARDS, SHARD_NAME, keep=sizes)
     (out / SHARDS / "sizes.json").write_json(sizes)
 
     content = [
@@ -99,7 +97,7 @@ def finish(out: Location, shards: list[dict], index: pa.Table, queries: dict[str
         "shards": shards,
     }
     (out / MANIFEST).write_json(manifest)
-    (out / UNFINISHED).remove()
+    remove_own(out / UNFINISHED, rf"(settings|{SHARD_NAME})\.json")
 
 
 def _has_our_index(out: Location) -> bool:

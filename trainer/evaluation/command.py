@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from infra import console, home
-from infra.errors import UserError, check_format
-from infra.storage import PARTIAL, Location
+from infra.output_dir import OutputDir
+from infra.storage import Location
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
@@ -27,7 +27,8 @@ from trainer.model.fingerprint import fingerprint
 from trainer.runs.folder import RunFolder
 
 FORMAT = 1
-RESULTS = "results.json"
+RESULTS = "results.json"  # written first: it shows the folder to be ours
+RESULT_KEYS = {"protocol": dict, "metrics": dict, "intervals": dict, "dataset": str}
 MOST_LINES, MOST_CLASSES = 60, 20
 
 TASKS: dict[str, Callable[..., Task]] = {
@@ -64,18 +65,20 @@ def evaluate(
     digest = hashlib.sha256(json.dumps(protocol).encode()).hexdigest()
     label = f"{job.split.dataset.name}-{split}-{task}-{digest[:8]}"
     folder = folder or home.home() / "evaluations" / label
-    results = _stored(folder, protocol)
     run = RunFolder.of_model(Location(model))
     overlap = trained_on(run, job.split.dataset, job.groups()) if run else None
-    if complete := results is not None:
-        results["trained_on"] = overlap
-    else:
-        scores = job.run(FeatureCache(encoder, keep=True))
-        results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
-        results |= {"metrics": scores.metrics(), "intervals": scores.intervals(), "protocol": protocol}
-        results |= {"trained_on": overlap, **scores.details}
-        (folder / RESULTS).write_json(results)
-    job.draw(results, folder)
+    output_dir = OutputDir(folder, "an evaluation", RESULTS, RESULT_KEYS, FORMAT)
+    with output_dir.claim() as results:
+        if complete := results is not None:
+            output_dir.require_same(results["protocol"], protocol)
+            results["trained_on"] = overlap
+        else:
+            scores = job.run(FeatureCache(encoder, keep=True))
+            results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
+            results |= {"metrics": scores.metrics(), "intervals": scores.intervals(), "protocol": protocol}
+            results |= {"trained_on": overlap, **scores.details}
+            (folder / RESULTS).write_json(results)
+        job.draw(results, folder)
 
     _print(results)
     if run:
@@ -100,22 +103,6 @@ def _protocol(task: str, model: DualEncoder, job: Task) -> dict[str, Any]:
         "resampled": "the groups",
     }
     return json.loads(json.dumps(protocol | job.protocol()))  # as it will be read back
-
-
-def _stored(folder: Location, protocol: dict[str, Any]) -> dict[str, Any] | None:
-    """The results of this very evaluation, if the folder has them. One that holds anything else is refused."""
-    cure = "and is never overwritten. Give a new or empty folder as --out."
-    if folder.is_file():
-        raise UserError(f"{folder} is a file, {cure}")
-    if not (found := [child.name for child in folder.children() if not child.name.endswith(PARTIAL)]):
-        return None
-    stored = (folder / RESULTS).read_json() if RESULTS in found else None
-    if not (isinstance(stored, dict) and "protocol" in stored):
-        raise UserError(f"{folder} holds something else ({', '.join(found[:5])}), {cure}")
-    check_format(stored, FORMAT, folder / RESULTS)
-    if changed := [key for key, value in protocol.items() if stored["protocol"].get(key) != value]:
-        raise UserError(f"{folder} holds an evaluation that differs in {', '.join(changed[:3])}, {cure}")
-    return stored
 
 
 def _print(results: dict[str, Any]) -> None:

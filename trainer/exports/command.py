@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from infra import console, home
+from infra.output_dir import OutputDir
 from infra.storage import Location
 from trainer.exports import to_mlflow, to_onnx, to_timm
-from trainer.inference.claim import require_free, sweep
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
@@ -42,20 +42,19 @@ def export(model: str, out: str, *, to: str, trust_code: bool = False) -> None:
     """
     folder, form = home.output(out), FORMS[to]
     settings = {"format": FORMAT, "form": to}
-    require_free(folder / SETTINGS, settings)
+    output_dir = OutputDir(folder, "an export", SETTINGS, format=FORMAT, flag="OUT")
+    output_dir.check(settings, unknown=["model"])
     encoder = open_model(model, trust_code=trust_code)
     settings["model"] = fingerprint(encoder)
-    require_free(folder / SETTINGS, settings)
-
-    if (folder / form.last).is_file():
-        console.say(f"{folder} is complete.")
-    else:
-        with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
-            form.write(encoder, Path(scratch))
-            (folder / SETTINGS).write_json(settings)
-            sweep(folder)
-            for name in sorted(Location(scratch).files(), key=lambda name: name == form.last):
-                with (folder / name).writing() as partial:
-                    shutil.copyfile(Path(scratch, name), partial)
-        console.say(f"Wrote {folder}")
+    with output_dir.claim(settings):
+        if (folder / form.last).is_file():
+            console.say(f"{folder} is complete.")
+        else:
+            with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
+                form.write(encoder, Path(scratch))
+                (folder / SETTINGS).write_json(settings)
+                for name in sorted(Location(scratch).files(), key=lambda name: name == form.last):
+                    with (folder / name).writing() as partial:
+                        shutil.copyfile(Path(scratch, name), partial)
+            console.say(f"Wrote {folder}")
     console.say(f"Use it:  {form.use('ITS_LOCAL_COPY' if folder.is_remote else str(folder))}")

@@ -15,6 +15,7 @@ from torch import Tensor
 from infra import cluster, console, home
 from infra.cluster.parallel import map_plans
 from infra.errors import UserError, check_format
+from infra.output_dir import OutputDir
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.config import ModelConfig, Resources
@@ -22,7 +23,6 @@ from trainer.data.encode import BatchEncoder
 from trainer.data.loader import default_loaders
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
-from trainer.inference.claim import require_free, sweep
 from trainer.launch.resources import reserve
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
@@ -76,41 +76,43 @@ def embed(
         raise UserError(f"--batch_size must be at least 1, not {batch_size}.")
     folder, samples = home.output(out), Split.of(DataSet(dataset), split)
     settings = {"format": FORMAT, "dataset": samples.dataset.fingerprint, "split": split}
-    require_free(folder / SETTINGS, settings)
+    output_dir = OutputDir(folder, "embeddings", SETTINGS, format=FORMAT, flag="OUT")
+    output_dir.check(settings, unknown=["model"])
     if local or cluster.is_private():
         workers, each = _reserve(local, **machine)  # a mistake is refused before anything loads or starts
 
     name = str(ModelConfig(init=str(model)).init)  # a path is now absolute, as workers need it
     encoder = open_model(name, trust_code=trust_code)
     settings["model"] = identity = fingerprint(encoder)
-    require_free(folder / SETTINGS, settings)
-    present = folder.files(recursive=False)
-    parts = [part for part in _plan(samples, folder) if part.file.name not in present]
-    if not parts and SUCCESS in present:
-        console.say(f"{folder} is complete.")
-        return
+    with output_dir.claim(settings):
+        present = folder.files(recursive=False)
+        parts = [part for part in _plan(samples, folder) if part.file.name not in present]
+        if not parts and SUCCESS in present:
+            console.say(f"{folder} is complete.")
+            return
 
-    done = len(samples.rows) - sum(len(part.rows) for part in parts)
-    with nullcontext() if local else cluster.connect():
-        if not local:
-            workers, each = _reserve(local, **machine)
-            paths = [Location(name)] if name.startswith("/") else []
-            cluster.require_shared(*paths, samples.dataset.location, folder)
-        (folder / SUCCESS).remove()
-        (folder / SETTINGS).write_json(settings)
-        work = _Embedder(name, trust_code, identity, samples.dataset, batch_size, precision, each)
-        if local:
-            work.model = encoder.to(work.device)
-        where = "this process" if local else f"{workers} Ray worker{'s' * (workers > 1)}"
-        console.say(f"Embedding {len(samples.rows) - done:,} samples in {where}, on {'GPU' if each['GPU'] else 'CPU'}.")
-        if done:
-            console.say(f"{done:,} were done before.")
-        with console.progress("Embedding", len(samples.rows), done) as report:
-            for count in map_plans(work, parts, local=local, actors=workers, resources=each):
-                done += count
-                report(done)
-    sweep(folder)
-    (folder / SUCCESS).write_text("")
+        done = len(samples.rows) - sum(len(part.rows) for part in parts)
+        with nullcontext() if local else cluster.connect():
+            if not local:
+                workers, each = _reserve(local, **machine)
+                paths = [Location(name)] if name.startswith("/") else []
+                cluster.require_shared(*paths, samples.dataset.location, folder)
+            (folder / SUCCESS).remove()
+            (folder / SETTINGS).write_json(settings)
+            work = _Embedder(name, trust_code, identity, samples.dataset, batch_size, precision, each)
+            if local:
+                work.model = encoder.to(work.device)
+            where = "this process" if local else f"{workers} Ray worker{'s' * (workers > 1)}"
+            console.say(
+                f"Embedding {len(samples.rows) - done:,} samples in {where}, on {'GPU' if each['GPU'] else 'CPU'}."
+            )
+            if done:
+                console.say(f"{done:,} were done before.")
+            with console.progress("Embedding", len(samples.rows), done) as report:
+                for count in map_plans(work, parts, local=local, actors=workers, resources=each):
+                    done += count
+                    report(done)
+        (folder / SUCCESS).write_text("")
     console.say(f"Wrote {done:,} embeddings of size {encoder.architecture.dim} to {folder}")
     console.say(f"Read them:  pyarrow.parquet.read_table({str(folder)!r})")
     search = ["python", "-m", "trainer.search", name, str(samples.dataset.location), "--embeddings", str(folder)]

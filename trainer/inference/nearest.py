@@ -2,13 +2,14 @@
 
 import io
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from typing import Annotated, NamedTuple
 
 from PIL import Image
 
 from infra import console, home, page
 from infra.errors import UserError
+from infra.output_dir import claim_page
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image, to_jpeg
@@ -61,17 +62,18 @@ def search(
         raise UserError("--text is empty. Give the words to look for.")
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
-    file = _page_file(out) if out else None
+    file = home.output(out) if out else None
     samples = Split.of(DataSet(dataset), split)
     # Decoded as the data set's own pictures were.
     decoding = {key: samples.dataset.manifest["settings"][key] for key in ("size", "dicom")}
     query = load_image(str(image), **decoding) if text is None else text
 
-    encoder = open_model(model, trust_code=trust_code).to(choose_device())
-    with redirect_stdout(sys.stderr):
-        hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
-        if file:
-            file.write_text(_render(samples, hits, query, text or Location(str(image)).name))
+    with claim_page(file, "an earlier search's page", sign=f"<title>{TITLE}") if file else nullcontext():
+        encoder = open_model(model, trust_code=trust_code).to(choose_device())
+        with redirect_stdout(sys.stderr):
+            hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
+            if file:
+                file.write_text(_render(samples, hits, query, text or Location(str(image)).name))
     for hit in hits:
         console.say(f"{hit.cosine:.3f}\t{hit.id}")
     if file:
@@ -93,15 +95,6 @@ def _nearest(
     rows = samples.rows[places[:top].numpy()]
     ids = samples.dataset.index["id"].take(rows).to_pylist()
     return list(map(Hit, rows.tolist(), ids, cosines[:top].tolist()))
-
-
-def _page_file(out: str) -> Location:
-    file = home.output(out)
-    if not file.name.lower().endswith((".html", ".htm")):
-        raise UserError(f"--out is a web page, so its name must end in .html, unlike {out}.")
-    if file.exists() and not (file.is_file() and f"<title>{TITLE}".encode() in file.read_bytes()):
-        raise UserError(f"{file} is not an earlier search's page, and is never overwritten. Give another --out.")
-    return file
 
 
 def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str) -> str:

@@ -35,17 +35,25 @@ def train(config: Config) -> dict[str, Any]:
     """
     config = Config.of(config)
     check_machine(config.resources())
-    return run_job(Job(config), track=find_spec("mlflow") is not None)
+    job = Job(config)
+    with job.run.output_dir.claim():
+        job.run.check(job.config, job.fingerprints, job.samples)  # another command may have written meanwhile
+        return run_job(job, track=find_spec("mlflow") is not None)
 
 
 def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:
-    """`on_line` sees each line of the log as it comes, and can end the run by raising."""
+    """Train to the end. The caller has claimed the run folder, or the folder of the sweep that it lies in.
+
+    `on_line` sees each line of the log as it comes, and can end the run by raising.
+    """
     config, run = job.config, job.run
     if results := run.results():
         console.say(f"The run in {run.location} is complete.")
         with _mirror(job, track, status="FINISHED"):
             return results | {"out": config.out}
 
+    if run.record_file.exists():
+        run.take_lease()  # a killed command's workers may still run, and must add no checkpoint once one is chosen
     began, start = time.monotonic(), job.saved_step()
     model = job.model_at(start)  # on Ray too: a model that cannot be built is refused before anything starts
     with ExitStack() as stack:

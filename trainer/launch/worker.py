@@ -18,6 +18,7 @@ from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
 from trainer.runs.best import BestModel
 from trainer.runs.checkpoints import Checkpointer, Checkpoints
+from trainer.runs.folder import remove_saved
 from trainer.runs.log import Line
 from trainer.runs.logger import Logger
 from trainer.runs.model_card import model_card
@@ -57,7 +58,7 @@ def run_worker(
             callbacks = _callbacks(job, trainer, writer, start, on_line) if first else []
         fit(trainer, batches, TrainState(start, job.steps), callbacks, world, should_stop)
     if first and not job.keep_checkpoints:
-        job.run.checkpoints.remove()
+        remove_saved(job.run.checkpoints)
     return job.run.results() if first else None
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import save_model, snapshot
+from trainer.runs.folder import remove_saved
 from trainer.runs.log import LogWriter
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.loop import Callback, TrainState
@@ -39,7 +40,8 @@ class BestModel(Callback):
 
     def on_train_end(self, state: TrainState) -> None:
         self.on_step_end(state)  # for a run that was resumed after its last step
-        self.writer.write(self.writer.run.best.remove if self.best.step in (0, state.steps) else self.pending_write())
+        remove = partial(remove_saved, self.writer.run.best)
+        self.writer.write(remove if self.best.step in (0, state.steps) else self.pending_write())
 
     def pending_write(self) -> Callable[[], None]:
         """A write that brings best/ up to this step, even if it runs after a later one."""

@@ -14,6 +14,7 @@ from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import read_tensors, save_model, snapshot, write_tensors
 from trainer.runs.best import BestModel
+from trainer.runs.folder import remove_saved
 from trainer.runs.log import LogWriter
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.loop import Callback, TrainState
@@ -53,7 +54,7 @@ class Checkpoints:
 
     def save(self, model: DualEncoder, state: Snapshot, check_lease: Callable[[], None]) -> None:
         folder = self.at(state.step)
-        folder.remove()  # what a killed attempt left
+        remove_saved(folder)  # what a killed attempt left
         save_model(model, folder, state.weights)
         write_tensors(folder / STATE, state.tensors)
         check_lease()
@@ -61,7 +62,7 @@ class Checkpoints:
         kept = sorted(self._whole())[-KEEP:]
         for step in set(self._begun()) - set(kept):
             (self.at(step) / MARKER).remove()
-            self.at(step).remove()
+            remove_saved(self.at(step))
 
     def restore(self, trainer: Trainer, step: int) -> None:
         marker = self.at(step) / MARKER

@@ -6,13 +6,17 @@ from typing import Any
 
 import yaml
 
-from infra.errors import Failure, UserError, check_format
+from infra.errors import Damaged, Failure, UserError
+from infra.output_dir import OutputDir, read_record, remove_own
 from infra.settings import as_stored, differences
-from infra.storage import PARTIAL, Location
+from infra.storage import Location
 from trainer.config import MACHINE_KEYS, Config, flatten
 from trainer.config.yaml_text import parse_yaml
 
 FORMAT = 1
+RECORD_KEYS = {"id": str, "data": dict, "samples": dict}
+# Each file of a model folder or a checkpoint. safetensors writes to .tmpXXXXXX first, which a kill leaves behind.
+SAVED_FILES = r"(config|tokenizer|checkpoint)\.json|(model|training)\.safetensors|README\.md|\.tmp[0-9A-Za-z]{6}"
 
 
 class RunFolder:
@@ -26,7 +30,10 @@ class RunFolder:
         self.model = location / "model"
         self.best = location / "best"
         self.stop_file = location / ".stop"  # how a driver asks its workers to save and stop
-        self._lease_file = location / ".lease"
+        self._lease_file = location / ".lease"  # names the one attempt whose workers may write
+        self.output_dir = OutputDir(
+            location, "a run", "run.json", RECORD_KEYS, FORMAT, reserved=(".lease", ".stop", ".ray")
+        )
 
     @classmethod
     def of_model(cls, model: "str | Location") -> "RunFolder | None":
@@ -39,22 +46,28 @@ class RunFolder:
     @cached_property
     def record(self) -> dict[str, Any]:
         """`id`, which also finds the run in MLflow; `data` and `samples`, each set's fingerprint and size by name."""
-        return self._read(self.record_file)
+        return read_record(self.record_file, FORMAT, RECORD_KEYS)
 
     def config(self) -> Config:
-        return Config.of(parse_yaml(self.config_file.read_text(), self.config_file))
+        """The settings that the run was last started with. Raises Damaged if config.yaml does not hold them."""
+        try:
+            stored = parse_yaml(self.config_file.read_text(), self.config_file)
+            if not isinstance(stored, dict) or "data" not in stored:
+                raise UserError("it does not hold a run's settings")
+            return Config.of(stored)
+        except UserError as error:
+            raise Damaged(self.config_file, str(error).rstrip(".")) from None
 
     def results(self) -> dict[str, Any] | None:
         """Written last, so None until the run is complete."""
-        return self._read(self.results_file) if self.results_file.exists() else None
+        file = self.results_file
+        return read_record(file, FORMAT, {"steps": int, "metrics": dict}) if file.exists() else None
 
     def check(self, config: Config, data: dict[str, str], samples: dict[str, int]) -> None:
         """Refuse a folder that holds anything but this very run."""
-        if not self.record_file.is_file():
-            found = [child.name for child in self.location.children() if not child.name.endswith(PARTIAL)]
-            if found or self.location.is_file():
-                raise UserError(f"{self.location} holds something that is not a run. Give --out a new folder.")
+        if (record := self.output_dir.check()) is None:
             return
+        self.record = record
         changes = []
         if self.config_file.exists() and (keys := differences(*map(lasting_settings, (self.config(), config)))):
             changes.append(keys)
@@ -62,10 +75,7 @@ class RunFolder:
             was, now_is = _describe(self.record["data"], self.record["samples"]), _describe(data, samples)
             changes.append(f"the data was {was} and is now {now_is}")
         if changes:
-            raise UserError(
-                f"{self.location} holds a run with other settings: {'; '.join(changes)}. "
-                "Undo that to carry it on, or give --out a new folder."
-            )
+            raise self.output_dir.other_settings("; ".join(changes))
 
     def begin(self, config: Config, data: dict[str, str], samples: dict[str, int]) -> None:
         """Start an attempt. No worker of an earlier one can write from here on."""
@@ -88,11 +98,11 @@ class RunFolder:
         if self.lease() != lease:
             raise Failure(f"A later attempt has taken over {self.location}, so this one has stopped.")
 
-    @staticmethod
-    def _read(file: Location) -> dict[str, Any]:
-        stored = file.read_json()
-        check_format(stored, FORMAT, file)
-        return stored
+
+def remove_saved(*folders: Location) -> None:
+    """Delete model folders, checkpoints or folders of checkpoints, but no file that the user has put in them."""
+    for folder in folders:
+        remove_own(folder, rf"(step-\d{{8,}}/)?({SAVED_FILES})")
 
 
 def lasting_settings(config: Config) -> dict[str, Any]:

@@ -55,10 +55,12 @@ def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig])
     groups = _grouped(runs)
     settings = {"runs": [run.record["id"] for run in runs], "test_data": heldout.fingerprints(test_data)}
     name = file_name("+".join(runs[0].record["data"]), "+".join(dict.fromkeys(group.name for group in groups)))
-    mirrored = MirroredStudy(StudyFolder("comparison", out, name, settings))
-    mirrored.folder.save()
-    with mirrored.following():
-        rows = _write(groups, mirrored, test_data)
+    folder = StudyFolder("comparison", out, name, settings)
+    with folder.claim():
+        folder.save()
+        mirrored = MirroredStudy(folder)
+        with mirrored.following():
+            rows = _write(groups, mirrored, test_data)
     return _finish(groups, rows, mirrored)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from infra import cluster, console
 from trainer.config import MACHINE_KEYS, Config
 from trainer.launch import resources
+from trainer.runs.folder import remove_saved
 from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
 from tune.study.plan import StudyPlan
 from tune.study.search import Search
@@ -87,8 +88,8 @@ class Coordinator:
             kept = trial.status == RUNNING or trial in leaders or (self.keep_losers and trial.status == COMPLETE)
             if not kept and trial.number not in self._tidied:
                 run = self.folder.run(trial)
-                for place in (run.checkpoints, run.model, run.best, run.stop_file):
-                    place.remove()
+                remove_saved(run.checkpoints, run.model, run.best)
+                run.stop_file.remove()
                 self._tidied.add(trial.number)
 
 

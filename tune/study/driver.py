@@ -31,6 +31,7 @@ def conduct(kind: str, plan: StudyPlan, *, keep_losers: bool, more: dict[str, An
         data = "+".join(str(entry.name) for entry in plan.config.data)
         name = file_name(data, "+".join(arm.name for arm in plan.arms))
         folder = StudyFolder(kind, plan.config.out, name, _settings(plan) | more)
+        stack.enter_context(folder.claim())
         if left := len(plan.slots) - folder.done():
             jobs = _checked_jobs(plan, folder)
             stack.enter_context(cluster.connect())

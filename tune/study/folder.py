@@ -3,20 +3,21 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from infra.errors import UserError, check_format
+from infra.errors import Damaged, UserError
 from infra.home import home, output
-from infra.settings import differences
-from infra.storage import PARTIAL
+from infra.output_dir import Marker, OutputDir
 from trainer.runs.folder import RunFolder
 from tune.study.plan import Params, label
 
 FORMAT = 1
 RUNNING, COMPLETE, STOPPED, DIVERGED, FAILED = "running", "complete", "stopped", "diverged", "failed"
 ERROR_FILE = "error.txt"
+RECORD_KEYS = {"kind": str, "id": str, "settings": dict, "trials": list}
 
 
 @dataclass
@@ -50,10 +51,15 @@ class StudyFolder:
         self.results_file = self.location / "results.json"
         self.report_file = self.location / "report.html"
         self.scratch = self.location / ".ray"
+        self._output_dir = OutputDir(self.location, f"a {kind}", "study.json", RECORD_KEYS, FORMAT, reserved=[".ray"])
+        self._adopt(self._output_dir.check())
 
-        record = self._record()
-        self.id: str = record.get("id") or uuid.uuid4().hex
-        self.trials = [Trial(**trial) for trial in record.get("trials", [])]
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Be the only command that writes here, trials included, for the block."""
+        with self._output_dir.claim() as record:
+            self._adopt(record)
+            yield
 
     def run(self, trial: Trial) -> RunFolder:
         return RunFolder(self.location / "trials" / str(trial.number))
@@ -87,22 +93,19 @@ class StudyFolder:
                 leaders.setdefault(trial.arm, trial)
         return list(leaders.values())
 
-    def _record(self) -> dict[str, Any]:
-        if not self.record_file.is_file():
-            found = [child for child in self.location.children() if not child.name.endswith(PARTIAL)]
-            if self.location.is_file() or found not in ([], [self.scratch]):
-                raise UserError(f"{self.location} holds something that is not a {self.kind}. Give --out a new folder.")
-            return {}
-        record = self.record_file.read_json()
-        check_format(record, FORMAT, self.record_file)
+    def _adopt(self, record: Marker | None) -> None:
+        """Take over the id and the trials of study.json, if it is this very study's."""
+        self.id: str = record["id"] if record else uuid.uuid4().hex
+        self.trials: list[Trial] = []
+        if record is None:
+            return
         if record["kind"] != self.kind:
             raise UserError(f"{self.location} holds a {record['kind']}, not a {self.kind}. Give --out a new folder.")
-        if changes := differences(record["settings"], self.settings):
-            raise UserError(
-                f"{self.location} holds a {self.kind} with other settings: {changes}. "
-                "Undo that to carry it on, or give --out a new folder."
-            )
-        return record
+        self._output_dir.require_same(record["settings"], self.settings)
+        try:
+            self.trials = [Trial(**trial) for trial in record["trials"]]
+        except TypeError:
+            raise Damaged(self.record_file, "its trials cannot be read") from None
 
 
 def file_name(*words: object) -> str:

@@ -103,7 +103,7 @@ def test_results_are_never_overwritten_by_others(model, labelled, trained, tmp_p
     written = (tmp_path / "results.json").read_text()
     run(tmp_path)
     assert "already complete" in capsys.readouterr().out
-    with pytest.raises(UserError, match="differs in split"):
+    with pytest.raises(UserError, match="split was 'test' and is now 'val'"):
         run(tmp_path, "--split", "val")
     with pytest.raises(UserError, match="holds something else"):
         run(trained)

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from infra.errors import UserError
-from infra.storage import Location
+from infra.storage import Location, temporary_name
 from pipeline.formats.images import load_image
 from trainer import load_model
 from trainer.config import InputsConfig, ModelConfig
@@ -179,10 +179,10 @@ def test_an_export_carries_on_in_its_own_folder_and_in_no_other(trained, tmp_pat
     whole = layouts.contents(out)
     export(trained / "model", out, "timm")
     assert "is complete" in capsys.readouterr().out
-    (out / "config.json").rename(out / ".killed.partial")
+    (out / "config.json").rename(out / temporary_name())
     export(trained / "model", out, "timm")
 
-    with pytest.raises(UserError, match="another form"):
+    with pytest.raises(UserError, match="form was 'timm' and is now 'onnx'"):
         export(trained / "model", out, "onnx")
     with pytest.raises(UserError, match="holds something else"):
         export(trained / "model", tmp_path, "timm")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infra.errors import UserError
-from infra.storage import Location
+from infra.storage import Location, temporary_name
 from pipeline import DataSet
 from trainer import load_model
 from trainer.embed import main
@@ -48,7 +48,7 @@ def test_ray_data_finishes_what_was_stopped(trained, captioned, tmp_path, monkey
 
     def stop_at_the_third(self, part):
         if len(stamps(out)) == 2:
-            (out / ".half.partial").write_text("half a part")
+            (out / temporary_name()).write_text("half a part")
             raise KeyboardInterrupt
         return real(self, part)
 
@@ -85,9 +85,9 @@ def test_a_folder_of_other_work_is_never_written_to(trained, captioned, labelled
     embed(trained / "model", captioned, out, "--local")
     before = stamps(out)
     for words, message in [
-        ((tmp_path / "other", captioned, out), "another model"),
-        ((trained / "model", labelled, out), "another dataset"),
-        ((trained / "model", captioned, out, "--split", "val"), "another split"),
+        ((tmp_path / "other", captioned, out), "model was"),
+        ((trained / "model", labelled, out), "dataset was"),
+        ((trained / "model", captioned, out, "--split", "val"), "split was 'all' and is now 'val'"),
         ((trained / "model", captioned, tmp_path / "other"), "holds something else"),
         ((trained / "model", captioned, out / "_SUCCESS"), "is a file"),
     ]:
