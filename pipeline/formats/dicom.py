@@ -1,8 +1,9 @@
-"""DICOM to display pixels. Only pixels leave this module, never a header."""
+"""Decode DICOM to display pixels, by part 3 of the standard (PS3.3). No header leaves this module."""
 
 from __future__ import annotations
 
 import io
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,20 @@ if TYPE_CHECKING:
 
 HEAD_BYTES = 132
 PIXEL_ELEMENTS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# The macros in which an enhanced file keeps what a classic one has at its top level (C.7.6.16.2.9 and .10).
+FUNCTIONAL_GROUPS = {
+    "PixelValueTransformationSequence": ("RescaleSlope", "RescaleIntercept", "ModalityLUTSequence"),
+    "FrameVOILUTSequence": ("WindowCenter", "WindowWidth", "VOILUTFunction", "VOILUTSequence"),
+}
+PADDING_PREFIXES = ("", "Float", "DoubleFloat")
+OPTIONAL_ELEMENTS = (
+    *PIXEL_ELEMENTS,
+    *(name for names in FUNCTIONAL_GROUPS.values() for name in names),
+    *(f"{prefix}PixelPadding{part}" for prefix in PADDING_PREFIXES for part in ("Value", "RangeLimit")),
+    "NumberOfFrames",
+    "ExtendedOffsetTable",
+    "ExtendedOffsetTableLengths",
+)
 # What to install, by the end of the transfer syntax. Only pylibjpeg-libjpeg (GPL) reads 12-bit JPEG.
 CODECS = {
     ".4.51": "pylibjpeg pylibjpeg-libjpeg",
@@ -38,11 +53,21 @@ def is_dicom(head: bytes) -> bool:
 
 
 def decode_dicom(data: bytes, recipe: str) -> Image.Image:
-    """The first frame as a viewer shows it ("window"), or as MIMIC-CXR-JPG was made ("equalize")."""
+    """The first frame of a DICOM file, as an 8-bit grey or RGB image.
+
+    Args:
+        data: The file's bytes.
+        recipe: "window" for what a viewer shows, or "equalize" for how MIMIC-CXR-JPG was made.
+
+    Raises:
+        BadImage: It has no pixels, too many, or a compression that no installed codec reads.
+    """
     import pydicom
     from pydicom.pixels import apply_color_lut
 
     header = pydicom.dcmread(io.BytesIO(data), force=True)
+    _lift_functional_groups(header)
+    _drop_empty_elements(header)
     if not any(element in header for element in PIXEL_ELEMENTS):
         raise BadImage("DICOM without pixels", f"it has no pixel data (modality {header.get('Modality')})")
     check_pixels(header.Columns, header.Rows)
@@ -54,15 +79,51 @@ def decode_dicom(data: bytes, recipe: str) -> Image.Image:
     if header.SamplesPerPixel > 1:
         return Image.fromarray((pixels >> max(header.BitsStored - 8, 0)).astype(np.uint8))
 
+    padding = _padding(pixels, header)
+    if padding is not None:
+        pixels = np.where(padding, pixels.flat[padding.argmin()], pixels)  # so that it has no part in a stretch
     if pixels.dtype.kind in "iu" and pixels.itemsize <= 2:
         # Work on the few thousand possible values and look the pixels up: far quicker, and no float copies.
         values = np.arange(int(pixels.min()), int(pixels.max()) + 1)
         table = np.zeros(2**16, np.uint8)
         table[values] = _grey_levels(values, header, recipe)
-        image = Image.fromarray(table[pixels])
+        levels = table[pixels]
     else:
-        image = Image.fromarray(_grey_levels(np.nan_to_num(pixels), header, recipe))
+        levels = _grey_levels(np.nan_to_num(pixels), header, recipe)
+    if padding is not None:
+        levels[padding] = 0
+    image = Image.fromarray(levels)
     return _equalize(image) if recipe == "equalize" else image
+
+
+def _lift_functional_groups(header: Dataset) -> None:
+    """Move the first frame's rescale and window to the top level, which is the only place where pydicom looks."""
+    for sequence in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for macro, names in FUNCTIONAL_GROUPS.items():
+            if header.get(sequence) and (items := header[sequence][0].get(macro)):
+                for name in names:
+                    header.pop(name, None)
+                    if name in items[0]:
+                        header.add(items[0][name])
+
+
+def _drop_empty_elements(header: Dataset) -> None:
+    """An optional element without a value means the same as its absence (PS3.5 7.4.5), but pydicom fails on one."""
+    for name in OPTIONAL_ELEMENTS:
+        with suppress(ValueError):  # a value that cannot be parsed matters only if it is used
+            if name in header and (header[name].is_empty or (header[name].VM > 1 and header[name][0] in ("", None))):
+                del header[name]
+
+
+def _padding(pixels: np.ndarray, header: Dataset) -> np.ndarray | None:
+    """Which pixels only pad the image to a rectangle, if the file says so (C.7.5.1.1.2)."""
+    for prefix in PADDING_PREFIXES:
+        if (value := header.get(f"{prefix}PixelPaddingValue")) is not None:
+            ends = np.array([value, header.get(f"{prefix}PixelPaddingRangeLimit", value)])
+            if pixels.dtype.kind in "iu" and pixels.itemsize == 2:
+                ends = ends.astype(pixels.dtype)  # some writers store -2000 as the unsigned 63536
+            return (ends.min() <= pixels) & (pixels <= ends.max())
+    return None
 
 
 def _first_frame(header: Dataset) -> np.ndarray:
@@ -106,18 +167,34 @@ def _grey_levels(stored: np.ndarray, header: Dataset, recipe: str) -> np.ndarray
 
 def _window(values: np.ndarray, header: Dataset) -> tuple[np.ndarray, float, float] | None:
     """The values after the file's own table or window, with the outputs that mean black and white."""
-    from pydicom.pixels import apply_voi, apply_windowing
+    from pydicom.pixels import apply_windowing
 
     tables = header.get("VOILUTSequence")
-    if tables and tables[0].get("LUTData") is not None:
-        entries, first = tables[0].LUTDescriptor[0] or 2**16, tables[0].LUTDescriptor[1]
-        table = apply_voi(np.arange(first, first + entries), header)
-        positions = np.rint(values.astype(np.float32) - first).clip(0, entries - 1).astype(np.int32)
-        return table[positions], float(table.min()), float(table.max())
-    if header.get("WindowCenter") is None or not header.get("WindowWidth") or "BitsStored" not in header:
+    if tables and tables[0].get("LUTData") not in (None, b""):
+        return _apply_voi_table(values, tables[0], header)
+    if "WindowCenter" not in header or not header.get("WindowWidth"):
         return None
+    # Float pixels have neither element. pydicom wants them only for its output's range, which is divided out.
+    header.setdefault("BitsStored", 16)
+    header.setdefault("PixelRepresentation", 0)
     black, white = apply_windowing(np.array([-np.inf, np.inf]), header)
     return apply_windowing(values, header), black, white
+
+
+def _apply_voi_table(values: np.ndarray, item: Dataset, header: Dataset) -> tuple[np.ndarray, float, float]:
+    """A table of n bits gives 0 for black and 2ⁿ−1 for white, whatever range its entries use (C.11.2.1.1).
+
+    pydicom's `apply_voi` is not used, since it wraps round in an 8-bit table of more than 256 entries.
+    """
+    entries, first, bits = item.LUTDescriptor
+    entries, table = entries % 2**16 or 2**16, item.LUTData
+    if isinstance(table, bytes):
+        word = "<u2" if header.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
+        table = np.frombuffer(table, word if len(table) >= 2 * entries else np.uint8)
+    if first >= 2**15 and (header.get("PixelRepresentation") == 1 or header.get("RescaleIntercept", 0) < 0):
+        first -= 2**16  # it is signed if the table's input can be negative, whichever way it was stored
+    positions = np.rint(values.astype(np.float32) - first).clip(0, entries - 1).astype(np.int32)
+    return np.atleast_1d(table)[positions], 0, 2**bits - 1
 
 
 def _equalize(image: Image.Image) -> Image.Image:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import struct
 import warnings
 
 import numpy as np
@@ -21,6 +22,8 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF
 JPEG_QUALITY = 95
 RESAMPLING = Image.Resampling.HAMMING  # shrinks as sharply as bicubic, at the cost of bilinear
 STRIP_ROWS = 512
+PNG_SIGNATURE_BYTES = 8
+PNG_METADATA = (b"iCCP", b"zTXt", b"iTXt", b"tEXt")
 
 
 def load_image(
@@ -29,9 +32,16 @@ def load_image(
     size: int | None = None,
     dicom: str = "window",
 ) -> Image.Image:
-    """Decode a picture or a DICOM file, by content: upright, "L" or "RGB", short side at most `size`.
+    """Decode a picture or a DICOM file, whatever its name, to an upright image of mode "L" or "RGB".
 
-    Raises `BadImage` for anything wrong with the image itself, and lets a failure of the storage through.
+    Args:
+        source: A file's bytes, its path or URI, or an image that is already open.
+        size: The most pixels on the short side. A smaller image is never enlarged.
+        dicom: How DICOM becomes pixels: "window" or "equalize".
+
+    Raises:
+        BadImage: The file is missing, damaged, too large or no image.
+        StorageError: The storage failed, which says nothing of the image.
     """
     if dicom not in DICOM_RECIPES:
         raise UserError(f"Unknown DICOM choice {dicom!r}. Use one of: {', '.join(DICOM_RECIPES)}.")
@@ -44,7 +54,7 @@ def load_image(
 
 
 def to_jpeg(data: bytes, *, size: int, dicom: str) -> bytes:
-    """An image file as a data set stores it: `load_image`'s pixels in a JPEG without metadata."""
+    """Encode `load_image`'s pixels as a JPEG without metadata, which is what a data set stores."""
     image, is_clean_jpeg = _decode(data, size, dicom)
     if is_clean_jpeg:
         return data  # encoding it again would only lose detail
@@ -56,7 +66,7 @@ def to_jpeg(data: bytes, *, size: int, dicom: str) -> bytes:
 
 
 def read_file(location: Location) -> bytes:
-    """A file's bytes, unless it is missing or too large."""
+    """An image file's bytes. Raises BadImage if it is missing or too large."""
     try:
         check_file_size(location.size())
         return location.read_bytes()
@@ -74,9 +84,12 @@ def _decode(source: bytes | Image.Image, size: int | None, dicom: str) -> tuple[
                 raise BadImage("empty file", "it has 0 bytes")
             if is_dicom(source):
                 return _normalise(decode_dicom(source, dicom), size), False
-            opened = Image.open(io.BytesIO(source), formats=FORMATS)
-            is_clean = _fit(opened.size, size) == opened.size and _is_bare_jpeg(opened, source)
-            return _normalise(opened, size), is_clean
+            try:
+                return _decode_picture(source, size)
+            except ValueError as error:
+                if "MAX_TEXT" not in str(error):  # Pillow's limits on a PNG's colour profile and comments
+                    raise
+                return _decode_picture(_without_png_metadata(source), size)
     except (BadImage, MemoryError, ImportError):
         raise
     except UnidentifiedImageError as error:
@@ -88,7 +101,26 @@ def _decode(source: bytes | Image.Image, size: int | None, dicom: str) -> tuple[
         raise BadImage(reason, " ".join(str(error).split())[:300]) from error
 
 
+def _decode_picture(data: bytes, size: int | None) -> tuple[Image.Image, bool]:
+    opened = Image.open(io.BytesIO(data), formats=FORMATS)
+    is_clean = _fit(opened.size, size) == opened.size and _is_bare_jpeg(opened, data)
+    return _normalise(opened, size), is_clean
+
+
+def _without_png_metadata(data: bytes) -> bytes:
+    """A PNG without its colour profile and comments, which no pixel here depends on."""
+    kept, position = [data[:PNG_SIGNATURE_BYTES]], PNG_SIGNATURE_BYTES
+    while position + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        end = position + length + 12  # with its length, kind and CRC
+        if kind not in PNG_METADATA:
+            kept.append(data[position:end])
+        position = end
+    return b"".join(kept)
+
+
 def _is_bare_jpeg(image: Image.Image, data: bytes) -> bool:
+    """Whether this is a grey or RGB JPEG with no metadata, and nothing after its end."""
     if image.format != "JPEG" or image.mode not in ("L", "RGB"):
         return False
     segments = getattr(image, "applist", [])
@@ -104,6 +136,7 @@ def _fit(shape: tuple[int, int], size: int | None) -> tuple[int, int]:
 
 
 def _normalise(image: Image.Image, size: int | None) -> Image.Image:
+    """Load an image, and make it 8-bit, small enough and upright."""
     check_pixels(*image.size)
     target = _fit(image.size, size)
     # A JPEG decodes straight to a half, a quarter or an eighth of its size, which is most of the speed on films.

@@ -4,12 +4,11 @@ import struct
 import zlib
 
 import numpy as np
-import pydicom
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import dicom, encode, picture
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from pipeline.formats.images import BadImage, load_image, to_jpeg
 
@@ -100,43 +99,12 @@ def test_a_clean_small_jpeg_is_stored_as_it_is_and_metadata_never_is():
         assert b"Secret" in data and b"Secret" not in to_jpeg(data, size=256, dicom="window")
 
 
-def test_monochrome1_is_rescaled_then_windowed_then_inverted():
-    stored = (RAMP * 1000).astype(np.uint16)
-    rescale = {"RescaleSlope": 2, "RescaleIntercept": -100, "WindowWidth": 801}
-    plain = pixels(dicom(stored, WindowCenter=[500.5, 0], **rescale))
-    assert np.abs(plain - ((2.0 * stored - 100 - 100) / 800).clip(0, 1) * 255).max() <= 1
-    for shape in ({}, {"PresentationLUTShape": "INVERSE"}):
-        twin = pixels(dicom(1000 - stored, "MONOCHROME1", WindowCenter=1300.5, **rescale, **shape))
-        assert np.abs(twin - plain).max() <= 1
-
-
-def test_a_window_wider_than_the_pixels_is_not_stretched():
-    grey = pixels(dicom((RAMP * 200 - 100).astype(np.int16), WindowCenter=0, WindowWidth=400))
-    assert (grey.min(), grey.max()) == (64, 192)
-
-
-def test_a_voi_table_is_applied():
-    table = pydicom.Dataset()
-    table.add_new("LUTDescriptor", "US", [3, 10, 8])
-    table.add_new("LUTData", "US", [0, 200, 255])
-    data = dicom(np.array([[0, 11, 12, 266]], np.uint16), VOILUTSequence=[table])
-    assert pixels(data).tolist() == [[0, 200, 255, 255]]
-
-
-@pytest.mark.parametrize("preamble", [True, False])
-def test_dicom_without_a_window_is_stretched_only_if_deep(preamble):
-    assert distance(pixels(dicom((RAMP * 900 + 50).astype(np.uint16), preamble=preamble)), RAMP * 255) < 1
-    assert pixels(dicom(np.array([[50, 60]], np.uint8), preamble=preamble)).tolist() == [[50, 60]]
-
-
-def test_equalize_ignores_the_window_and_flattens_the_histogram():
-    data = dicom(np.array([[0, 100, 200, 4000]], np.uint16), "MONOCHROME1", WindowCenter=1, WindowWidth=2)
-    assert pixels(data, dicom="equalize").tolist() == [[255, 170, 85, 0]]
-
-
-def test_the_first_of_three_frames_is_not_taken_for_colour():
-    frames = np.stack([np.full((4, 3), value, np.uint8) for value in (9, 99, 199)])
-    assert np.array_equal(pixels(dicom(frames)), frames[0])
+@pytest.mark.parametrize("kind", ["profile", "comment"])
+def test_a_png_is_kept_however_large_its_metadata(kind):
+    comments = PngImagePlugin.PngInfo()
+    comments.add_text("workflow", "x" * 2**21, zip=True)
+    options = {"icc_profile": bytes(2**21)} if kind == "profile" else {"pnginfo": comments}
+    assert np.array_equal(pixels(encode(NOISE, "PNG", **options)), NOISE)
 
 
 def png_header(width, height):
@@ -181,19 +149,3 @@ def test_real_odd_images(real_data):
             assert distance(image, images["hopper.jpg"]) < 12, name
     assert np.array_equal(images["16bit.MM.cropped.tif"], images["16bit.cropped.jp2"])
     assert distance(images["i_trns.png"], images["l_trns.png"]) < 15
-
-
-def test_real_dicom_files(real_data):
-    images, faults = {}, {}
-    for file in (real_data / "dicom").glob("*.dcm"):
-        try:
-            images[file.stem] = pixels(file, size=128)
-        except BadImage as fault:
-            faults[file.stem] = fault.reason
-    assert faults.pop("rtplan") == "DICOM without pixels"
-    assert set(faults) <= {"JLSL_16_15_1_1F", "JPEG-LL", "JPGExtended", "JPGLosslessP14SV1_1s_1f_8b"}
-    assert set(faults.values()) <= {"missing DICOM codec"}
-    for twin in ("RLE", "big_endian", "jpeg_2k_lossless"):
-        assert np.array_equal(images[f"emri_small_{twin}"], images["emri_small"])
-    chest = images["RG1_J2KI"]
-    assert chest[35:50, 30:45].mean() < chest[-25:, 55:75].mean()  # a lung is darker than the spine

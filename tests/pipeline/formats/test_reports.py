@@ -44,6 +44,13 @@ def sections(text):
         (["COMPARISON:  " + "The tube has moved. " * 3], ("The tube has moved. " * 3).strip(), ""),
         (["INDICATION:  Cough.", "COMPARISON:  Chest film of ___."], "", ""),
         ([], "", ""),
+        (["FINDINGS:  Clear.", "FINAL IMPRESSION:  Fine."], "Clear.", "Fine."),
+        (["FINDINGS:  Clear.", "IMPRESSION/PLAN:  Fine."], "Clear.", "Fine."),
+        (["HISTORY:  Cough.", "FINDINGS AND CONCLUSION:  Clear."], "Clear.", ""),
+        (["CARDIAC HISTORY:  Bypass.", "IMPRESSION:  Fine."], "", "Fine."),
+        (["HISTORY OF CHEST PAIN:  Two days.", "COMPARISON CHEST FILM:  None.", "IMPRESSION:  Fine."], "", "Fine."),
+        (["IMPRESSION:  Fine.", "CHEST ADDENDUM:  Told."], "", "Fine."),
+        (["FINDINGS:  Clear.", "These findings suggest:  rest."], "Clear. These findings suggest: rest.", ""),
     ],
 )
 def test_sections(paragraphs, findings, impression):
