@@ -59,6 +59,22 @@ def text_encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """The folder of a two-layer DINOv2 for pictures of 32 px."""
+    import tiny
+
+    return tiny.write_image_encoder(tmp_path_factory.mktemp("dinov2"))
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """The folder of a two-layer SigLIP that knows the words of `tiny`."""
+    import tiny
+
+    return tiny.write_siglip(tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture(scope="session")
 def captioned(tmp_path_factory):
     """A data set of coloured shapes with three captions each and no classes: 48 train, 12 val, 12 test."""
     import tiny

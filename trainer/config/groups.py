@@ -63,10 +63,10 @@ class ModelConfig(ConfigGroup):
     """The dual encoder.
 
     Args:
-        image: A timm name, or module:Class.
+        image: A timm name, a transformers vision model by name or folder, or module:Class.
         text: A transformers name or folder, or module:Class.
         pretrained: Start from the encoders' published weights.
-        init: A model folder or CLIP checkpoint to start from. It decides the towers, heads and tokenizer.
+        init: A model folder, CLIP or SigLIP to start from. It decides the towers, heads and tokenizer.
         head: What projects each encoder's output into the shared space.
         head_init: How the heads start. cca solves linear ones in closed form, from the train split's features.
         dim: The size of the shared space.
@@ -100,6 +100,8 @@ class ModelConfig(ConfigGroup):
         self._check_choices()
         self._check_range(1, math.inf, "dim")
         self._check_range(0, math.inf, "frozen_image_layers", "frozen_text_layers")
+        if (Location(self.image) / "preprocessor_config.json").is_file():  # and not a folder named like a timm model
+            self.image = _absolute_if_there(self.image)
         self.text = _absolute_if_there(self.text)
         self.init = self.init and _absolute_if_there(self.init)
 

@@ -12,10 +12,9 @@ from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model.architecture import Architecture, TowerSpec
-from trainer.model.build import _image_tower, open_model
+from trainer.model.build import image_tower, open_model
 from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.preprocess import Preprocess
 
 OPTIONS = ("image_size", "resize", "pretrained")
 
@@ -27,8 +26,7 @@ class Backbone(DualEncoder):
         shown = InputsConfig(**inputs)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # random weights are a baseline too, and must be the same each time
-            tower, module, mean, std = _image_tower(ModelConfig(image=name, pretrained=pretrained), shown.image_size)
-            preprocess = Preprocess(shown.image_size, shown.resize, mean, std)
+            tower, module, preprocess = image_tower(ModelConfig(image=name, pretrained=pretrained), shown)
             architecture = Architecture(tower, TowerSpec("none", ""), "linear", 1, "mean", shown.max_tokens, preprocess)
             super().__init__(architecture, module, nn.Identity(), Tokenizer(WordLevel()))
         self.image_head = nn.Identity()

@@ -1,13 +1,17 @@
-"""All that is needed to rebuild a model without its source: the content of a model folder's config.json."""
+"""What a model folder's config.json holds: all that is needed to rebuild a model without its source."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from infra.settings import added
 from trainer.model.preprocess import Preprocess
 
 
 @dataclass(frozen=True)
 class TowerSpec:
+    """One encoder: the library that builds it, its name there, and the arguments that give it its shape."""
+
     library: str  # a key of IMAGE_TOWERS or TEXT_TOWERS
     name: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -15,6 +19,8 @@ class TowerSpec:
 
 @dataclass(frozen=True)
 class Architecture:
+    """The shape of a dual encoder, and how it takes its inputs. The fields mean what the keys of those names do."""
+
     image: TowerSpec
     text: TowerSpec
     head: str
@@ -22,6 +28,9 @@ class Architecture:
     text_pooling: str
     max_tokens: int
     preprocess: Preprocess
+    # If set, that side's head is open_clip's instead: two layers with a GELU of this width between them.
+    image_hidden: int | None = added(None)
+    text_hidden: int | None = added(None)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Architecture":
@@ -31,3 +40,24 @@ class Architecture:
             "preprocess": Preprocess(**stored["preprocess"]),
         }
         return cls(**stored | parts)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What a model brings to a run that starts from it.
+
+    Args:
+        tau: The temperature that it was trained to, if that is known.
+        bias: Its bias, if it was trained with the sigmoid loss.
+        binding: Whether its temperature and `inputs.` keys replace those that the user has not set. If not, as with
+            the original CLIP, the run keeps its own and warns of each that differs.
+    """
+
+    tau: float | None = added(None)
+    bias: float | None = added(None)
+    binding: bool = added(False)
+
+    @classmethod
+    def of_logits(cls, log_scale: float, bias: float | None, *, binding: bool) -> "Defaults":
+        """From a checkpoint's `logit_scale`, which is the logarithm of 1 / τ, and its `logit_bias`."""
+        return cls(float(f"{math.exp(-log_scale):.5g}"), None if bias is None else round(bias, 4), binding)

@@ -1,62 +1,68 @@
 """A model at the start of training, from its settings. This is the only place that downloads."""
 
 import re
+import textwrap
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from torch import nn
 
 from infra import plugins
+from infra.checksums import read_sealed
 from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model import hub, towers
-from trainer.model.architecture import Architecture, TowerSpec
+from trainer.model import hub, options, pretrained, towers
+from trainer.model.architecture import Architecture, Defaults, TowerSpec
 from trainer.model.dual_encoder import DualEncoder, batch_norms
 from trainer.model.folder import CONFIG, load_model
-from trainer.model.importers import clip, open_clip
+from trainer.model.importers import clip, open_clip, siglip
 from trainer.model.preprocess import Preprocess
 from trainer.model.tokens import TextTokenizer
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-WHERE_WEIGHTS_ARE = ("cache_dir", "checkpoint_path", "pretrained_cfg_overlay")  # timm options that hold local paths
+IMPORTERS = {"clip": clip.from_transformers, "siglip": siglip.from_transformers}  # by transformers' model_type
 
 
 def build_model(config: ModelConfig, inputs: InputsConfig, dicom: str = "window") -> DualEncoder:
+    """The model of step 0, with nothing frozen yet. `dicom` is how the run's data sets turned DICOM files to pixels."""
     if config.init:
-        return _adapt(open_model(config.init, trust_code=_names_code(config)), inputs, dicom)
-    image_tower, image, mean, std = _image_tower(config, inputs.image_size)
-    text_tower, text, tokenizer = _text_tower(config)
+        return _adapt(open_model(config.init, trust_code=names_code(config)), inputs, dicom)
+    image_spec, image, preprocess = image_tower(config, inputs, dicom)
+    text_spec, text, tokenizer = _text_tower(config)
     _check_context(text, inputs.max_tokens)
-    preprocess = Preprocess(inputs.image_size, inputs.resize, mean, std, dicom=dicom)
     architecture = Architecture(
-        image_tower, text_tower, config.head, config.dim, config.text_pooling, inputs.max_tokens, preprocess
+        image_spec, text_spec, config.head, config.dim, config.text_pooling, inputs.max_tokens, preprocess
     )
-    return DualEncoder(architecture, image, text, tokenizer)
+    model = DualEncoder(architecture, image, text, tokenizer)
+    model.defaults = Defaults(binding=image_spec.library == "transformers")
+    return model
 
 
 def open_model(name: str, *, trust_code: bool = False) -> DualEncoder:
-    """Anything that `model.init` takes: a model folder, or a CLIP of transformers or open_clip."""
+    """Anything that `model.init` takes: a model folder, or a CLIP or SigLIP of transformers or open_clip."""
     name = str(name)
     if name.startswith((open_clip.PREFIX, open_clip.HUB_PREFIX, open_clip.FOLDER_PREFIX)):
         return open_clip.read(name)
     place = Location(name)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not place.parent.exists():  # on the hub, and not a mistyped path
-        return clip.from_transformers(name)
+        return _from_transformers(name)
     if place.is_file():
         raise UserError(f"{place} is a file. Give a model's folder or, for open_clip, open_clip:ARCHITECTURE:{place}.")
     if (place / open_clip.CONFIG).is_file():
         with place.local_folder() as folder:
             return open_clip.read(f"{open_clip.FOLDER_PREFIX}{folder}")
-    if (place / CONFIG).is_file() and "model_type" in (place / CONFIG).read_json():
+    if (place / CONFIG).is_file() and "model_type" in read_sealed(place / CONFIG):
         with place.local_folder() as folder:
-            return clip.from_transformers(str(folder))
+            return _from_transformers(str(folder))
     return load_model(place, trust_code=trust_code)
 
 
 def freeze(model: DualEncoder, config: ModelConfig) -> None:
+    """Stop the gradients of all that `config` freezes."""
     for kind, count in (("image", config.frozen_image_layers), ("text", config.frozen_text_layers)):
         tower = getattr(model, kind)
         if config.freeze in (kind, "both"):
@@ -71,14 +77,33 @@ def freeze(model: DualEncoder, config: ModelConfig) -> None:
             norm.requires_grad_(False)
 
 
-def _names_code(config: ModelConfig) -> bool:
+def names_code(config: ModelConfig) -> bool:
+    """Whether the user names a module:Class tower, and so trusts a model folder that has one."""
     return plugins.is_plugin(config.image) or plugins.is_plugin(config.text)
+
+
+def is_transformers_image(name: str) -> bool:
+    """Whether `model.image` is a name or folder of transformers. No name of timm has a slash, but for its prefix."""
+    return "/" in name.removeprefix("timm/")
+
+
+def _from_transformers(name: str) -> DualEncoder:
+    config = pretrained.read_config("the model", name)
+    if config.model_type == "siglip2":
+        raise UserError(f"{name} takes pictures of any shape (NaFlex). Choose a SigLIP 2 of one size, such as 224.")
+    if config.model_type not in IMPORTERS:
+        raise UserError(
+            f"{name} is a {config.model_type} model. Give a model folder, a CLIP or a SigLIP. "
+            "A single encoder goes in model.image or model.text."
+        )
+    return IMPORTERS[config.model_type](name, config)
 
 
 def _adapt(model: DualEncoder, inputs: InputsConfig, dicom: str) -> DualEncoder:
     """Make a finished model take this run's inputs."""
     was = model.architecture
     _check_context(model.text, inputs.max_tokens)
+    towers.check_patches(model.image, inputs.image_size)
     preprocess = replace(was.preprocess, size=inputs.image_size, resize=inputs.resize, dicom=dicom)
     model.architecture = replace(was, preprocess=preprocess, max_tokens=inputs.max_tokens)
     model.tokenize = TextTokenizer(model.tokenize.tokenizer, inputs.max_tokens)
@@ -92,13 +117,40 @@ def _adapt(model: DualEncoder, inputs: InputsConfig, dicom: str) -> DualEncoder:
     return model
 
 
-def _image_tower(config: ModelConfig, size: int) -> tuple[TowerSpec, nn.Module, list[float], list[float]]:
+def image_tower(
+    config: ModelConfig, inputs: InputsConfig, dicom: str = "window"
+) -> tuple[TowerSpec, nn.Module, Preprocess]:
+    """The encoder that `model.image` names, and its preprocessing at the size and shape of `inputs`."""
+    shown: dict[str, Any] = {"size": inputs.image_size, "resize": inputs.resize, "dicom": dicom}
+    if is_transformers_image(config.image):
+        spec, module = _transformers_image(config)
+        towers.check_patches(module, inputs.image_size)
+        return spec, module, replace(pretrained.read_preprocess("model.image", config.image), **shown)
     if plugins.is_plugin(config.image):
-        tower = TowerSpec("python", config.image, config.image_options)
-        module = towers.rebuild(tower, towers.IMAGE_TOWERS)
-        mean, std = (list(getattr(module, name, default)) for name, default in IMAGENET.items())
-        return tower, module, mean, std
+        spec = TowerSpec("python", config.image, config.image_options)
+        module = published = towers.rebuild(spec, towers.IMAGE_TOWERS)
+    else:
+        spec, module, published = _timm_image(config, inputs.image_size)
+    mean, std = (list(getattr(published, name, default)) for name, default in IMAGENET.items())
+    return spec, module, Preprocess(mean=mean, std=std, **shown)
 
+
+def _transformers_image(config: ModelConfig) -> tuple[TowerSpec, nn.Module]:
+    settings = pretrained.read_config("model.image", config.image)
+    settings = settings.vision_config if settings.model_type in IMPORTERS else settings
+    pretrained.change(settings, "model.image", config.image_options)
+    return _transformers_tower("model.image", config.image, settings, towers.TransformersImageTower, config.pretrained)
+
+
+def _transformers_tower(
+    key: str, name: str, settings: Any, kind: type[towers.TransformersEncoder], with_weights: bool
+) -> tuple[TowerSpec, nn.Module]:
+    spec = options.describe(settings)
+    return spec, pretrained.load(key, name, settings, kind) if with_weights else kind.from_config(settings)
+
+
+def _timm_image(config: ModelConfig, size: int) -> tuple[TowerSpec, nn.Module, Any]:
+    """The tower, and what timm knows of its published weights."""
     import timm
 
     name = config.image.removeprefix("timm/")
@@ -113,15 +165,17 @@ def _image_tower(config: ModelConfig, size: int) -> tuple[TowerSpec, nn.Module, 
         (published and published.hf_hub_id) or "pretrained_cfg_overlay" in config.image_options
     ):
         raise UserError(f"The model hub has no weights for {name}. Choose another, or set model.pretrained false.")
-    options = ({"img_size": size} if published and published.fixed_input_size else {}) | config.image_options
+    arguments = ({"img_size": size} if published and published.fixed_input_size else {}) | config.image_options
     with hub.loading("model.image", name) if config.pretrained else nullcontext():
         try:
-            module = towers.TimmTower(name, options, config.pretrained)
+            module = towers.TimmTower(name, arguments, config.pretrained)
         except TypeError as error:
             raise UserError(f"{name} does not take these model.image_options: {error}.") from None
-    mean, std = (list(getattr(published, name, default)) for name, default in IMAGENET.items())
-    architecture = {key: value for key, value in options.items() if key not in WHERE_WEIGHTS_ARE}
-    return TowerSpec("timm", name, architecture), module, mean, std
+        except RuntimeError as error:  # timm loads strictly, and names the keys
+            cause = textwrap.shorten(str(error), 400)
+            raise UserError(f"Cannot load model.image {name}: {cause} Check its weights and options.") from None
+    architecture = {key: value for key, value in arguments.items() if key not in options.TIMM_LOADING}
+    return TowerSpec("timm", name, architecture), module, published
 
 
 def _text_tower(config: ModelConfig) -> tuple[TowerSpec, nn.Module, Tokenizer]:
@@ -132,22 +186,11 @@ def _text_tower(config: ModelConfig) -> tuple[TowerSpec, nn.Module, Tokenizer]:
             raise UserError(f"{config.text} needs an attribute `tokenizer`: a transformers name or folder.")
         return tower, module, hub.tokenizer("model.text", name)
 
-    from transformers import AutoConfig, AutoModel
-
-    with hub.loading("model.text", config.text):
-        settings = AutoConfig.from_pretrained(config.text, trust_remote_code=False)
-    for key, value in config.text_options.items():
-        if not hasattr(settings, key):
-            raise unknown("key in model.text_options", key, settings.to_dict())
-        setattr(settings, key, value)
-    if settings.sub_configs:
-        raise UserError(f"{config.text} is not a plain text encoder. If it is a CLIP, give it as model.init.")
-    tower = towers.describe(settings)
-    if config.pretrained:
-        with hub.loading("model.text", config.text):
-            module = towers.TransformersTower(AutoModel.from_pretrained(config.text, config=settings, dtype="float32"))
-    else:
-        module = towers.rebuild(tower, towers.TEXT_TOWERS)
+    settings = pretrained.read_config("model.text", config.text)
+    pretrained.change(settings, "model.text", config.text_options)
+    tower, module = _transformers_tower(
+        "model.text", config.text, settings, towers.TransformersTower, config.pretrained
+    )
     return tower, module, hub.tokenizer("model.text", config.text)
 
 

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pipeline.formats.images import load_image
 from trainer.losses import normalize
-from trainer.model.architecture import Architecture
+from trainer.model.architecture import Architecture, Defaults
 from trainer.model.devices import autocast
 from trainer.model.preprocess import stack
 from trainer.model.tokens import TextTokenizer, Tokens
@@ -46,7 +46,7 @@ class DualEncoder(nn.Module):
 
     def __init__(self, architecture: Architecture, image: nn.Module, text: nn.Module, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self.defaults = architecture, Defaults()
         self.tokenize = TextTokenizer(tokenizer, architecture.max_tokens)
         self.image = image.to(memory_format=torch.channels_last)
         self.text = text
@@ -55,8 +55,8 @@ class DualEncoder(nn.Module):
             self.register_buffer(name, 255 * values, persistent=False)
         self.image_width = self.features_of_images([Image.new("RGB", (8, 8))]).shape[1]
         self.text_width = self.features_of_texts(["a"]).shape[1]
-        self.image_head = _head(architecture.head, self.image_width, architecture.dim)
-        self.text_head = _head(architecture.head, self.text_width, architecture.dim)
+        self.image_head = _head(architecture.head, self.image_width, architecture.dim, architecture.image_hidden)
+        self.text_head = _head(architecture.head, self.text_width, architecture.dim, architecture.text_hidden)
 
     @property
     def device(self) -> torch.device:
@@ -144,7 +144,9 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
-def _head(kind: str, width: int, dim: int) -> nn.Module:
+def _head(kind: str, width: int, dim: int, hidden: int | None) -> nn.Module:
+    if hidden:
+        return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, dim))
     if kind == "linear":
         return nn.Linear(width, dim)
     return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, dim))

@@ -14,7 +14,7 @@ from infra.errors import Damaged, UserError, check_format
 from infra.settings import as_stored
 from infra.storage import Location
 from trainer.model import towers
-from trainer.model.architecture import Architecture
+from trainer.model.architecture import Architecture, Defaults
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.tensors import read_tensors, snapshot, write_tensors
 
@@ -42,6 +42,7 @@ def load_model(
         text = towers.rebuild(architecture.text, towers.TEXT_TOWERS)
         model = DualEncoder(architecture, image, text, _read_tokenizer(folder / TOKENIZER, stored.get(TOKENIZER_SUM)))
     load_weights(model, read_tensors(folder / WEIGHTS), folder)
+    model.defaults = Defaults(**stored.get("defaults", {}))
     return model.to(device).eval()
 
 
@@ -59,7 +60,7 @@ def save_model(
     (folder / TOKENIZER).write_bytes(tokenizer)
     if card:
         (folder / CARD).write_text(card)
-    stored = {"format": FORMAT, "blueprint": as_stored(model.architecture)}
+    stored = {"format": FORMAT, "blueprint": as_stored(model.architecture), "defaults": as_stored(model.defaults)}
     write_sealed(folder / CONFIG, stored | {TOKENIZER_SUM: hashlib.sha256(tokenizer).hexdigest()})
 
 

@@ -7,31 +7,29 @@ parameters to freeze, and `set_grad_checkpointing()`.
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from infra import plugins
 from infra.errors import UserError
+from trainer.model import pretrained
 from trainer.model.architecture import TowerSpec
+from trainer.model.options import configuration
 from trainer.model.tokens import Tokens, attention_bias
 
 # These take a mask for each pair of tokens, and explicit positions, so several texts can share a row.
 CAUSAL_TYPES = ("clip_text_model", "gpt2")
 PACKING_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", *CAUSAL_TYPES)
-NOT_ARCHITECTURE = (
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "id2label",
-    "label2id",
-    "model_type",
-    "transformers_version",
-)
+# Their own linear probes read the class token beside the mean patch (Oquab et al. 2023, appendix B.3).
+DINO_TYPES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 
 
 class TimmTower(nn.Module):
+    """A timm model without its classifier."""
+
     def __init__(self, name: str, options: dict[str, Any], pretrained: bool = False) -> None:
         import timm
 
@@ -54,7 +52,106 @@ class TimmTower(nn.Module):
         self.encoder.set_grad_checkpointing()
 
 
-class TransformersTower(nn.Module):
+class TransformersEncoder(nn.Module):
+    """What the image and text towers of transformers share."""
+
+    kind: str  # "image" or "text"
+    encoder: Any
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """The tower with random weights."""
+        # What AutoModel.from_config calls, once it has decided against the model's own code.
+        return cls(pretrained.model_class(config)._from_config(config, dtype=torch.float32))
+
+    def lower_layers(self, count: int) -> Iterator[nn.Parameter]:
+        key, config = f"model.frozen_{self.kind}_layers", self.encoder.config
+        depth = len(config.depths) if hasattr(config, "depths") else getattr(config, "num_hidden_layers", 0)
+        stacks = (module for module in self.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+        if not (layers := next(stacks, None)):
+            raise UserError(f"This {self.kind} encoder has no plain stack of layers. Set {key} to 0.")
+        _check_count(key, count, depth)
+        # All that is registered before the first layer is the embeddings.
+        first = next(layers.parameters())
+        for parameter in self.parameters():
+            if parameter is first:
+                break
+            yield parameter
+        yield from layers[:count].parameters()
+
+    def set_grad_checkpointing(self) -> None:
+        # transformers renamed it during version 5, and warns of the old name.
+        enable = getattr(self.encoder, "activation_checkpointing_enable", self.encoder.gradient_checkpointing_enable)
+        try:
+            enable({"use_reentrant": False})
+        except ValueError as error:
+            raise UserError(f"{error} Set activation_checkpointing to false, and use micro_batch.") from None
+        if self.kind == "text":
+            self.encoder.disable_input_require_grads()  # or a graph would be built through the frozen layers
+
+
+class TransformersImageTower(TransformersEncoder):
+    """A vision model of transformers.
+
+    DINOv2 and its kin give their class token beside their mean patch. Other models give their own pooled output or,
+    if they have none, their class token or else their mean patch.
+    """
+
+    kind = "image"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        takes = inspect.signature(model.forward).parameters
+        if "pixel_values" not in takes:
+            raise UserError(f"A {model.config.model_type} model takes no pictures. Choose a vision model.")
+        if hasattr(getattr(model, "pooler", None), "dense"):
+            model.pooler = None  # ViT's extra layer, which its classifiers skip and most checkpoints lack
+        if hasattr(model.config, "mask_ratio"):
+            model.config.mask_ratio = 0.0  # a masked autoencoder would hide most patches
+        for name, parameter in model.named_parameters():
+            if name.endswith("mask_token"):
+                parameter.requires_grad_(False)  # only pre-training uses it
+        self.encoder = model
+        self.has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
+        self.any_size = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        config, output = self.encoder.config, self.encoder(pixel_values=pixels, **self.any_size)
+        states = output.last_hidden_state
+        if config.model_type in DINO_TYPES:
+            patches = states[:, 1 + getattr(config, "num_register_tokens", 0) :]
+            return torch.cat([states[:, 0], patches.mean(1)], dim=1)
+        if (pooled := getattr(output, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        if states.ndim == 4:
+            return states.mean((2, 3))
+        return states[:, 0] if self.has_class_token else states.mean(1)
+
+
+class SiglipTextTower(TransformersEncoder):
+    """SigLIP's text encoder, with its projection.
+
+    It was trained on texts padded to its whole context, with no mask, and it reads the last position. So the padding
+    is part of the model, and is added here whatever the length of the batch.
+    """
+
+    kind = "text"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.encoder, self.context = model, model.config.max_position_embeddings
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        padding = self.encoder.config.pad_token_id
+        ids = F.pad(ids.masked_fill(~mask, padding), (0, self.context - ids.shape[1]), value=padding)
+        return self.encoder(input_ids=ids).pooler_output
+
+
+class TransformersTower(TransformersEncoder):
+    """A text encoder of transformers. If it `packs`, `forward_packed` spends next to nothing on padding."""
+
+    kind = "text"
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         if "add_pooling_layer" in inspect.signature(type(model)).parameters:
@@ -71,12 +168,6 @@ class TransformersTower(nn.Module):
         padding = getattr(positions, "padding_idx", None)
         self.first_position = 0 if padding is None else padding + 1
         self.context = max(getattr(model.config, "max_position_embeddings", 0) - self.first_position, 0) or None
-
-    @classmethod
-    def from_config(cls, model_type: str, options: dict[str, Any]) -> "TransformersTower":
-        from transformers import AutoConfig, AutoModel
-
-        return cls(AutoModel.from_config(AutoConfig.for_model(model_type, **options), dtype=torch.float32))
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "attention_mask": mask.long()}
@@ -95,32 +186,17 @@ class TransformersTower(nn.Module):
         ).last_hidden_state
         return states.flatten(0, 1).index_select(0, tokens.target.flatten()).unflatten(0, tokens.target.shape)
 
-    def lower_layers(self, count: int) -> Iterator[nn.Parameter]:
-        depth = self.encoder.config.num_hidden_layers
-        _check_count("model.frozen_text_layers", count, depth)
-        stacks = (module for module in self.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
-        if (layers := next(stacks, None)) is None:
-            raise UserError("This text encoder has no plain stack of layers. Set model.frozen_text_layers to 0.")
-        # All that is registered before the first layer is the embeddings.
-        first = next(layers.parameters())
-        for parameter in self.parameters():
-            if parameter is first:
-                break
-            yield parameter
-        yield from layers[:count].parameters()
 
-    def set_grad_checkpointing(self) -> None:
-        try:
-            self.encoder.activation_checkpointing_enable({"use_reentrant": False})
-        except ValueError as error:
-            raise UserError(f"{error} Set activation_checkpointing to false, and use micro_batch.") from None
-        self.encoder.disable_input_require_grads()  # or a graph would be built through the frozen layers
-
-
-def describe(config: Any) -> TowerSpec:
-    """The tower that a transformers configuration stands for."""
-    options = {key: value for key, value in config.to_dict().items() if key not in NOT_ARCHITECTURE}
-    return TowerSpec("transformers", config.model_type, options)
+def check_patches(tower: nn.Module, size: int) -> None:
+    """Refuse an image size that is not a whole number of the tower's patches, whose edge it would drop unseen."""
+    patch = getattr(tower.encoder.config, "patch_size", None) if isinstance(tower, TransformersImageTower) else None
+    patch = patch[0] if isinstance(patch, list | tuple) else patch
+    if isinstance(patch, int) and size % patch and size != getattr(tower.encoder.config, "image_size", None):
+        fitting = [str(side) for side in (size - size % patch, size - size % patch + patch) if side >= 16]
+        raise UserError(
+            f"The image encoder cuts pictures into patches of {patch} px, and {size} px is not a whole number of "
+            f"them. Set inputs.image_size to {' or '.join(fitting)}."
+        )
 
 
 def _check_count(key: str, count: int, depth: int) -> None:
@@ -132,9 +208,21 @@ def _plugin(name: str, options: dict[str, Any]) -> nn.Module:
     return plugins.find(name, options)(**options)
 
 
+def _transformers_image(model_type: str, options: dict[str, Any]) -> nn.Module:
+    return TransformersImageTower.from_config(configuration(model_type, options))
+
+
+def _transformers_text(model_type: str, options: dict[str, Any]) -> nn.Module:
+    return text_tower_class(model_type).from_config(configuration(model_type, options))
+
+
+def text_tower_class(model_type: str) -> type[TransformersEncoder]:
+    return SiglipTextTower if model_type == "siglip_text_model" else TransformersTower
+
+
 Builders = dict[str, Callable[[str, dict[str, Any]], nn.Module]]
-IMAGE_TOWERS: Builders = {"timm": TimmTower, "python": _plugin}
-TEXT_TOWERS: Builders = {"transformers": TransformersTower.from_config, "python": _plugin}
+IMAGE_TOWERS: Builders = {"timm": TimmTower, "transformers": _transformers_image, "python": _plugin}
+TEXT_TOWERS: Builders = {"transformers": _transformers_text, "python": _plugin}
 
 
 def rebuild(tower: TowerSpec, builders: Builders) -> nn.Module:

@@ -14,10 +14,11 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from infra.errors import UserError
-from trainer.model import hub, towers
-from trainer.model.architecture import Architecture, TowerSpec
+from trainer.model import hub, pretrained, towers
+from trainer.model.architecture import Architecture, Defaults, TowerSpec
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_weights
+from trainer.model.options import describe
 from trainer.model.preprocess import Preprocess
 
 TO_TIMM = {
@@ -33,18 +34,13 @@ TO_TIMM = {
 }
 
 
-def from_transformers(name: str) -> DualEncoder:
-    from transformers import AutoConfig, CLIPImageProcessor, CLIPModel
+def from_transformers(name: str, config: Any) -> DualEncoder:
+    """The CLIP `name`, whose configuration has been read."""
+    from transformers import CLIPImageProcessor
 
     with hub.loading("the model", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type != "clip":
-            raise UserError(f"{name} is a {config.model_type} model. Give a model folder or a CLIP checkpoint.")
         preprocess = _preprocess(CLIPImageProcessor.from_pretrained(name), config.vision_config.image_size, name)
-        source, report = CLIPModel.from_pretrained(name, dtype="float32", output_loading_info=True)
-    if report["missing_keys"]:
-        raise UserError(f"The checkpoint {name} lacks {min(report['missing_keys'])}. Give a whole CLIPModel.")
-
+    source = pretrained.load("the model", name, config, lambda whole: whole)
     vision = config.vision_config
     image = vit(
         size=vision.image_size,
@@ -57,6 +53,7 @@ def from_transformers(name: str) -> DualEncoder:
     )
     tokenizer = hub.tokenizer("the model", name)
     model = assemble(image, config.text_config, tokenizer, preprocess, config.projection_dim)
+    model.defaults = Defaults.of_logits(source.logit_scale.item(), None, binding=False)
     heads = {"image_head.weight": source.visual_projection.weight, "text_head.weight": source.text_projection.weight}
     return fill(model, _vit_weights(source.vision_model.state_dict()), source.text_model.state_dict(), heads, name)
 
@@ -69,7 +66,7 @@ def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio:
 
 def assemble(image: TowerSpec, text_config: Any, tokenizer: Tokenizer, preprocess: Preprocess, dim: int) -> DualEncoder:
     """A CLIP's architecture, with random weights. It reads a text at its end token."""
-    text = towers.describe(text_config)
+    text = describe(text_config)
     architecture = Architecture(image, text, "linear", dim, "last", text_config.max_position_embeddings, preprocess)
     modules = towers.rebuild(image, towers.IMAGE_TOWERS), towers.rebuild(text, towers.TEXT_TOWERS)
     return DualEncoder(architecture, *modules, tokenizer).eval()
@@ -84,6 +81,11 @@ def fill(
         weights |= {f"{kind}.encoder.{name}": tensor for name, tensor in tower.items()}
     load_weights(model, weights, origin)
     return model
+
+
+def identity(dim: int) -> dict[str, Tensor]:
+    """The weights of a linear head that changes nothing."""
+    return {"weight": torch.eye(dim), "bias": torch.zeros(dim)}
 
 
 def renamed(name: str, names: Mapping[str, str]) -> str:

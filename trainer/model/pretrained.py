@@ -1,0 +1,113 @@
+"""Reading a published transformers model: its configuration, its weights and how it wants its pictures."""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+from safetensors import SafetensorError
+from torch import nn
+
+from infra import console
+from infra.errors import UserError, unknown
+from trainer.model import hub, options
+from trainer.model.preprocess import Preprocess
+
+Tower = TypeVar("Tower", bound=nn.Module)
+TRIAL_COLOUR = (200, 120, 30)
+
+
+def read_config(key: str, name: str) -> Any:
+    """The configuration of the model `name`, which the setting `key` gave. None of the model's own code is run."""
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+    with hub.loading(key, name):
+        stored, _ = PreTrainedConfig.get_config_dict(name)
+        has_code = "AutoModel" in (stored.get("auto_map") or {}) or "AutoConfig" in (stored.get("auto_map") or {})
+        if has_code and stored.get("model_type") not in CONFIG_MAPPING:
+            raise UserError(
+                f"Cannot load {key} {name!r}: it needs its own code, which unireco does not download or run. Wrap it "
+                "in a module:Class (docs/extending.md). Or, if it is a standard encoder such as BERT under another "
+                'name, set "model_type" to that in a local copy of its config.json.'
+            )
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, return_dict=True)
+    if has_code:
+        console.warn(f"{name} has its own code, which is not run. It is read as a standard {config.model_type} model.")
+    if config._attn_implementation not in options.OWN_ATTENTION:  # it has no public name
+        config._attn_implementation = None
+    return config
+
+
+def change(config: Any, key: str, changes: dict[str, Any]) -> None:
+    """Apply the user's `model.image_options` or `model.text_options`."""
+    for name, value in changes.items():
+        if not hasattr(config, name):
+            raise unknown(f"key in {key}_options", name, config.to_dict())
+        setattr(config, name, value)
+
+
+def load(key: str, name: str, config: Any, make_tower: Callable[[Any], Tower]) -> Tower:
+    """The tower with the published weights of `name`.
+
+    Raises:
+        UserError: The checkpoint lacks a tensor that the tower keeps, which transformers would leave random.
+    """
+    settings = {"dtype": "float32", "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with hub.loading(key, name):
+        try:
+            model, report = model_class(config).from_pretrained(name, config=config, **settings)
+        except SafetensorError as error:
+            raise UserError(f"The weights of {name} are damaged ({error}). Download them again.") from None
+    tower = make_tower(model)
+    # By identity, since a tower drops parts of the model, such as a pooler, and renames the rest.
+    kept = set(map(id, tower.state_dict(keep_vars=True).values()))
+    used = {weight for weight, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in kept}
+    if missing := {weight for weight in used & set(report["missing_keys"]) if not weight.endswith("mask_token")}:
+        instead = f", and has {some(report['unexpected_keys'])} instead" if report["unexpected_keys"] else ""
+        raise UserError(
+            f"The weights of {name} do not fit a {config.model_type} model: it lacks {some(missing)}{instead}. "
+            "Rename its keys, or choose another model."
+        )
+    if resized := used & {weight for weight, *_ in report["mismatched_keys"]}:
+        raise UserError(f"The weights of {name} have other shapes than its settings ask for: {some(resized)}.")
+    return tower
+
+
+def model_class(config: Any) -> Any:
+    """The class of transformers itself for this configuration: unlike AutoModel, it never turns to custom code."""
+    from transformers import MODEL_MAPPING, SiglipTextModel
+
+    if config.model_type == "siglip_text_model":  # which the mapping lacks
+        return SiglipTextModel
+    if type(config) not in MODEL_MAPPING:
+        raise UserError(f"transformers has no encoder of the type {config.model_type}.")
+    found = MODEL_MAPPING[type(config)]
+    return found[0] if isinstance(found, tuple) else found
+
+
+def read_preprocess(key: str, name: str) -> Preprocess:
+    """What the model's image processor does. A margin that it cuts off before its centre crop is kept."""
+    from transformers import AutoImageProcessor
+
+    with hub.loading(key, name):
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    shown = processor(Image.new("RGB", (48, 40), TRIAL_COLOUR), return_tensors="pt")["pixel_values"]
+    normalises = getattr(processor, "do_normalize", False)
+    mean, std = (
+        [float(each) for each in (value if isinstance(value, list | tuple) else [value] * 3)]
+        for value in ((processor.image_mean, processor.image_std) if normalises else (0, 1))
+    )
+    expected = (torch.tensor(TRIAL_COLOUR) / 255 - torch.tensor(mean)) / torch.tensor(std)
+    size = shown.shape[-1]
+    if shown.shape != (1, 3, size, size) or not torch.allclose(shown[0, :, size // 2, size // 2], expected, atol=1e-3):
+        raise UserError(
+            f"The image processor of {name} does more than make a square and normalise it. "
+            "Wrap the model in a module:Class (docs/extending.md)."
+        )
+    resize = "crop" if processor.size.get("shortest_edge") else "squash"
+    return Preprocess(size, resize, mean, std, Image.Resampling(processor.resample).name.lower(), crop_rounding="down")
+
+
+def some(names: Collection[str]) -> str:
+    """The first three names, and how many more there are."""
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
