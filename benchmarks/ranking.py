@@ -18,8 +18,8 @@ from open_clip_train.metrics import get_clip_metrics
 from torch import Tensor
 
 from infra import console
-from trainer.evaluation.retrieval import recall
 from trainer.evaluation.scores import Scores
+from trainer.evaluation.tasks.retrieval import recall
 from trainer.losses import normalize
 
 WIDTH = 512

@@ -35,7 +35,7 @@ TASKS = {
 FLAGS: dict[str, dict[str, Any]] = {
     "queries": {"help": "a table with the columns class, and text or image; unset: the data set's own queries"},
     "features": {"choices": ("backbone", "embedding"), "help": "image to image before the head (unset), or after it"},
-    "prompts": {"help": "photo, chest, or a file with a template a line and {} for the name; unset: by the source"},
+    "prompts": {"help": "photo, chest, chest-pairs, or a file with a template a line; unset: by the source"},
     "classes": {"nargs": "+", "help": "only these classes, by id or name"},
     "uncertain": {"choices": ("ignore", "zeros", "ones"), "help": "what an uncertain label counts as; unset: ignore"},
     "fractions": {"nargs": "+", "type": float, "help": "percentages of the training groups; unset: 1 10 100"},

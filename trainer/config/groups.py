@@ -24,7 +24,7 @@ class DataConfig(ConfigGroup):
         path: The folder that pipeline.shard wrote.
         name: Its name in the scores. Default: the folder's.
         share: Its share of each batch.
-        prompts: Templates for its class names: photo, chest, or a file with one a line. Default: by its source.
+        prompts: Templates for its class names: photo, chest, chest-pairs, or a file. Default: by its source.
         queries: A table of queries, with which validation also scores its precision.
         prompt_share: How often a sample with both texts and classes gets a prompt. Default: inputs.prompt_share.
     """

@@ -47,7 +47,7 @@ class Mix:
                     f"Lower batch_size{' or its share' * (len(slots) > 1)}."
                 )
             sampler = Sampler(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
-            templates = prompts.templates(dataset, entry.prompts) if dataset.classes else []
+            templates = prompts.prompts_for(dataset, entry.prompts).templates if dataset.classes else []
             prompt_share = config.inputs.prompt_share if entry.prompt_share is None else entry.prompt_share
             self.members.append(Member(str(entry.name), dataset, rows, sampler, templates, prompt_share))
 

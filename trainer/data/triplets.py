@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.dataset.reader import Sample
 from trainer.config import Config
 from trainer.data.mix import Member, Mix
-from trainer.data.prompts import prompt
+from trainer.model.prompts import prompt
 
 STEPS_AHEAD = 50  # how far ahead remote shards are asked for
 

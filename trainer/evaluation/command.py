@@ -13,15 +13,15 @@ from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
 from trainer.evaluation import backbone
-from trainer.evaluation.finetune import Finetune
 from trainer.evaluation.leaks import trained_on
-from trainer.evaluation.precision import Precision
-from trainer.evaluation.probe import Probe
-from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.scores import RESAMPLES
-from trainer.evaluation.similarity import Similarity
 from trainer.evaluation.task import Split, Task
-from trainer.evaluation.zero_shot import ZeroShot
+from trainer.evaluation.tasks.finetune import Finetune
+from trainer.evaluation.tasks.precision import Precision
+from trainer.evaluation.tasks.probe import Probe
+from trainer.evaluation.tasks.retrieval import Retrieval
+from trainer.evaluation.tasks.similarity import Similarity
+from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
 from trainer.runs.folder import RunFolder

@@ -10,10 +10,10 @@ from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data.features import FeatureCache
-from trainer.evaluation.precision import Precision
-from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
-from trainer.evaluation.zero_shot import ZeroShot
+from trainer.evaluation.tasks.precision import Precision
+from trainer.evaluation.tasks.retrieval import Retrieval
+from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.training.loop import Callback, TrainState
 from trainer.training.step import Trainer
 

@@ -12,6 +12,7 @@ from infra.home import home, output
 from trainer.config import Config
 from trainer.data.batches import RawBatches
 from trainer.data.mix import Mix
+from trainer.data.prompts import prompts_for
 from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validator
 from trainer.model.build import build_model, freeze
@@ -35,7 +36,9 @@ class Job:
         self.config = config.changed(
             {
                 "data": [
-                    replace(entry, prompts=member.templates or None)
+                    replace(
+                        entry, prompts=prompts_for(member.dataset, entry.prompts).lines if member.templates else None
+                    )
                     for entry, member in zip(config.data, self.mix.members, strict=True)
                 ],
                 "steps": self.steps,

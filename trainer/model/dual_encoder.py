@@ -11,11 +11,13 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from infra.errors import UserError
 from pipeline.formats.images import load_image
 from trainer.losses import normalize
 from trainer.model.architecture import Architecture, Defaults
 from trainer.model.devices import autocast
 from trainer.model.preprocess import stack
+from trainer.model.prompts import Prompts
 from trainer.model.tokens import TextTokenizer, Tokens
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 32, 256
@@ -80,6 +82,23 @@ class DualEncoder(nn.Module):
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
         """Unit rows, float32 on the CPU, one for each text."""
         return self.project(self.text_head, self.features_of_texts([texts] if isinstance(texts, str) else list(texts)))
+
+    def classify(self, images: Iterable[Any], classes: Sequence[str], prompts: str | Sequence[str] = "photo") -> Tensor:
+        """Zero-shot scores [images, classes], float32 on the CPU. They rise with the class, but are no probabilities.
+
+        Args:
+            images: As in `embed_images`.
+            classes: A name for each class.
+            prompts: "photo", "chest", "chest-pairs", a file with one template a line, or a list of templates.
+
+        Raises:
+            ValueError: An image cannot be read, a name is empty, or a template has no {}.
+        """
+        names = [classes] if isinstance(classes, str) else list(classes)
+        if not names or not all(name.strip() for name in names):
+            raise UserError(f"classes is {names!r}. Give a name for each class, such as ['dog', 'cat'].")
+        weights = Prompts.of(prompts).class_weights(names, self.embed_texts)
+        return (self.embed_images(images).double() @ weights.T).float()
 
     def features_of_images(self, images: Sequence[Any]) -> Tensor:
         preprocess = self.architecture.preprocess

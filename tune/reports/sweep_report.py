@@ -5,8 +5,8 @@ from typing import Any
 from infra import page, plugins
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
-from trainer.evaluation import similarity
 from trainer.evaluation.task import Unsupported
+from trainer.evaluation.tasks import similarity
 from trainer.model.devices import choose_device
 from trainer.model.folder import load_model
 from trainer.runs.folder import RunFolder

@@ -8,11 +8,11 @@ from functools import partial
 from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
 from trainer.data.features import FeatureCache
-from trainer.evaluation.precision import Precision
-from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import Split, Unsupported
+from trainer.evaluation.tasks.precision import Precision
+from trainer.evaluation.tasks.retrieval import Retrieval
+from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.evaluation.validation import Validator
-from trainer.evaluation.zero_shot import ZeroShot
 
 _NAME = re.compile(r"(?P<data>.+?/)??(?P<split>val|test)/(?P<metric>score|(?!val/|test/).+)")
 

@@ -10,11 +10,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import cosine_similarity
 
 from infra.errors import UserError
-from trainer.evaluation import linear, ranking, scores, similarity
-from trainer.evaluation.finetune import SUPCON_TAU, supcon
-from trainer.evaluation.precision import shares_of_hits
-from trainer.evaluation.retrieval import pair_up, recall
-from trainer.evaluation.transfer import draw
+from trainer.evaluation import ranking, scores
+from trainer.evaluation.classifiers import linear
+from trainer.evaluation.tasks import similarity
+from trainer.evaluation.tasks.finetune import SUPCON_TAU, supcon
+from trainer.evaluation.tasks.precision import shares_of_hits
+from trainer.evaluation.tasks.retrieval import pair_up, recall
+from trainer.evaluation.tasks.transfer import draw
 
 seeds = st.integers(0, 2**31)
 

@@ -11,9 +11,11 @@ from infra.errors import UserError
 from pipeline import DataSet, make_dataset
 from trainer import load_model
 from trainer.data.features import FeatureCache
-from trainer.data.prompts import TEMPLATES, prompt, templates
-from trainer.evaluation import finetune, similarity
+from trainer.data.prompts import prompts_for
+from trainer.evaluation.tasks import finetune, similarity
+from trainer.launch.job import Job
 from trainer.model.build import freeze
+from trainer.model.prompts import TEMPLATES, prompt
 
 SHORT = ("--steps", 10, "--batch_size", 16)
 
@@ -216,7 +218,33 @@ def test_histograms_as_data_and_as_a_figure(model, labelled, tmp_path):
 
 def test_prompts_keep_braces_and_join_names(labelled, films, tmp_path):
     assert prompt("{x} {} {0}", ["a {}", "b", "c"]) == "{x} a {}, b and c {0}"
-    assert templates(DataSet(labelled), None) == TEMPLATES["photo"]
-    assert templates(DataSet(films), None) == TEMPLATES["chest"]
+    assert prompts_for(DataSet(labelled), None).templates == TEMPLATES["photo"]
+    assert prompts_for(DataSet(films), None).templates == TEMPLATES["chest"]
     (tmp_path / "saved.txt").write_bytes("\ufeffa {} \r\n\r\nthe {}\r\na {}".encode())
-    assert templates(DataSet(labelled), str(tmp_path / "saved.txt")) == ["a {}", "the {}"]
+    assert prompts_for(DataSet(labelled), str(tmp_path / "saved.txt")).templates == ["a {}", "the {}"]
+
+
+def test_a_pair_scores_its_prompt_less_its_negation(evaluate, model, films, tmp_path):
+    (tmp_path / "pairs.txt").write_text("a red {} | a blue {}")
+    results = evaluate("zero-shot", model, films, "--prompts", tmp_path / "pairs.txt", "--uncertain", "zeros")
+    samples, encoder = held_out(films), load_model(model)
+    images = [sample.images[0] for sample in samples]
+    present, absent = encoder.embed_texts(["a red edema", "a blue edema"])
+    wanted = encoder.embed_images(images) @ (present - absent)
+
+    truth = ["Edema" in sample.classes for sample in samples]
+    assert results["metrics"]["zero_shot/auc/Edema"] == pytest.approx(100 * roc_auc_score(truth, wanted))
+    assert "negations" in results["protocol"]["score"]
+    torch.testing.assert_close(encoder.classify(images, ["x", "edema"], ["a red {} | a blue {}"])[:, 1], wanted)
+
+
+def test_a_bar_makes_a_pair_only_between_two_templates(films):
+    assert not prompts_for(DataSet(films), ["{} | stock photo"]).are_pairs
+    with pytest.raises(UserError, match="Pair every line or none"):
+        prompts_for(DataSet(films), ["{} | no {}", "a {}"])
+
+
+def test_training_draws_no_negation_and_validates_on_the_pairs(tiny_config, films):
+    job = Job(tiny_config(data=[{"path": films, "prompts": "chest-pairs"}]))
+    assert job.mix.members[0].templates[:2] == ["{}", "There is {}."]
+    assert job.validator.tasks["films"][0].protocol()["prompts"] == sorted(TEMPLATES["chest-pairs"])

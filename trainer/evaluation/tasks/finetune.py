@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from infra.errors import UserError, unknown
 from trainer.config import ModelConfig
 from trainer.data.features import FeatureCache
+from trainer.evaluation.classifiers.training import Schedule, train, train_classifier
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.task import Split
-from trainer.evaluation.training import Schedule, train, train_classifier
-from trainer.evaluation.transfer import Learned, Transfer, features_of
+from trainer.evaluation.tasks.transfer import Learned, Transfer, features_of
 from trainer.losses import normalize
 from trainer.model.build import freeze
 

@@ -20,9 +20,9 @@ from trainer.data.augment import AUGMENTATIONS
 from trainer.data.features import FeatureCache
 from trainer.data.pictures import decode
 from trainer.data.prompts import is_chest
-from trainer.evaluation import linear
+from trainer.evaluation.classifiers import linear
 from trainer.evaluation.labels import Labelled
-from trainer.evaluation.transfer import Learned, Transfer, features_of
+from trainer.evaluation.tasks.transfer import Learned, Transfer, features_of
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import snapshot
 from trainer.training import optimizer as optim

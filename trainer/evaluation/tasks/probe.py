@@ -7,11 +7,11 @@ import numpy as np
 
 from infra.errors import UserError, unknown
 from trainer.data.features import FeatureCache
-from trainer.evaluation import linear
+from trainer.evaluation.classifiers import linear
+from trainer.evaluation.classifiers.training import Schedule, train_classifier
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.task import Split
-from trainer.evaluation.training import Schedule, train_classifier
-from trainer.evaluation.transfer import Learned, Transfer
+from trainer.evaluation.tasks.transfer import Learned, Transfer
 
 PROTOCOLS = ("fast", "paper")
 PAPER_LR = 0.01

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from infra import console
 from infra.errors import UserError
 from trainer.data.features import FeatureCache
-from trainer.evaluation import linear
+from trainer.evaluation.classifiers import linear
 from trainer.evaluation.labels import Labelled, Labels
 from trainer.evaluation.scores import Scores, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported

@@ -11,11 +11,12 @@ from torch import Tensor
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
-from trainer.data.prompts import prompt, templates
+from trainer.data.prompts import prompts_for
 from trainer.evaluation.labels import find_classes
 from trainer.evaluation.ranking import exact, tiles
 from trainer.evaluation.scores import Measure, Scores, percent, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
+from trainer.model.prompts import prompt
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +57,7 @@ class Similarity(Task):
             self.texts = [(str(query.text), class_id) for query, class_id in zip(queries, ids, strict=True)]
             self.rules["text_to_image"] = "the data set's queries; positive if the sample has the query's class"
         else:
-            used = self.rules["prompts"] = sorted(templates(dataset, prompts))
+            used = self.rules["prompts"] = sorted(prompts_for(dataset, prompts).templates)
             self.texts = [(prompt(line, names[:1]), name) for name, names in dataset.classes.items() for line in used]
             self.rules["text_to_image"] = "every class's prompts; positive if the sample has that class"
         if has_texts.any() and prompts is not None:

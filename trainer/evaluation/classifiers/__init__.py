@@ -1,0 +1,1 @@
+"""Classifiers on the image tower: how they are trained, calibrated and stored."""

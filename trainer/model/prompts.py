@@ -1,0 +1,134 @@
+"""Sentences made from class names: training draws them for labelled images, and zero-shot averages over them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from infra.errors import UserError
+from infra.storage import Location
+
+NAME = "{}"
+PAIR = "|"
+MAX_FILE_BYTES = 2**20
+
+TEMPLATES = {
+    "photo": [
+        "{}",
+        "a photo of the {}.",
+        "this picture shows a {}.",
+        "a {} in a snapshot.",
+        "there is a {} here.",
+        "a {} seen up close.",
+        "a {} seen from far away.",
+        "a small, grainy shot of a {}.",
+        "a sharp, well-lit shot of a {}.",
+        "a {} in its usual surroundings.",
+        "someone photographed this {}.",
+        "an image whose subject is a {}.",
+    ],
+    # Each must also read well with "No Finding" and "Support Devices".
+    "chest": [
+        "{}",
+        "Impression: {}.",
+        "Findings: {}.",
+        "There is {}.",
+        "{} is seen.",
+        "{} is present.",
+        "The chest radiograph shows {}.",
+        "This film demonstrates {}.",
+        "A chest X-ray with {}.",
+        "The appearance is consistent with {}.",
+        "{} is noted on this study.",
+        "The examination reveals {}.",
+    ],
+    "chest-pairs": [
+        "{} | no {}",
+        "There is {}. | There is no {}.",
+        "{} is seen. | No {} is seen.",
+        "{} is present. | No {} is present.",
+        "Evidence of {}. | No evidence of {}.",
+        "Impression: {}. | Impression: no {}.",
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Templates with {} for a class's name. Either each line is one template, or each is `template | negation`."""
+
+    lines: list[str]
+
+    @classmethod
+    def of(cls, choice: str | Sequence[str]) -> Self:
+        """The prompts that `choice` names: a key of TEMPLATES, a file with one a line, or the lines themselves.
+
+        Raises:
+            UserError: There is no such file, a template has no {}, or only some lines are pairs.
+        """
+        if not isinstance(choice, str):
+            return cls(_checked(choice, "The list of prompts"))
+        if choice in TEMPLATES:
+            return cls(list(TEMPLATES[choice]))
+        file = Location(choice)
+        if not file.is_file():
+            raise UserError(
+                f"There is no file of prompts {file}. Give {', '.join(TEMPLATES)}, or a file with one a line."
+            )
+        if file.size() > MAX_FILE_BYTES:
+            raise UserError(f"{file} has over {MAX_FILE_BYTES:,} bytes. Give a file with one template a line.")
+        return cls(_checked(file.read_text().splitlines(), str(file)))
+
+    @property
+    def are_pairs(self) -> bool:
+        return len(_sides(self.lines[0])) == 2
+
+    @property
+    def templates(self) -> list[str]:
+        """The templates that describe an image of the class, so without the negations."""
+        return [_sides(line)[0] for line in self.lines]
+
+    def class_weights(self, names: Sequence[str], embed: Callable[[list[str]], Tensor]) -> Tensor:
+        """float64 [classes, dim], whose product with an image's unit embedding is the image's score for each class.
+
+        The score is the cosine with the mean embedding of a class's prompts. With pairs, the cosine with that of their
+        negations is subtracted, as in CheXzero (Tiu et al. 2022).
+
+        Args:
+            names: A name for each class.
+            embed: Gives the unit embeddings of texts.
+        """
+        sides = list(zip(*map(_sides, sorted(self.lines)), strict=True))
+        texts = [prompt(template, [name]) for side in sides for name in names for template in side]
+        means = F.normalize(embed(texts).unflatten(0, (len(sides), len(names), -1)).mean(2).double(), dim=2)
+        return means[0] - means[1] if self.are_pairs else means[0]
+
+
+def prompt(template: str, names: Sequence[str]) -> str:
+    """The template with the names of one or more classes in place of {}. Any other brace is text."""
+    *others, last = names or ["none of these"]
+    return template.replace(NAME, f"{', '.join(others)} and {last}" if others else last)
+
+
+def _sides(line: str) -> list[str]:
+    """A template and its negation, or the line alone. A bar is only text unless both of its sides have a {}."""
+    sides = [side.strip() for side in line.split(PAIR)]
+    return sides if len(sides) == 2 and all(NAME in side for side in sides) else [line]
+
+
+def _checked(lines: Sequence[str], origin: str) -> list[str]:
+    found = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
+    cure = f"Write {NAME} where the class name goes, as in 'a photo of a {NAME}.'"
+    if not found:
+        raise UserError(f"{origin} holds no template. {cure}")
+    if nameless := [line for line in found if NAME not in line]:
+        raise UserError(f"{origin} has a template with no {NAME}: {nameless[0][:80]!r}. {cure}")
+    if len({len(_sides(line)) for line in found}) > 1:
+        single = next(line for line in found if len(_sides(line)) == 1)
+        raise UserError(
+            f"{origin} has pairs, but {single[:80]!r} is none. "
+            f"Pair every line or none, as in 'There is {NAME}. {PAIR} There is no {NAME}.'"
+        )
+    return found
