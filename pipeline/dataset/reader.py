@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shlex
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +31,7 @@ REJECTED = "rejected.jsonl"
 QUERIES = "queries.jsonl"
 SHARDS = "shards"
 UNFINISHED = "unfinished"
+EXTRA = "extra"  # a last column of the index, if any are kept: a struct of strings
 INDEX_SCHEMA = pa.schema(
     {
         "split": pa.string(),
@@ -93,6 +96,26 @@ class DataSet:
             self._columns[name] = self.index[name].to_numpy()
         return self._columns[name]
 
+    @cached_property
+    def kept_columns(self) -> list[str]:
+        """The names of the columns that the source kept, such as "view" or those of --keep_columns."""
+        return self.index[EXTRA].type.names if EXTRA in self.index.column_names else []
+
+    def extra(self, name: str) -> list[str | None]:
+        """A kept column: each sample's value as written, by sample number, and None where it has none.
+
+        Raises:
+            UserError: No kept column has that name, in any letter case.
+        """
+        kept = self.kept_columns
+        found = [name] if name in kept else [column for column in kept if column.casefold() == name.casefold()]
+        if not found:
+            raise UserError(
+                f"{self.name} has no kept column {name!r}. It has: {', '.join(kept) or 'none'}. "
+                f"Shard it again into a new folder with --keep_columns {shlex.quote(name)}."
+            )
+        return pc.struct_field(self.index[EXTRA], [kept.index(found[0])]).to_pylist()
+
     def rows(self, split: str) -> np.ndarray:
         """The numbers of the samples in "train", "val", "test" or "all", ascending."""
         if split == "all":
@@ -110,7 +133,8 @@ class DataSet:
             data = self._read_range(number, offset, size)
         if zlib.crc32(data) != crc32:
             raise damaged(self._shards[number], f"the sample at byte {offset:,} is not as it was written")
-        return unpack(data)
+        sample = unpack(data)
+        return replace(sample, extra=self.index[EXTRA][int(row)].as_py()) if self.kept_columns else sample
 
     def prefetch(self, rows: Sequence[int] | np.ndarray) -> None:
         """If the data set is remote, start to fetch the shards of these samples, in this order."""

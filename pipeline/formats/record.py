@@ -65,6 +65,9 @@ class Record:
     uncertain: list[str] | None = None
     group: str | None = None
     split: str | None = None
+    extra: dict[str, str] = field(default_factory=dict)  # the cells of --keep_columns
+    # What a source keeps unasked, such as sex and age. It goes in the index alone, so it changes no fingerprint.
+    traits: dict[str, str] = field(default_factory=dict)
 
 
 class Rejection(NamedTuple):

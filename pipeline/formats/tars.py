@@ -2,7 +2,7 @@
 
 import json
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 BLOCK = tarfile.BLOCKSIZE
 END_OF_TAR = bytes(2 * BLOCK)
@@ -11,7 +11,17 @@ _SIZE_FIELD = slice(124, 135)
 
 @dataclass(frozen=True)
 class Sample:
-    """A study or a picture. `classes` is None if it was not labelled, and `images` are JPEG files."""
+    """A study or a picture, as a data set holds it.
+
+    Attributes:
+        id: The source's own name for it.
+        group: Its patient, or else its id.
+        texts: Its captions, or the sentences of its report.
+        classes: Its class ids, or None if it was not labelled.
+        uncertain: The class ids that its labeller was unsure of.
+        images: JPEG files, a frontal view first.
+        extra: Its value in each kept column, or None where it has none.
+    """
 
     id: str
     group: str
@@ -19,6 +29,7 @@ class Sample:
     classes: list[str] | None
     uncertain: list[str]
     images: list[bytes]
+    extra: dict[str, str | None] = field(default_factory=dict)
 
 
 def pack(key: str, images: list[bytes], text: str, class_number: int | None, facts: dict) -> bytes:
@@ -30,8 +41,8 @@ def pack(key: str, images: list[bytes], text: str, class_number: int | None, fac
     members["json"] = json.dumps(facts, ensure_ascii=False).encode()
 
     blocks = []
-    for field, content in members.items():
-        header = tarfile.TarInfo(f"{key}.{field}")  # no time and no owner
+    for suffix, content in members.items():
+        header = tarfile.TarInfo(f"{key}.{suffix}")  # no time and no owner
         header.size = len(content)
         blocks += [header.tobuf(tarfile.USTAR_FORMAT), content, bytes(-len(content) % BLOCK)]
     return b"".join(blocks)

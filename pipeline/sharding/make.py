@@ -17,7 +17,7 @@ from infra.cluster.parallel import map_plans
 from infra.errors import UserError
 from infra.settings import as_stored
 from infra.storage import Location
-from pipeline.dataset.reader import INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
+from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
 from pipeline.dataset.summary import can_train, print_summary
 from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
@@ -132,7 +132,7 @@ def _write_shards(plan: ShardingPlan, writer: ShardWriter, local: bool) -> tuple
     done = 0
     with console.progress("Sharding", sum(shard.count for shard in plan.shards)) as report:
         for receipt in map_plans(writer, plan.shards, local=local):
-            results[receipt.name] = receipt, pa.Table.from_pylist(receipt.rows, INDEX_SCHEMA)
+            results[receipt.name] = receipt, _as_table(receipt.rows)
             receipt.rows = []
             done += planned[receipt.name].count
             report(done)
@@ -151,7 +151,25 @@ def _write_shards(plan: ShardingPlan, writer: ShardWriter, local: bool) -> tuple
             tables.append(rows.set_column(INDEX_SCHEMA.get_field_index("shard"), "shard", numbers))
             facts = {"samples": len(rows), "bytes": receipt.bytes, "sha256": receipt.sha256}
             shards.append({"name": shard.name, "split": shard.split, **facts})
-    return shards, pa.concat_tables(tables).combine_chunks(), rejections
+    return shards, _join(tables), rejections
+
+
+def _as_table(rows: list[dict]) -> pa.Table:
+    """A shard's part of the index, with a column of its own for each that its samples keep."""
+    table = pa.Table.from_pylist(rows, INDEX_SCHEMA)
+    for name in dict.fromkeys(name for row in rows for name in row[EXTRA]):
+        table = table.append_column(f"{EXTRA}.{name}", pa.array([row[EXTRA].get(name) for row in rows], pa.string()))
+    return table
+
+
+def _join(tables: list[pa.Table]) -> pa.Table:
+    """The whole index. A kept column that some shards lack is null there."""
+    joined = pa.concat_tables(tables, promote_options="default").combine_chunks()
+    index, kept = joined.select(INDEX_SCHEMA.names), joined.drop_columns(INDEX_SCHEMA.names)
+    if not kept.column_names:
+        return index
+    names = [name.removeprefix(f"{EXTRA}.") for name in kept.column_names]
+    return index.append_column(EXTRA, kept.rename_columns(names).to_struct_array())
 
 
 def _check_plan(plan: ShardingPlan, origin: Location, settings: Settings, max_rejected: float) -> None:

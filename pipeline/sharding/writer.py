@@ -9,7 +9,7 @@ from itertools import islice
 
 from infra.settings import as_stored
 from infra.storage import Location
-from pipeline.dataset.reader import FORMAT, SHARDS, UNFINISHED
+from pipeline.dataset.reader import EXTRA, FORMAT, SHARDS, UNFINISHED
 from pipeline.formats import tars
 from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import Rejection
@@ -93,6 +93,8 @@ class ShardWriter:
         }
         if record.uncertain is not None:
             facts["uncertain"] = record.uncertain
+        if record.extra:
+            facts[EXTRA] = {name: value or None for name, value in record.extra.items()}
         classes = record.classes or []
         text = sample.reading.whole or ", ".join(self.classes[name][0] for name in classes)
         number = self.class_numbers[classes[0]] if len(classes) == 1 else None
@@ -101,6 +103,8 @@ class ShardWriter:
 
 def _index_row(sample: gate.Admitted, data: bytes) -> dict:
     record = sample.record
+    known = {"view": next(iter(sample.images)).view, **record.traits}
+    extra = {name: value for name, value in known.items() if value} | record.extra
     return {
         "size": len(data),
         "crc32": zlib.crc32(data),
@@ -110,6 +114,7 @@ def _index_row(sample: gate.Admitted, data: bytes) -> dict:
         "uncertain": record.uncertain or [],
         "texts": len(sample.reading.texts),
         "images": len(sample.images),
+        EXTRA: {name: value or None for name, value in extra.items()},
     }
 
 
