@@ -94,7 +94,8 @@ class Config(ConfigGroup):
         self._check_choices()
         self._check_range(2, math.inf, "batch_size")
         self._check_range(1, math.inf, "steps", "micro_batch", "log_every", "checkpoint_every")
-        self._check_range(0, math.inf, "seed", "loaders")
+        self._check_range(0, math.inf, "loaders")
+        self._check_range(0, 2**64 - 1, "seed")  # what torch takes
         self._check_range(0, math.inf, "epochs", "max_minutes", above=True)
         self.resources()
         if self.steps and self.epochs:

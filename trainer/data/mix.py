@@ -12,6 +12,7 @@ from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data import prompts
 from trainer.data.sampler import Sampler
+from trainer.losses import LOSSES
 
 DEFAULT_EPOCHS = 5
 
@@ -51,6 +52,8 @@ class Mix:
             prompt_share = config.inputs.prompt_share if entry.prompt_share is None else entry.prompt_share
             self.members.append(Member(str(entry.name), dataset, rows, sampler, templates, prompt_share))
 
+        _require_negatives(self.members, config)
+
         # Each set is spread evenly through the batch, so that every worker has some of each.
         self.interleaving = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in slots]), kind="stable")
         samples = sum(len(rows) for rows in trainable)
@@ -82,6 +85,25 @@ def _trainable(dataset: DataSet) -> np.ndarray:
     if not len(rows):
         raise UserError(f"{dataset.location} has no training sample with a text or a class. Leave it out of --data.")
     return rows
+
+
+def _require_negatives(members: Sequence[Member], config: Config) -> None:
+    """Refuse a run in which every sample has the same classes, and nothing else to tell it from the others."""
+    loss = LOSSES.get(config.loss.name)
+    by_classes = config.inputs.positives == "classes" and loss is not None and loss.label_aware
+    seen = set()
+    for member in members:
+        if member.prompt_share < 1 and not by_classes and member.dataset.column("texts")[member.rows].any():
+            return
+        for row in member.rows:
+            classes = member.dataset.index["classes"][row].as_py() or []
+            seen.add(frozenset(class_id.casefold() for class_id in classes))
+            if not classes or len(seen) > 1:
+                return
+    raise UserError(
+        f"Every training sample is of the class {' and '.join(sorted(seen.pop()))}, so no pair is a negative and there "
+        "is nothing to learn. Add a data set with other classes or with texts."
+    )
 
 
 def _shares(entries: Sequence[DataConfig], sizes: Sequence[int], has_texts: Sequence[bool]) -> np.ndarray:

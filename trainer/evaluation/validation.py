@@ -39,7 +39,7 @@ class Validator:
                     "never reads a test split. Shard it again with a val split, or drop it from val.data."
                 )
         if config.val.metric not in (SCORE, *self.names):
-            known = f"Choose from: {', '.join(self.names)}." if self.names else "No data set has a val split to score."
+            known = f"Choose from: {', '.join(self.names)}." if self.names else "No val split has texts or two classes."
             if "precision" in config.val.metric:
                 known += " Precision is scored for a data entry with queries: '{path: FOLDER, queries: TABLE}'."
             raise UserError(f"val.metric {config.val.metric!r} is not a score of this run. {known}")

@@ -1,14 +1,23 @@
 """What `trainer.run` does around `train`: make the demo's data, and tell the user the result."""
 
 import shlex
+from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from infra import console
+from infra.errors import UserError
 from infra.tracking.store import Store
+from pipeline.dataset.reader import DataSet
 from trainer.config import Config
+from trainer.evaluation.retrieval import Retrieval
+from trainer.evaluation.task import Split
+from trainer.evaluation.zero_shot import ZeroShot
 from trainer.launch import demo
 from trainer.launch.driver import train
 from trainer.launch.job import Job
+
+FIRST_TASKS = {"retrieval": Retrieval, "zero-shot": ZeroShot}
 
 
 def run(config: Config, *, prepare: bool = False) -> None:
@@ -42,10 +51,16 @@ def _report(config: Config, results: dict[str, Any]) -> None:
     console.say(f"\nThe model is in {out}/model")
     if best and best["step"] < results["steps"]:
         console.say(f"The best, with {best['metric']} {best['score']:.1f} at step {best['step']:,}, is in {out}/best")
-    task = (
-        "zero-shot" if results["metrics"] and not any("recall" in name for name in results["metrics"]) else "retrieval"
-    )
-    console.say(
-        f"Score it:  {shlex.join(['python', '-m', 'trainer.evaluate', task, f'{out}/model', config.data[0].path])}"
-    )
+    if scoring := _how_to_score(config, f"{out}/model"):
+        console.say(f"Score it:  {shlex.join(['python', '-m', 'trainer.evaluate', *scoring])}")
     console.say(f"Curves:    {Store.from_environment().how_to_view()}")
+
+
+def _how_to_score(config: Config, model: str) -> list[str] | None:
+    """The arguments of an evaluation that the run's data supports, on a test split if there is one."""
+    datasets = [DataSet(entry.path) for entry in config.data]
+    for split, (name, task), dataset in product(("test", "val"), FIRST_TASKS.items(), datasets):
+        with suppress(UserError):
+            task(Split.of(dataset, split))
+            return [name, model, str(dataset.location), *(["--split", split] if split != "test" else [])]
+    return None

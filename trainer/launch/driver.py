@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from infra import cluster, console
-from infra.errors import Stopped
+from infra.errors import Damaged, Stopped
 from infra.home import warn_if_fleeting
 from infra.tracking.mirror import Mirror
 from trainer.config import Config
@@ -23,6 +23,7 @@ from trainer.launch.progress import ProgressPrinter
 from trainer.launch.resources import check_machine, reserve
 from trainer.launch.worker import run_worker
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.folder import CONFIG
 from trainer.runs.log import Line
 from trainer.training.distributed import World
 from trainer.training.grad_cache import live_batch_norms
@@ -47,15 +48,15 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
     `on_line` sees each line of the log as it comes, and can end the run by raising.
     """
     config, run = job.config, job.run
-    if results := run.results():
+    if (results := run.results()) and _has_its_model(job):
         console.say(f"The run in {run.location} is complete.")
         with _mirror(job, track, status="FINISHED"):
             return results | {"out": config.out}
 
     if run.record_file.exists():
         run.take_lease()  # a killed command's workers may still run, and must add no checkpoint once one is chosen
-    began, start = time.monotonic(), job.saved_step()
-    model = job.model_at(start)  # on Ray too: a model that cannot be built is refused before anything starts
+    began = time.monotonic()
+    start, model = job.resume()  # on Ray too: a model that cannot be built is refused before anything starts
     with ExitStack() as stack:
         if not config.local:
             stack.enter_context(cluster.connect())
@@ -64,6 +65,8 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
             ray_train.check_paths(job)
         gpus = each["GPU"] > 0
         run.begin(config, job.fingerprints, job.samples)
+        run.results_file.remove()
+        job.checkpoints.remove_after(start)
         _announce(job, model, start, gpus)
         stack.enter_context(_mirror(job, track, status="RUNNING"))
         should_stop = stack.enter_context(_stop_requests(began, config.max_minutes))
@@ -85,6 +88,23 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
     return results | {"out": config.out}
 
 
+def _has_its_model(job: Job) -> bool:
+    """Whether a complete run's model/ is sound. If it is not, the last checkpoint can give it again."""
+    if not job.keep_checkpoints:  # a sweep's trial, whose model the sweep keeps or deletes
+        return True
+    try:
+        if not (job.run.model / CONFIG).is_file():
+            raise Damaged(job.run.model / CONFIG, "it is missing")
+        job.load_saved(job.run.model)
+    except Damaged as damage:
+        if not job.saved_step():
+            cure = "The run has no checkpoint to make it from. Restore it from a copy, or train into a new --out."
+            raise Damaged(damage.file, damage.cause, cure) from None
+        console.warn(f"{damage.file} is damaged ({damage.cause}), so the model is made again from a checkpoint.")
+        return False
+    return True
+
+
 def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
     config = job.config
     data = " + ".join(f"{name} ({samples:,})" for name, samples in job.samples.items())
@@ -99,7 +119,7 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
         console.say("\n".join(line for member in job.mix.members for line in describe(member, config)))
     warn_if_fleeting(job.run.location, "The run folder", "Give --out on a shared mount or in an object store.")
     if not job.validator.names:
-        console.warn("No data set has a val split, so the run will not be scored.")
+        console.warn("No val split has texts or two classes to tell apart, so the run will not be scored.")
     at_once = min(config.micro_batch or config.batch_size, config.batch_size // config.workers)
     shared = at_once * (config.workers if on_gpu else 1)
     if shared < config.batch_size and live_batch_norms(model):

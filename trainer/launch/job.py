@@ -7,8 +7,10 @@ from datetime import datetime
 
 import torch
 
-from infra import plugins
+from infra import console, plugins
+from infra.errors import Damaged
 from infra.home import home, output
+from infra.storage import Location
 from trainer.config import Config
 from trainer.data.batches import RawBatches
 from trainer.data.mix import Mix
@@ -33,6 +35,7 @@ class Job:
         self.mix = Mix(config)
         self.steps = self.mix.steps
         self.run = RunFolder(output(config.out or home() / "runs" / _new_name(config)))
+        self.checkpoints = Checkpoints(self.run.checkpoints)
         self.config = config.changed(
             {
                 "data": [
@@ -54,19 +57,45 @@ class Job:
 
     def prepare(self) -> None:
         """Download what the model needs, and see that it and a first batch can be made."""
-        model = self.model_at(self.saved_step())
+        _, model = self.resume()
         RawBatches(Triplets(self.mix, self.config, slice(None)), model)[0]
 
     def saved_step(self) -> int:
-        return Checkpoints(self.run.checkpoints).latest()
+        return self.checkpoints.latest()
+
+    def resume(self) -> tuple[int, DualEncoder]:
+        """The step of the newest sound checkpoint and its model; without any checkpoint, 0 and a new model.
+
+        Raises:
+            Damaged: There are checkpoints, and each is damaged.
+        """
+        damages = []
+        for step in reversed(self.checkpoints.steps()):
+            try:
+                self.checkpoints.read_state(step)
+                model = self.model_at(step)
+            except Damaged as damage:
+                damages.append(damage)
+                continue
+            for each in damages:
+                console.warn(f"{each.file} is damaged ({each.cause}), so the run goes back to step {step:,}.")
+            return step, model
+        if damages:
+            cure = f"No checkpoint is sound. Restore one from a copy, or delete {self.run.checkpoints} to start again."
+            raise Damaged(damages[0].file, damages[0].cause, cure)
+        return 0, self.model_at(0)
+
+    def load_saved(self, folder: Location) -> DualEncoder:
+        """A model that this run saved. It may import the user's code only if the run's own keys name some."""
+        settings = self.config.model
+        return load_model(folder, trust_code=plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text))
 
     def model_at(self, step: int) -> DualEncoder:
         """The model to train: a new one at step 0, and after that the checkpoint's, which needs no hub."""
         settings = self.config.model
         with _seeded(self.config.seed):
             if step:
-                named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
-                model = load_model(Checkpoints(self.run.checkpoints).at(step), trust_code=named)
+                model = self.load_saved(self.checkpoints.at(step))
             else:
                 model = build_model(settings, self.config.inputs, self.mix.dicom)
         if settings.head_init == "cca":

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -15,8 +16,11 @@ import torch
 from infra import cluster, console
 from infra.errors import Failure, Stopped, StorageError
 from infra.storage import Location
+from trainer.launch.failures import FailureNote, as_failure, is_lost_peer
 from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
+from trainer.model.devices import choose_device
+from trainer.runs.folder import Superseded
 from trainer.runs.log import Line, LogReader
 from trainer.training.distributed import World
 
@@ -86,29 +90,33 @@ class _Follower:
                 console.say("Waiting for Ray to start the workers. Other jobs may hold what they need.")
                 self.slow_after = None
             return
-        for line in self.log.lines():
-            if line["step"] > self.shown:
-                self.shown = line["step"]
-                self.on_line(line)
+        lines = self.log.lines()
+        for line in lines[bisect_right(lines, self.shown, key=lambda line: line["step"]) :]:
+            self.shown = line["step"]
+            self.on_line(line)
 
 
 def _launch(job: Job, each: dict[str, float], outcome: Future) -> None:
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     scratch = job.run.location / ".ray"
     file_system, path = scratch.arrow()
+    name = uuid.uuid4().hex  # under an old name Ray would resume by itself
+    note = FailureNote(scratch / f"{name}.failure.json")
     try:
+        if each["GPU"]:
+            _check_gpu(each["GPU"])
         trainer = TorchTrainer(
-            lambda: _work(job),
+            lambda: _work(job, note),
             scaling_config=ScalingConfig(
                 num_workers=job.config.workers,
                 use_gpu=each["GPU"] > 0,
                 resources_per_worker={kind: amount for kind, amount in each.items() if amount},
             ),
             run_config=RunConfig(
-                name=uuid.uuid4().hex,  # under an old name Ray would resume by itself
+                name=name,
                 storage_path=path,
                 storage_filesystem=file_system,
                 failure_config=FailureConfig(max_failures=MAX_RESTARTS),
@@ -117,14 +125,35 @@ def _launch(job: Job, each: dict[str, float], outcome: Future) -> None:
         result = trainer.fit().return_value
         scratch.remove()
         outcome.set_result(result)
+    except TrainingFailedError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        advice = "If their memory ran out, set a smaller micro_batch or fewer loaders. The same command carries on."
+        outcome.set_result(Failure(f"Workers were lost {MAX_RESTARTS + 1} times, the last with: {cause} {advice}"))
     except BaseException as error:
         outcome.set_exception(error)
 
 
-def _work(job: Job) -> dict[str, Any] | Failure | None:
-    """A Failure is returned and not raised, since starting again would not mend it."""
+def _check_gpu(gpus: float) -> None:
+    """Ray counts cards that torch cannot use, and Ray Train would fail on one before any code of ours runs."""
+    import ray
+
+    def check() -> Failure | None:
+        try:
+            choose_device(gpus)
+        except Failure as failure:
+            return failure
+        return None
+
+    if failure := ray.get(ray.remote(check).options(num_cpus=0, num_gpus=gpus).remote()):
+        raise failure
+
+
+def _work(job: Job, note: FailureNote) -> dict[str, Any] | Failure | None:
+    """A failure that starting again would not mend is returned, since Ray restarts a worker that raises."""
     from ray.train.torch import get_device
 
+    if failure := note.read():
+        return failure
     device, world = get_device(), World(job.config.workers)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -140,7 +169,13 @@ def _work(job: Job) -> dict[str, Any] | Failure | None:
         threading.Thread(target=listen, daemon=True).start()
     try:
         return run_worker(job, device, world, stop.is_set)
-    except Failure as failure:
-        return failure
+    except Exception as error:
+        if is_lost_peer(error):
+            raise
+        if world.size == 1 or isinstance(error, Stopped | Superseded):  # all ranks raise these together
+            return as_failure(error)
+        # The others may be waiting for this rank. Raising makes Ray end them, and their successors find the note.
+        note.write(as_failure(error))
+        raise
     finally:
         ended.set()

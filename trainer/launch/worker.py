@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from infra.storage import Location
 from trainer.config import Config
 from trainer.data.batches import Batch, RawBatches
 from trainer.data.cached import CachedBatches, can_cache
@@ -17,7 +18,7 @@ from trainer.evaluation.validation import Validation
 from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
 from trainer.runs.best import BestModel
-from trainer.runs.checkpoints import Checkpointer, Checkpoints
+from trainer.runs.checkpoints import Checkpointer
 from trainer.runs.folder import remove_saved
 from trainer.runs.log import Line
 from trainer.runs.logger import Logger
@@ -67,7 +68,7 @@ def _trainer(job: Job, model: DualEncoder, start: int, world: World) -> Trainer:
     torch.default_generator.manual_seed(job.config.seed)  # for a user's loss with weights of its own
     trainer = Trainer(model, job.config, job.steps, world)
     if start:
-        Checkpoints(job.run.checkpoints).restore(trainer, start)
+        trainer.restore(*job.checkpoints.read_state(start))
     return trainer
 
 
@@ -92,6 +93,10 @@ def _features(config: Config, model: DualEncoder) -> FeatureCache:
     return FeatureCache(model, keep=keep, precision=precision, loaders=_loaders(config, model.device))
 
 
+def _validate_saved(job: Job, device: torch.device, folder: Location) -> dict[str, float]:
+    return job.validator.score(_features(job.config, job.load_saved(folder).to(device)))
+
+
 def _callbacks(
     job: Job, trainer: Trainer, writer: BackgroundWriter, start: int, on_line: Callable[[Line], None]
 ) -> list[Callback]:
@@ -99,6 +104,6 @@ def _callbacks(
     card = partial(model_card, model, config, job.samples)
     validation = Validation(job.validator, trainer, _features(config, model))
     logger = Logger(trainer, writer, start, on_line)
-    best = BestModel(model, config.val.metric, writer, logger.log, card)
+    best = BestModel(model, config.val.metric, writer, card, partial(_validate_saved, job, model.device))
     checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)
     return [validation, best, logger, checkpointer, FinalModel(model, best, writer, card)]

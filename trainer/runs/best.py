@@ -1,56 +1,108 @@
 """best/: the model at the validation with the highest `val.metric`."""
 
-import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from infra.checksums import read_sealed, write_sealed
+from infra.errors import Damaged
+from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.folder import save_model, snapshot
+from trainer.model.folder import CARD, CONFIG, save_model
+from trainer.model.tensors import snapshot
 from trainer.runs.folder import remove_saved
-from trainer.runs.log import LogWriter
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.loop import Callback, TrainState
+
+RECORD = "best.json"
 
 
 @dataclass
 class Best:
-    step: int = 0
-    score: float = -math.inf
+    metric: str
+    step: int
+    score: float
     unsaved: dict[str, Tensor] | None = None  # its weights, until the next checkpoint takes them along
+
+    def summary(self) -> dict[str, Any]:
+        return {"metric": self.metric, "step": self.step, "score": self.score}
 
 
 class BestModel(Callback):
-    """Follows the best score, and keeps its weights. If the last step is the best, model/ is it and best/ goes."""
+    """Follows the best score, and keeps its weights. If the last step is the best, model/ is it and best/ goes.
+
+    Args:
+        model: The model in training.
+        metric: The score that decides.
+        writer: Of the run folder.
+        card: Gives the model card for a step.
+        validate: Gives the validation scores of a model folder.
+    """
 
     def __init__(
-        self, model: DualEncoder, metric: str, writer: BackgroundWriter, log: LogWriter, card: Callable[[int], str]
+        self,
+        model: DualEncoder,
+        metric: str,
+        writer: BackgroundWriter,
+        card: Callable[[int], str],
+        validate: Callable[[Location], dict[str, float]],
     ) -> None:
-        self.model, self.metric, self.writer, self.card = model, metric, writer, card
-        self.best = Best()
-        for line in log.earlier(metric):
-            if line["step"] and line.get(metric, -math.inf) > self.best.score:
-                self.best = Best(line["step"], line[metric])
+        self.model, self.metric, self.writer, self.card, self.validate = model, metric, writer, card, validate
+        self.folder = writer.run.best
+        self.best: Best | None = None
+
+    def on_train_start(self, state: TrainState) -> None:
+        """A resumed run scores best/ again, since the val keys may have changed."""
+        if not (state.step and (self.folder / CONFIG).is_file()):
+            return
+        try:
+            stored, scores = self._stored(), self.validate(self.folder)
+        except Damaged as damage:
+            cure = f"Restore it from a copy, or delete {self.folder} to carry on without it."
+            raise Damaged(damage.file, damage.cause, cure) from None
+        if scores:
+            self.best = Best(self.metric, stored["step"], scores[self.metric])
+        elif "score" in stored:  # validation has been turned off
+            self.best = Best(**stored)
 
     def on_step_end(self, state: TrainState) -> None:
-        if state.scores and (score := state.scores[self.metric]) > self.best.score:
-            self.best = Best(state.step, score, None if state.is_last else snapshot(self.model.state_dict()))
+        if state.scores and (not self.best or state.scores[self.metric] > self.best.score):
+            weights = None if state.is_last else snapshot(self.model.state_dict())
+            self.best = Best(self.metric, state.step, state.scores[self.metric], weights)
 
     def on_train_end(self, state: TrainState) -> None:
         self.on_step_end(state)  # for a run that was resumed after its last step
-        remove = partial(remove_saved, self.writer.run.best)
-        self.writer.write(remove if self.best.step in (0, state.steps) else self.pending_write())
+        is_earlier = self.best and self.best.step < state.steps
+        self.writer.write(self.pending_write() if is_earlier else partial(remove_saved, self.folder))
 
     def pending_write(self) -> Callable[[], None]:
         """A write that brings best/ up to this step, even if it runs after a later one."""
         return partial(self._save, self.best)
 
-    def summary(self) -> dict[str, object] | None:
-        return {"metric": self.metric, "step": self.best.step, "score": self.best.score} if self.best.step else None
+    def summary(self) -> dict[str, Any] | None:
+        return self.best.summary() if self.best else None
 
-    def _save(self, best: Best) -> None:
+    def _save(self, best: Best | None) -> None:
+        if not best:
+            return
         if best.unsaved is not None:
-            save_model(self.model, self.writer.run.best, best.unsaved, self.card(best.step))
+            (self.folder / CONFIG).remove()  # so that a kill cannot leave this record beside the old weights
+        write_sealed(self.folder / RECORD, best.summary())
+        if best.unsaved is not None:
+            save_model(self.model, self.folder, best.unsaved, self.card(best.step))
             best.unsaved = None
+
+    def _stored(self) -> dict[str, Any]:
+        """best/'s record. Format 1's first folders have none, and name the step only in their card."""
+        record, card = self.folder / RECORD, self.folder / CARD
+        if (
+            not record.exists()
+            and card.is_file()
+            and (row := re.search(r"\| Training \| ([\d,]+) of", card.read_text()))
+        ):
+            return {"step": int(row[1].replace(",", ""))}
+        return {key: value for key, value in read_sealed(record).items() if key in ("metric", "step", "score")}

@@ -2,17 +2,19 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from infra.errors import check_format
+from infra.checksums import read_sealed, write_sealed
+from infra.errors import Damaged, check_format
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.folder import read_tensors, save_model, snapshot, write_tensors
+from trainer.model.folder import save_model
+from trainer.model.tensors import read_tensors, snapshot, write_tensors
 from trainer.runs.best import BestModel
 from trainer.runs.folder import remove_saved
 from trainer.runs.log import LogWriter
@@ -42,15 +44,21 @@ class Snapshot:
 
 
 class Checkpoints:
+    """The folder checkpoints/ of a run. It keeps the newest KEEP, so that a damaged one can give way."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     def at(self, step: int) -> Location:
         return self.folder / f"step-{step:08d}"
 
+    def steps(self) -> list[int]:
+        """The steps of the whole checkpoints, ascending."""
+        return sorted(step for step in self._begun() if (self.at(step) / MARKER).exists())
+
     def latest(self) -> int:
         """The step of the newest whole checkpoint, or 0."""
-        return max(self._whole(), default=0)
+        return max(self.steps(), default=0)
 
     def save(self, model: DualEncoder, state: Snapshot, check_lease: Callable[[], None]) -> None:
         folder = self.at(state.step)
@@ -58,24 +66,29 @@ class Checkpoints:
         save_model(model, folder, state.weights)
         write_tensors(folder / STATE, state.tensors)
         check_lease()
-        (folder / MARKER).write_json({"format": FORMAT, "step": state.step, **state.values})
-        kept = sorted(self._whole())[-KEEP:]
-        for step in set(self._begun()) - set(kept):
+        write_sealed(folder / MARKER, {"format": FORMAT, "step": state.step, **state.values})
+        self._remove(set(self._begun()) - set(self.steps()[-KEEP:]))
+
+    def read_state(self, step: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """What `Trainer.restore` takes. Raises Damaged if a file is not as it was written."""
+        marker = self.at(step) / MARKER
+        values = read_sealed(marker)
+        if not {"format", "scaler"} <= set(values):
+            raise Damaged(marker, "it is not a checkpoint's marker")
+        check_format(values, FORMAT, marker)
+        return read_tensors(self.at(step) / STATE), values
+
+    def remove_after(self, step: int) -> None:
+        self._remove(later for later in self._begun() if later > step)
+
+    def _remove(self, steps: Iterable[int]) -> None:
+        for step in steps:
             (self.at(step) / MARKER).remove()
             remove_saved(self.at(step))
-
-    def restore(self, trainer: Trainer, step: int) -> None:
-        marker = self.at(step) / MARKER
-        values = marker.read_json()
-        check_format(values, FORMAT, marker)
-        trainer.restore(read_tensors(self.at(step) / STATE), values)
 
     def _begun(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d+)", child.name) for child in self.folder.children())
         return [int(match[1]) for match in matches if match]
-
-    def _whole(self) -> list[int]:
-        return [step for step in self._begun() if (self.at(step) / MARKER).exists()]
 
 
 class Checkpointer(Callback):

@@ -16,10 +16,16 @@ from trainer.config.yaml_text import parse_yaml
 FORMAT = 1
 RECORD_KEYS = {"id": str, "data": dict, "samples": dict}
 # Each file of a model folder or a checkpoint. safetensors writes to .tmpXXXXXX first, which a kill leaves behind.
-SAVED_FILES = r"(config|tokenizer|checkpoint)\.json|(model|training)\.safetensors|README\.md|\.tmp[0-9A-Za-z]{6}"
+SAVED_FILES = r"(config|tokenizer|checkpoint|best)\.json|(model|training)\.safetensors|README\.md|\.tmp[0-9A-Za-z]{6}"
+
+
+class Superseded(Failure):
+    """This worker is left over from an earlier attempt."""
 
 
 class RunFolder:
+    """The names of a run's files, and the checks on them."""
+
     def __init__(self, location: "str | Location") -> None:
         self.location = location = Location(location)
         self.record_file = location / "run.json"
@@ -96,7 +102,7 @@ class RunFolder:
 
     def check_lease(self, lease: str) -> None:
         if self.lease() != lease:
-            raise Failure(f"A later attempt has taken over {self.location}, so this one has stopped.")
+            raise Superseded(f"A later attempt has taken over {self.location}, so this one has stopped.")
 
 
 def remove_saved(*folders: Location) -> None:

@@ -4,27 +4,31 @@ import json
 import math
 import os
 from bisect import bisect_right
+from contextlib import suppress
 from typing import Any
 
-from infra.errors import StorageError
+from infra.errors import Damaged, StorageError
 from infra.storage import Location
 
 Line = dict[str, Any]
 
 
 class LogReader:
-    """Reads a log that may be growing, and parses each line once."""
+    """Reads a log that may be growing. Each call reads and parses only what is new."""
 
     def __init__(self, file: Location) -> None:
-        self.file, self._text = file, b""
+        self.file = file
         self._lines: list[Line] = []
+        self._last, self._offset = b"", 0  # the last line that was read, and where it begins
 
     def lines(self) -> list[Line]:
-        text = _whole_lines(self.file)
-        if not text.startswith(self._text):  # a resumed run has taken lines back
-            self._text, self._lines = b"", []
-        self._lines = self._lines + [json.loads(line) for line in text[len(self._text) :].splitlines()]
-        self._text = text
+        tail = _whole_lines(self.file, self._offset)
+        if not tail.startswith(self._last):  # a resumed run has taken lines back
+            self._lines, self._last, self._offset = [], b"", 0
+            tail = _whole_lines(self.file)
+        if new := tail[len(self._last) :].splitlines(keepends=True):
+            self._lines = self._lines + [_decode(line, self.file) for line in new]
+            self._last, self._offset = new[-1], self._offset + len(tail) - len(new[-1])
         return self._lines
 
 
@@ -34,16 +38,11 @@ class LogWriter:
     def __init__(self, file: Location, step: int) -> None:
         self.file = file
         lines = _whole_lines(file).splitlines(keepends=True) if step else []
-        self._encoded = lines[: bisect_right(lines, step, key=lambda line: json.loads(line)["step"])]
+        self._encoded = lines[: bisect_right(lines, step, key=lambda line: _decode(line, file)["step"])]
         if self._encoded and not file.is_remote:
             os.truncate(file.path, sum(map(len, self._encoded)))
         else:
             file.write_bytes(b"".join(self._encoded))
-
-    def earlier(self, key: str) -> list[Line]:
-        """The kept lines that have this key. Parsing them all would make a late resume slower than an early one."""
-        quoted = json.dumps(key).encode()
-        return [json.loads(line) for line in self._encoded if quoted in line]
 
     def append(self, line: Line) -> None:
         if self.file.is_remote:
@@ -60,12 +59,20 @@ class LogWriter:
             self.file.write_bytes(b"".join(self._encoded))
 
 
-def _whole_lines(file: Location) -> bytes:
+def _whole_lines(file: Location, offset: int = 0) -> bytes:
     try:
-        text = file.read_bytes()
+        size = file.size() - offset
+        text = file.read_range(offset, size) if size > 0 else b""
     except FileNotFoundError:
         return b""
     return text[: text.rfind(b"\n") + 1]  # the last line may be half written
+
+
+def _decode(encoded: bytes, file: Location) -> Line:
+    with suppress(ValueError, RecursionError):
+        if isinstance(line := json.loads(encoded), dict) and isinstance(line.get("step"), int):
+            return line
+    raise Damaged(file, f"the line {encoded[:40]!r}… is not a logged step", "Delete that line.")
 
 
 def _encode(line: Line) -> bytes:

@@ -73,10 +73,8 @@ def _settled(order: TrialSpec) -> Config:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, Failure):
-        return str(error)
-    last_line = str(error).strip().rpartition("\n")[2]  # Ray Train puts a worker's traceback before it
-    return f"{type(error).__name__}: {last_line}"[:300]
+    last_line = str(error).strip().rpartition("\n")[2]  # a worker's traceback may come before it
+    return last_line if isinstance(error, Failure) else f"{type(error).__name__}: {last_line}"[:300]
 
 
 def _outcome(lines: list[Line], metric: str, status: str, note: str) -> dict[str, Any]:

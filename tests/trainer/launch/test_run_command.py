@@ -2,10 +2,12 @@ import shutil
 import sys
 
 import pytest
+import tiny
 import torch
 import yaml
 
 from infra import cli
+from pipeline import make_dataset
 from trainer import run
 
 
@@ -32,6 +34,26 @@ def test_it_trains_and_says_what_to_run_next(command, tmp_path, captioned):
     assert f"python -m trainer.evaluate retrieval {tmp_path}/run/model {captioned}" in output
 
 
+def test_the_hint_names_a_set_that_the_task_can_score(command, tmp_path, captioned, labelled):
+    assert f"retrieval {tmp_path}/run/model {captioned}\n" in command("--data", labelled, captioned, "--steps", 1)[1]
+
+
+def test_one_class_alone_is_refused_and_beside_captions_is_not_scored(command, tmp_path):
+    one_class = {"captions": False, "classes": True, "sizes": {"train": 32, "val": 8}}
+    raw = tiny.write_folder(tmp_path / "raw", **one_class)
+    for folder in raw.glob("*/[gby]*"):
+        shutil.rmtree(folder)
+    make_dataset("folder", raw, tmp_path / "red", local=True, val=0, test=0, quiet=True)
+    code, output = command("--data", "red", "--loss.name", "unicl")
+    assert code == 2
+    assert "Every training sample is of the class red" in output
+    code, output = command(
+        "--val.data", "red", "--data", "red", tiny.make_set(tmp_path / "c", captions=True, classes=False)
+    )
+    assert code == 0
+    assert "No val split has texts or two classes" in output
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -39,6 +61,7 @@ def test_it_trains_and_says_what_to_run_next(command, tmp_path, captioned):
         ("--config tinny", "The recipes are"),
         ("--optim.rl 1", "optim.rl"),
         ("--steps many", "steps"),
+        (f"--seed {2**64}", "seed must be"),
         ("--model.image resnet17", "Did you mean"),
         ("--loss.name recco", "Did you mean reco"),
         ("--loss.tau 0.1", "tau"),

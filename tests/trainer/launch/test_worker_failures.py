@@ -1,0 +1,52 @@
+"""On Ray, only a lost worker is restarted. tests/cluster loses some."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from infra import cluster
+from infra.errors import Failure, UserError
+from trainer.launch import ray_train
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+
+pytestmark = pytest.mark.ray
+
+BUGGY_LOSS = """
+import torch
+
+class Buggy(torch.nn.Module):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def forward(self, image, text, labels=None):
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+            with open(self.calls, "a") as file:
+                file.write("x")
+            return {}["no such key"]
+        return (image * text).mean()
+"""
+
+
+def test_a_bug_on_one_of_two_workers_ends_the_run_with_its_cause(tiny_config, tmp_path, monkeypatch, capsys):
+    (tmp_path / "buggy_loss.py").write_text(BUGGY_LOSS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(__file__).parents[3]}", prepend=os.pathsep)
+    loss = {"name": "buggy_loss:Buggy", "options": {"calls": str(tmp_path / "calls")}}
+    job = Job(tiny_config(loss=loss, local=False, workers=2, gpus_per_worker=0, out=tmp_path / "run"))
+    with pytest.raises(Failure, match=r"(?s)buggy_loss\.py.*KeyError: 'no such key'"):
+        run_job(job, track=False)
+    assert (tmp_path / "calls").read_text() == "x"
+    assert "worker was lost" not in capsys.readouterr().out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU that torch can use")
+def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_an_error_with_the_cure(tiny_config, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
+    job = Job(tiny_config(local=False, out=tmp_path / "run"))
+    with cluster.connect(), pytest.raises(UserError, match=r"docs/install\.md"):
+        ray_train.fit_on_ray(job, {"CPU": 1, "GPU": 1}, 0, lambda: False, print)

@@ -1,0 +1,44 @@
+"""How a Ray worker's failure reaches the driver. Only a lost worker is worth a restart, and Ray cannot tell which."""
+
+import re
+import traceback
+
+from torch import distributed as dist
+
+from infra.errors import Failure, StorageError, UserError
+from infra.storage import Location
+from trainer.training.step import Diverged
+
+KINDS: dict[str, type[Failure]] = {kind.__name__: kind for kind in (Diverged, StorageError, UserError, Failure)}
+# gloo reports a closed socket as a plain RuntimeError.
+LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
+
+
+def is_lost_peer(error: Exception) -> bool:
+    """Whether an error only says that another worker has gone."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(LOST_PEER.search(str(error))))
+
+
+def as_failure(error: Exception) -> Failure:
+    """A bug, as in a user's plug-in, comes with the worker's traceback."""
+    if isinstance(error, Failure):
+        return error
+    return Failure(f"A worker failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+class FailureNote:
+    """A file in which a worker leaves its failure, for the driver and for the workers that Ray starts next."""
+
+    def __init__(self, file: Location) -> None:
+        self.file = file
+
+    def write(self, failure: Failure) -> None:
+        if not self.file.exists():  # the first is the cause
+            kind = next(name for name, kind in KINDS.items() if isinstance(failure, kind))
+            self.file.write_json({"kind": kind, "message": str(failure)})
+
+    def read(self) -> Failure | None:
+        if not self.file.exists():
+            return None
+        note = self.file.read_json()
+        return KINDS[note["kind"]](note["message"])
