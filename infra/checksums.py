@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from infra.errors import Damaged
+from infra.errors import Damaged, check_format
 from infra.nesting import parse_json
 from infra.storage import Location
 
@@ -17,8 +17,12 @@ def write_sealed(file: Location, content: dict[str, Any]) -> None:
     file.write_json(content | {KEY: _checksum(content)})
 
 
-def read_sealed(file: Location) -> dict[str, Any]:
+def read_sealed(file: Location, newest: int | None = None) -> dict[str, Any]:
     """The object without its checksum. A file that has none, as in format 1's first folders, is taken as it is.
+
+    Args:
+        file: The JSON file.
+        newest: The newest format that the caller reads. A later one is refused, and never taken for damage.
 
     Raises:
         Damaged: The file is missing, is not a JSON object, or is not as it was written.
@@ -31,6 +35,8 @@ def read_sealed(file: Location) -> dict[str, Any]:
         raise Damaged(file, f"it is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise Damaged(file, "it is not a JSON object")
+    if newest and "format" in content:
+        check_format(content, newest, file)
     if KEY in content and content.pop(KEY) != _checksum(content):
         raise Damaged(file, f'it does not match its checksum; after an edit of your own, delete its "{KEY}" key')
     return content

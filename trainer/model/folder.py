@@ -85,7 +85,7 @@ def _read_config(folder: Location) -> tuple[Architecture, dict[str, Any]]:
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Give a run's model/ or best/."
         cause = f"it has no {CONFIG}" if folder.exists() else "it does not exist"
         raise UserError(f"{folder} is not a model folder: {cause}. {hint}")
-    stored = read_sealed(folder / CONFIG)
+    stored = read_sealed(folder / CONFIG, FORMAT)
     if not {"format", "blueprint"} & set(stored):
         raise UserError(f"{folder} is not a model folder that unireco wrote. A CLIP checkpoint goes in model.init.")
     check_format(stored, FORMAT, folder / CONFIG)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from infra.checksums import read_sealed, write_sealed
-from infra.errors import Damaged, check_format
+from infra.errors import Damaged
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import save_model
@@ -72,10 +72,9 @@ class Checkpoints:
     def read_state(self, step: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """What `Trainer.restore` takes. Raises Damaged if a file is not as it was written."""
         marker = self.at(step) / MARKER
-        values = read_sealed(marker)
+        values = read_sealed(marker, FORMAT)
         if not {"format", "scaler"} <= set(values):
             raise Damaged(marker, "it is not a checkpoint's marker")
-        check_format(values, FORMAT, marker)
         return read_tensors(self.at(step) / STATE), values
 
     def remove_after(self, step: int) -> None:
