@@ -5,10 +5,15 @@ OLDEST ?= .venv-oldest
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test fuzz lint ui gpu oldest constraints
+.PHONY: demo quick test fuzz lint ui gpu oldest constraints
 
 demo: .venv/.installed  ## shard, train on Ray, score and search
 	@$(BIN)/python -m trainer.run
+
+quick: .venv/.installed-dev  ## ruff, and the tests that start no Ray and download nothing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder -m "not ray and not slow"
 
 test: .venv/.installed-dev
 	$(BIN)/python $(PYTEST)

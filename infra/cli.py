@@ -12,7 +12,7 @@ from docstring_parser import DocstringStyle
 from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
-from infra import console
+from infra import commands, console, env
 from infra.errors import Failure, Stopped, UserError, unknown
 
 YES_OR_NO = ("true", "false", "yes", "no", "on", "off")
@@ -77,7 +77,7 @@ class Parser(ArgumentParser):
     """A jsonargparse parser whose flags are declared by dataclasses and functions, and whose errors are one line."""
 
     def __init__(self, command: str = "", description: str | None = None, **options: Any) -> None:
-        options.setdefault("prog", f"python -m {command}")
+        options.setdefault("prog", commands.spelled(command))
         super().__init__(description=description, formatter_class=_Help, allow_abbrev=True, **options)
         self._counts: dict[str, int | Literal["switch", "several", "one or several"]] = {}
         self._positional_count = 0
@@ -189,6 +189,7 @@ def _reading(kind: Any, nullable: bool) -> tuple[dict[str, Any], Any]:
 
 def run(main: Callable[[list[str]], object]) -> NoReturn:
     """Call a command's `main(argv)`, and exit as it deserves."""
+    env.apply()
     try:
         main(sys.argv[1:])
     except Stopped as stop:

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
+from infra import env
 from infra.errors import StorageError, UserError
 from infra.nesting import parse_json
 
@@ -267,6 +268,7 @@ class Location:
 
 
 @cache
+@env.applied()  # the S3 client decides as it is made whether to ask EC2's metadata address
 def _file_system(scheme: str, process: int) -> fs.FileSystem:
     """One for each process, since connections do not survive a fork."""
     if scheme == "s3":

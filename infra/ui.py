@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from infra import cli, console
+from infra import cli, commands, console
 from infra.tracking.store import Store
 
 
@@ -17,6 +17,9 @@ def runs_page(store: Store, argv: list[str]) -> str:
 
 
 def main(argv: list[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        console.say(f"usage: {commands.spelled('infra.ui')} [FLAGS OF mlflow ui]\n\n{__doc__}")
+        return
     store = Store.from_environment()
     if store.is_server:
         console.say(f"The runs go to a server, which has its own pages: {store}")

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-import infra  # noqa: F401 (turns off the libraries' outside contacts before any of them loads)
+from infra import env
 
+env.apply()  # no library that a test imports, here or in a child process, contacts anyone
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Two test processes run side by side, and neither may starve the other.
 os.environ["OMP_NUM_THREADS"] = "1"

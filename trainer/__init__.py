@@ -1,8 +1,22 @@
 """Train a dual encoder with the ReCo and UniCL losses, and use it. The names here are the public ones."""
 
-from trainer.config import Config
-from trainer.launch.driver import train
-from trainer.losses import make_loss
-from trainer.model.folder import load_model
+from typing import TYPE_CHECKING
+
+from infra import lazy
+
+if TYPE_CHECKING:
+    from trainer.config import Config
+    from trainer.launch.driver import train
+    from trainer.losses import make_loss
+    from trainer.model.folder import load_model
 
 __all__ = ["Config", "load_model", "make_loss", "train"]
+__getattr__, __dir__ = lazy.exports(
+    __name__,
+    {
+        "Config": "trainer.config",
+        "load_model": "trainer.model.folder",
+        "make_loss": "trainer.losses",
+        "train": "trainer.launch.driver",
+    },
+)

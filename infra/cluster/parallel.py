@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from infra import cluster
+from infra import cluster, env
 from infra.errors import Failure
 
 Plan = TypeVar("Plan")
@@ -53,9 +53,12 @@ def map_plans(
 
 
 class _Worker:
+    """Runs on Ray Data. Plans and results cross as pickles, so that Ray converts nothing in them to Arrow."""
+
     def __init__(self, work: Callable) -> None:
         self.work = work
 
+    @env.applied()  # a Ray that the user's program started has not inherited the variables
     def __call__(self, batch: dict) -> dict:
         return {"outcome": [pickle.dumps(self._attempt(pickle.loads(plan))) for plan in batch["plan"]]}
 

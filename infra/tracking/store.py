@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from infra import env
 from infra.home import local_home, warn_if_fleeting
 from infra.storage import Location
 
@@ -68,8 +69,7 @@ class Store:
         """A client, and the id of our experiment."""
         from mlflow import MlflowClient
 
-        for name, value in IMPATIENT.items():
-            os.environ.setdefault(name, value)
+        env.set_defaults(IMPATIENT)
         client = MlflowClient(self.uri)
         return client, self._experiment_id(client)
 

@@ -1,13 +1,13 @@
 """Read a whole data set once: verify every byte, and gather what its page shows."""
 
 import hashlib
-import shlex
 from collections import Counter
 from typing import Annotated
 
 import numpy as np
 
 from infra import console, home
+from infra.commands import spelled
 from infra.errors import StorageError, UserError
 from infra.output_dir import claim_page
 from pipeline.checking.overview import Survey, render_overview
@@ -45,7 +45,7 @@ def check_dataset(path: Annotated[str, "DATASET"], out: Annotated[str | None, "P
             raise UserError(f"The data set is sound. {error} Give --out a place that you can write to.") from None
     console.say(f"Wrote {page}.")
     if can_train(dataset):
-        console.say(f"Next: python -m trainer.run --data {shlex.quote(dataset.location.uri)}")
+        console.say(f"Next: {spelled('trainer.run', '--data', dataset.location)}")
 
 
 def survey_dataset(dataset: DataSet) -> Survey:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from infra.commands import spelled
 from infra.errors import StorageError, UserError, check_format, unknown
 from infra.storage import Location
 from pipeline.dataset.shard_cache import damaged, shard_cache
@@ -197,11 +198,11 @@ def _read_manifest(folder: Location) -> dict:
         if (folder / UNFINISHED).exists():
             raise UserError(
                 f"The data set {folder} is unfinished: it has no {MANIFEST}. "
-                "Run its `python -m pipeline.shard` command again; it carries on where it stopped."
+                f"Run its `{spelled('pipeline.shard')}` command again; it carries on where it stopped."
             )
         cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
         raise UserError(
-            f"{folder} is not a data set: {cause}. Give the OUT of `python -m pipeline.shard SOURCE INPUT OUT`."
+            f"{folder} is not a data set: {cause}. Give the OUT of `{spelled('pipeline.shard')} SOURCE INPUT OUT`."
         )
     manifest = (folder / MANIFEST).read_json()
     check_format(manifest if isinstance(manifest, dict) else {}, FORMAT, folder / MANIFEST)

@@ -1,7 +1,6 @@
 """Make a data set from a source: plan it here, write its shards on Ray Data, and finish it here."""
 
 import os
-import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,8 +11,9 @@ from typing import Annotated, Any
 import numpy as np
 import pyarrow as pa
 
-from infra import cluster, console, home
+from infra import cluster, console, env, home
 from infra.cluster.parallel import map_plans
+from infra.commands import spelled
 from infra.errors import UserError
 from infra.settings import as_stored
 from infra.storage import Location
@@ -32,6 +32,7 @@ from pipeline.sources.files import describe, folder_of
 IMAGES_TO_LOOK_FOR = 2000
 
 
+@env.applied()
 def make_dataset(
     source: str,
     input: str | os.PathLike[str] | Location,
@@ -119,9 +120,9 @@ def make_dataset(
     if not quiet:
         print_summary(dataset)
         console.say(f"Wrote {folder}. Next:")
-        console.say(f"  python -m pipeline.check {shlex.quote(folder.uri)}")
+        console.say(f"  {spelled('pipeline.check', folder)}")
         if can_train(dataset):
-            console.say(f"  python -m trainer.run --data {shlex.quote(folder.uri)}")
+            console.say(f"  {spelled('trainer.run', '--data', folder)}")
     return dataset
 
 

@@ -89,7 +89,8 @@ def test_no_trial_begins_after_the_deadline(tmp_path):
     ],
 )
 def test_trials_share_a_node_of_16_cpus_and_2_gpus(keys, trials, each, at_once, monkeypatch):
-    monkeypatch.setattr(cluster, "nodes", lambda: [{"CPU": 16, "GPU": 2}])
+    for module in (cluster, cluster.capacity):
+        monkeypatch.setattr(module, "nodes", lambda: [{"CPU": 16, "GPU": 2}])
     share = Share.of(Config(**keys), trials)
     assert (share.each, share.at_once) == (each, at_once)
 

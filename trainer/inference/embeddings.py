@@ -1,6 +1,5 @@
 """A data set's embeddings as Parquet. Each part is whole or absent, so a stopped job loses at most a part a worker."""
 
-import shlex
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from infra import cluster, console, home
 from infra.cluster.parallel import map_plans
+from infra.commands import spelled
 from infra.errors import UserError, check_format
 from infra.output_dir import OutputDir
 from infra.storage import Location
@@ -115,14 +115,14 @@ def embed(
         (folder / SUCCESS).write_text("")
     console.say(f"Wrote {done:,} embeddings of size {encoder.architecture.dim} to {folder}")
     console.say(f"Read them:  pyarrow.parquet.read_table({str(folder)!r})")
-    search = ["python", "-m", "trainer.search", name, str(samples.dataset.location), "--embeddings", str(folder)]
-    console.say(f"Search:     {shlex.join([*search, '--split', split])} --text WORDS")
+    search = spelled("trainer.search", name, samples.dataset.location, "--embeddings", folder, "--split", split)
+    console.say(f"Search:     {search} --text WORDS")
 
 
 def stored_cosines(folder: Location, model: DualEncoder, samples: Split, query: Tensor) -> Tensor:
     """Each sample's cosine with `query`, from a folder that `embed` wrote. One part is in memory at a time."""
     if not ((folder / SETTINGS).is_file() and (folder / SUCCESS).is_file()):
-        raise UserError(f"{folder} holds no finished embeddings. Run `python -m trainer.embed` to its end there.")
+        raise UserError(f"{folder} holds no finished embeddings. Run `{spelled('trainer.embed')}` to its end there.")
     stored = (folder / SETTINGS).read_json()
     check_format(stored, FORMAT, folder / SETTINGS)
     fits = {
@@ -143,7 +143,7 @@ def _read(file: Location) -> Tensor:
     try:
         column = pq.read_table(pa.BufferReader(file.read_bytes()), columns=["embedding"])["embedding"].combine_chunks()
     except (FileNotFoundError, pa.ArrowInvalid):
-        raise UserError(f"{file} is missing or damaged. Delete it, and run `python -m trainer.embed` again.") from None
+        raise UserError(f"{file} is missing or damaged. Delete it, and embed again.") from None
     return torch.tensor(column.flatten().to_numpy()).view(len(column), -1)
 
 

@@ -1,11 +1,11 @@
 """What `trainer.run` does around `train`: make the demo's data, and tell the user the result."""
 
-import shlex
 from contextlib import suppress
 from itertools import product
 from typing import Any
 
 from infra import console
+from infra.commands import spelled
 from infra.errors import UserError
 from infra.tracking.store import Store
 from pipeline.dataset.reader import DataSet
@@ -52,7 +52,7 @@ def _report(config: Config, results: dict[str, Any]) -> None:
     if best and best["step"] < results["steps"]:
         console.say(f"The best, with {best['metric']} {best['score']:.1f} at step {best['step']:,}, is in {out}/best")
     if scoring := _how_to_score(config, f"{out}/model"):
-        console.say(f"Score it:  {shlex.join(['python', '-m', 'trainer.evaluate', *scoring])}")
+        console.say(f"Score it:  {spelled('trainer.evaluate', *scoring)}")
     console.say(f"Curves:    {Store.from_environment().how_to_view()}")
 
 

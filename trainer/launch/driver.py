@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from infra import cluster, console
+from infra import cluster, console, env
 from infra.errors import Damaged, Stopped
 from infra.home import warn_if_fleeting
 from infra.tracking.mirror import Mirror
@@ -29,6 +29,7 @@ from trainer.training.distributed import World
 from trainer.training.grad_cache import live_batch_norms
 
 
+@env.applied()
 def train(config: Config) -> dict[str, Any]:
     """Train as `python -m trainer.run` does, or carry on the run in `config.out`.
 

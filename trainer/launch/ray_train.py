@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from infra import cluster, console
+from infra import cluster, console, env
 from infra.errors import Failure, Stopped, StorageError
 from infra.storage import Location
 from trainer.launch.failures import FailureNote, as_failure, is_lost_peer
@@ -148,6 +148,7 @@ def _check_gpu(gpus: float) -> None:
         raise failure
 
 
+@env.applied()  # a Ray that the user's program started has not inherited the variables
 def _work(job: Job, note: FailureNote) -> dict[str, Any] | Failure | None:
     """A failure that starting again would not mend is returned, since Ray restarts a worker that raises."""
     from ray.train.torch import get_device

@@ -1,11 +1,11 @@
 """A sweep: its trials, and then the best settings and the report."""
 
-import shlex
 from typing import Any
 
 import yaml
 
 from infra import console
+from infra.commands import spelled
 from infra.storage import Location
 from infra.tracking.store import Store
 from tune.reports import sweep_report
@@ -58,6 +58,6 @@ def _tell(plan: StudyPlan, folder: StudyFolder, files: list[Location]) -> None:
     best, *of_each = map(str, files)
     console.say(f"\nThe report is {folder.report_file}")
     console.say(f"The best model is in {folder.run(folder.leaders()[0]).model}")
-    console.say(f"Train it again:  {shlex.join(['python', '-m', 'trainer.run', '--config', best])}")
-    console.say(f"Add error bars:  {shlex.join(['python', '-m', 'tune.compare', '--losses', *(of_each or [best])])}")
+    console.say(f"Train it again:  {spelled('trainer.run', '--config', best)}")
+    console.say(f"Add error bars:  {spelled('tune.compare', '--losses', *(of_each or [best]))}")
     console.say(f"Curves:          {Store.from_environment().how_to_view()}")

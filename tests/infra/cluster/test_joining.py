@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from infra import cluster
+from infra.cluster import capacity, connection
 from infra.errors import Stopped, UserError
 
 ONE_CPU = {"CPU": 1, "GPU": 0}
@@ -16,22 +17,24 @@ ONE_CPU = {"CPU": 1, "GPU": 0}
 def nodes(monkeypatch, tmp_path):
     """The nodes of a cluster that was joined: at first, two of one CPU."""
     found = [ONE_CPU, ONE_CPU]
-    monkeypatch.setattr(cluster, "nodes", lambda: found)
-    monkeypatch.setattr(cluster, "_wait_for_room", lambda *_: found.append(ONE_CPU))
+    monkeypatch.setattr(capacity, "nodes", lambda: found)
+    monkeypatch.setattr(capacity, "_wait_for_room", lambda *_: found.append(ONE_CPU))
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     monkeypatch.setenv("HOME", str(tmp_path))
     return found
 
 
 def test_a_fixed_cluster_that_is_too_small_is_not_waited_for(nodes, tmp_path):
-    (tmp_path / cluster.BOOTSTRAP_FILE).write_text("{}")
+    (tmp_path / connection.BOOTSTRAP_FILE).write_text("{}")
     with pytest.raises(UserError, match=r"3 worker\(s\) need 1 CPU and 0 GPU each, and Ray has 2 CPU"):
         cluster.require(3, ONE_CPU)
     assert not cluster.has_gpus()
 
 
 def test_the_launchers_cluster_is_waited_for_and_known_to_get_gpus(nodes, tmp_path, capsys):
-    shutil.copy(Path(cluster.__file__).parent.with_name("deploy") / "ray-aws.yaml", tmp_path / cluster.BOOTSTRAP_FILE)
+    shutil.copy(
+        Path(cluster.__file__).parent.with_name("deploy") / "ray-aws.yaml", tmp_path / connection.BOOTSTRAP_FILE
+    )
     cluster.require(3, ONE_CPU)
     assert "Waiting up to 900 s" in capsys.readouterr().out and cluster.has_gpus()
 

@@ -1,0 +1,18 @@
+"""Every use of Ray's private API. Check these first after an upgrade of Ray."""
+
+
+def machine_cpus() -> float:
+    """The CPUs that `ray.init` would count here, container limits included. No public call says so before a start."""
+    from ray._private.utils import get_num_cpus
+
+    return get_num_cpus()
+
+
+def forget_token() -> None:
+    """Make Ray read its token anew. It keeps the first one for the life of the process, and has no public reset.
+
+    A private Ray has a token of its own, so a Ray that the same program starts before or after would not answer.
+    """
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
