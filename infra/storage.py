@@ -132,6 +132,23 @@ class Location:
             raise FileNotFoundError(self.uri)
         return size
 
+    def version(self) -> str | None:
+        """A token that changes whenever this file is written, even to the same size. None if there is no such file."""
+
+        def read(system: fs.FileSystem) -> str | None:
+            if isinstance(system, fs.S3FileSystem):  # whose times are whole seconds
+                with system.open_input_file(self._key) as file:
+                    return repr([file.size(), *map(file.metadata().get, ("ETag", "Last-Modified"))])
+            if not (info := system.get_file_info(self._key)).is_file:
+                return None
+            # `cp -p` and exiftool put the modification time back, but nothing can put back the change time.
+            return repr([info.size, info.mtime_ns, None if self.is_remote else self.path.stat().st_ctime_ns])
+
+        try:
+            return self._try(read)
+        except FileNotFoundError:
+            return None
+
     def children(self) -> list[Location]:
         """The files and folders directly inside, sorted. A missing folder has none."""
         return sorted(self / info.base_name for info in self._list(recursive=False))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from layouts import as_csv, as_tar
 
@@ -165,17 +165,25 @@ MEMBERS = st.dictionaries(
 TARS = MEMBERS.map(lambda members: as_tar({"a.jpg": b"x"} | members).rstrip(b"\0") + bytes(1536))
 
 
+def header_of(name, kind, size):
+    header = tarfile.TarInfo(name)
+    header.type, header.size = kind, size
+    return header.tobuf(tarfile.GNU_FORMAT)
+
+
 @st.composite
 def odd_headers(draw):
     """A tar whose first header has any type and size, under a right checksum."""
-    header = tarfile.TarInfo(draw(st.sampled_from(["a.txt", "a.jpg"])))
-    header.type = draw(st.sampled_from([b"0", b"1", b"2", b"5", b"L", b"K", b"S", b"x", b"g"]))
-    header.size = draw(st.integers(-2000, 2000) | st.integers(-(2**80), 2**80))
+    name, kind = draw(st.sampled_from(["a.txt", "a.jpg"])), draw(st.sampled_from("0125LKSxg")).encode()
+    header = header_of(name, kind, draw(st.integers(-2000, 2000) | st.integers(-(2**80), 2**80)))
     content = draw(texts_of(["12 size=99\n", "14 size=-1536\n", "12 path=a.b\n", "9", " ", "=", "\n"], 500)).encode()
-    return header.tobuf(tarfile.GNU_FORMAT) + content + bytes(-len(content) % 512) + draw(TARS)
+    return header + content + bytes(-len(content) % 512) + draw(TARS)
 
 
 @given(TARS | mutated(TARS) | odd_headers() | mutated(TARS.map(lambda data: gzip.compress(data, 1, mtime=0))))
+@example(as_tar({"a.jpg": b""})[:512] + header_of("b.jpg", b"0", -512) + bytes(1024))
+@example(header_of("a.txt", b"L", 2**45) + bytes(1024))
+@example(header_of("a.txt", b"L", 0) * 2000)
 def test_any_tar(save, data):
     with result_or_user_error():
         plan("webdataset", save("t.tar", data))

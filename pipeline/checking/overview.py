@@ -1,6 +1,5 @@
 """The page that `pipeline.check` writes."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from infra import page
+from infra.nesting import parse_json
 from infra.page import Html, tag
-from pipeline.dataset.reader import REJECTED, SPLITS, DataSet, Sample
+from pipeline.dataset.manifest import REJECTED, SPLITS, damaged
+from pipeline.dataset.reader import DataSet, Sample
 from pipeline.dataset.summary import SPLIT_HEADER, class_counts, split_counts
 from pipeline.formats.images import to_jpeg
-from pipeline.formats.tables import read_lines
 
 SAMPLES_TO_SHOW = {"train": 10, "val": 5, "test": 5}
 TWINS_TO_SHOW = 30
@@ -24,13 +24,19 @@ WORD_BINS = (1, 3, 5, 10, 15, 20, 30, 50, 100, 200, 500)
 
 @dataclass
 class Survey:
-    """What only a pass over all the shards can tell."""
+    """What a pass over all the shards found.
+
+    Attributes:
+        texts_by_words: The number of texts of each length in words.
+        twins: For each image that is in several splits, its places: a sample's number and the image's in it.
+    """
 
     texts_by_words: Counter[int]
     twins: list[list[tuple[int, int]]]
 
 
 def render_overview(dataset: DataSet, survey: Survey) -> str:
+    """The page, as one self-contained HTML file."""
     manifest, settings = dataset.manifest, dataset.manifest["settings"]
     return page.render(
         dataset.name,
@@ -95,10 +101,13 @@ def _rejections(dataset: DataSet) -> Iterator[Html]:
     counts: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], str] = {}
     file = dataset.location / REJECTED
-    for line in map(json.loads, filter(None, read_lines(file) if file.is_file() else [])):
-        kind = line["reason"], "one image of a sample" if "image" in line else "the sample"
-        counts[kind] += 1
-        examples.setdefault(kind, _shorten(f"{line['id']} ({line['detail']})"))
+    try:
+        for line in map(parse_json, file.read_bytes().splitlines() if file.is_file() else []):
+            kind = line["reason"], "one image of a sample" if "image" in line else "the sample"
+            counts[kind] += 1
+            examples.setdefault(kind, _shorten(f"{line['id']} ({line['detail']})"))
+    except (ValueError, LookupError, TypeError):  # an early manifest has no checksum of this file
+        raise damaged(file, "a line is no rejection") from None
     yield tag("h2", "Rejections")
     rows = [(*kind, count, examples[kind]) for kind, count in counts.most_common()]
     yield page.table(("reason", "left out", "count", "example"), rows) if rows else tag("p", "None.")

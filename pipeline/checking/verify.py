@@ -11,8 +11,9 @@ from infra.commands import spelled
 from infra.errors import StorageError, UserError
 from infra.output_dir import claim_page
 from pipeline.checking.overview import Survey, render_overview
-from pipeline.dataset.reader import SHARDS, SPLITS, DataSet
-from pipeline.dataset.shard_cache import damaged
+from pipeline.dataset.integrity import verify_small_files
+from pipeline.dataset.manifest import SHARDS, SPLITS, damaged
+from pipeline.dataset.reader import DataSet
 from pipeline.dataset.summary import can_train, print_summary
 from pipeline.formats.fetch import open_stream, read_ahead
 from pipeline.formats.tars import unpack
@@ -49,8 +50,8 @@ def check_dataset(path: Annotated[str, "DATASET"], out: Annotated[str | None, "P
 
 
 def survey_dataset(dataset: DataSet) -> Survey:
-    for name in dataset.manifest["files"]:
-        dataset.read_file(name)
+    """Read every file once. Raises Damaged if one does not match its checksum."""
+    verify_small_files(dataset)
     shards = dataset.manifest["shards"]
     starts = np.cumsum([0, *(shard["samples"] for shard in shards)])
     sizes = dataset.column("size")

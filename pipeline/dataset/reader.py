@@ -16,22 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from infra.commands import spelled
-from infra.errors import StorageError, UserError, check_format, unknown
+from infra.errors import StorageError, UserError, unknown
 from infra.storage import Location
-from pipeline.dataset.shard_cache import damaged, shard_cache
+from pipeline.dataset.manifest import INDEX, MANIFEST, QUERIES, SHARDS, SPLITS, damaged, read_manifest
+from pipeline.dataset.shard_cache import shard_cache
 from pipeline.formats.tars import Sample, unpack
 
-__all__ = ["SPLITS", "DataSet", "Query", "Sample"]
+__all__ = ["MANIFEST", "SPLITS", "DataSet", "Query", "Sample"]
 
-FORMAT = 1
-SPLITS = ("train", "val", "test")
-MANIFEST = "manifest.json"
-INDEX = "index.parquet"
-REJECTED = "rejected.jsonl"
-QUERIES = "queries.jsonl"
-SHARDS = "shards"
-UNFINISHED = "unfinished"
 EXTRA = "extra"  # a last column of the index, if any are kept: a struct of strings
 INDEX_SCHEMA = pa.schema(
     {
@@ -61,12 +53,29 @@ class Query:
 
 
 class DataSet:
-    """What `pipeline.shard` wrote, in a folder or an object store. It can be pickled, and used after a fork."""
+    """A data set that `pipeline.shard` wrote, from which any sample can be read by its number.
+
+    It can be pickled, and used after a fork. Whatever it reads is checked against a checksum.
+
+    Args:
+        path: Its folder: a path, or an s3:// or gs:// URI.
+
+    Attributes:
+        name: The folder's name.
+        fingerprint: A hash of the content, which stays the same when the folder is moved.
+        classes: The names that prompts use, by class id.
+        dicom: How its DICOM files became pixels: "window" or "equalize".
+        manifest: The content of manifest.json.
+
+    Raises:
+        UserError: The folder holds no data set, an unfinished one, or one of a later format.
+        Damaged: The manifest is not as it was written, or a shard is missing or has another size.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | Location) -> None:
         self.location = Location(path)
         self.name = self.location.name
-        self.manifest = _read_manifest(self.location)
+        self.manifest = read_manifest(self.location)
         self.fingerprint: str = self.manifest["fingerprint"]
         self.classes: dict[str, list[str]] = self.manifest["classes"]
         self.dicom: str = self.manifest["settings"]["dicom"]
@@ -126,7 +135,12 @@ class DataSet:
         return np.flatnonzero(pc.equal(self.index["split"], split).to_numpy())
 
     def read(self, row: int) -> Sample:
-        """One sample. Its bytes are checked, so a damaged shard is fetched again or named."""
+        """Read the sample with this number, and check its CRC-32. A damaged copy of a remote shard is fetched again.
+
+        Raises:
+            Damaged: The sample's bytes, or the index, are not as they were written.
+            StorageError: The disk or the store failed.
+        """
         number, offset, size, crc32 = (int(self.column(name)[row]) for name in ("shard", "offset", "size", "crc32"))
         data = self._read_range(number, offset, size)
         if zlib.crc32(data) != crc32 and self.location.is_remote:
@@ -144,6 +158,7 @@ class DataSet:
                 shard_cache().prefetch(self._shards[number], self.manifest["shards"][number]["sha256"])
 
     def queries(self) -> list[Query]:
+        """The queries, if this is a retrieval benchmark, and otherwise none."""
         if QUERIES not in self.manifest["files"]:
             return []
         lines = map(json.loads, self.read_file(QUERIES).splitlines())
@@ -155,12 +170,11 @@ class DataSet:
     def groups(self) -> set[str]:
         """Every group that a sample or a query image comes from."""
         queries = self.read_file(QUERIES).splitlines() if QUERIES in self.manifest["files"] else []
-        return {*self.index["group"].unique().to_pylist(), *(json.loads(line).get("group") for line in queries)} - {
-            None
-        }
+        of_queries = (json.loads(line).get("group") for line in queries)
+        return {*self.index["group"].unique().to_pylist(), *of_queries} - {None}
 
     def read_file(self, name: str) -> bytes:
-        """One of the manifest's `files`, checked against its checksum."""
+        """The bytes of one of the manifest's `files`. Raises Damaged if they do not match its checksum."""
         file = self.location / name
         try:
             data = file.read_bytes()
@@ -191,22 +205,3 @@ class DataSet:
                 raise damaged(file, f"it has {sizes[shard['name']]:,} bytes, not {shard['bytes']:,}")
         if not (self.location / INDEX).is_file():
             raise damaged(self.location / INDEX, "it is missing")
-
-
-def _read_manifest(folder: Location) -> dict:
-    if not (folder / MANIFEST).is_file():
-        if (folder / UNFINISHED).exists():
-            raise UserError(
-                f"The data set {folder} is unfinished: it has no {MANIFEST}. "
-                f"Run its `{spelled('pipeline.shard')}` command again; it carries on where it stopped."
-            )
-        cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
-        raise UserError(
-            f"{folder} is not a data set: {cause}. Give the OUT of `{spelled('pipeline.shard')} SOURCE INPUT OUT`."
-        )
-    manifest = (folder / MANIFEST).read_json()
-    check_format(manifest if isinstance(manifest, dict) else {}, FORMAT, folder / MANIFEST)
-    for key in ("fingerprint", "read", "kept", "rejected", "samples", "classes", "settings", "shards", "files"):
-        if key not in manifest:
-            raise damaged(folder / MANIFEST, f"it has no {key!r}")
-    return manifest

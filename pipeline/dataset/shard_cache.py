@@ -1,4 +1,4 @@
-"""A node's copies of remote shards: checksummed, bounded, and shared by all its processes."""
+"""The cache of remote shards on a node's disk. It is checksummed, bounded, and shared by the node's processes."""
 
 import hashlib
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from infra import home
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.dataset.manifest import damaged
 
 DEFAULT_GIGABYTES = 20
 FETCHES_AT_ONCE = 4
@@ -18,7 +19,7 @@ ATTEMPTS = 2
 
 
 class ShardCache:
-    """Shards under their SHA-256, so a copy can never be stale. The least recently used go first."""
+    """Local copies of shards, named by their SHA-256 so that none can be stale. The least recently used go first."""
 
     def __init__(self) -> None:
         self.folder = home.cache() / "shards"
@@ -27,6 +28,7 @@ class ShardCache:
         self._fetching: dict[str, Future] = {}
 
     def read(self, shard: Location, sha256: str, offset: int, size: int) -> bytes:
+        """`size` bytes of a shard from `offset`. The shard is fetched first, unless it is here."""
         while True:
             try:
                 with self._path(sha256).open("rb", buffering=0) as file:
@@ -42,6 +44,7 @@ class ShardCache:
             self._fetching[sha256] = self._fetchers.submit(self._fetch, shard, sha256)
 
     def discard(self, sha256: str) -> None:
+        """Delete a copy that has turned out to be damaged."""
         self._path(sha256).unlink(missing_ok=True)
 
     def _path(self, sha256: str) -> Path:
@@ -76,6 +79,7 @@ class ShardCache:
 
 
 def shard_cache() -> ShardCache:
+    """This process's handle on the cache."""
     return _shard_cache(os.getpid(), os.environ.get("UNIRECO_SHARD_CACHE_GB"), home.cache())
 
 
@@ -102,10 +106,6 @@ def _download(shard: Location, sha256: str, copy: Path) -> None:
                 return
         copy.unlink()
     raise damaged(shard, "its checksum is not the manifest's")
-
-
-def damaged(file: Location, how: str) -> UserError:
-    return UserError(f"{file} is damaged: {how}. Restore it from a copy, or shard the data again into a new folder.")
 
 
 @contextmanager

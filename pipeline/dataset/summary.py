@@ -5,7 +5,8 @@ from collections import Counter
 import pyarrow.compute as pc
 
 from infra import console
-from pipeline.dataset.reader import REJECTED, SPLITS, DataSet
+from pipeline.dataset.manifest import REJECTED, SPLITS
+from pipeline.dataset.reader import DataSet
 
 SPLIT_HEADER = ("split", "samples", "groups", "images", "texts", "labelled", "shards")
 CLASSES_TO_PRINT = 12
@@ -33,11 +34,13 @@ def class_counts(dataset: DataSet) -> dict[str, list[int]]:
 
 
 def can_train(dataset: DataSet) -> bool:
+    """Whether the train split has any text or class."""
     train = dataset.index.filter(pc.field("split") == "train")
     return bool(pc.sum(train["texts"]).as_py() or len(pc.list_flatten(train["classes"])))
 
 
 def print_summary(dataset: DataSet) -> None:
+    """Print the counts by split, the classes and the rejections by reason."""
     manifest = dataset.manifest
     console.table(SPLIT_HEADER, [(split, *(f"{n:,}" for n in counts)) for split, *counts in split_counts(dataset)])
     if names := list(dataset.classes):

@@ -72,7 +72,7 @@ def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
     with open_stream(file) as stream:
         try:
             yield pq.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
-        except (pa.ArrowInvalid, OSError) as error:
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{file} is a damaged Parquet file ({error}). Download it again.") from None
 
 

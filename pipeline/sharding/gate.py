@@ -1,4 +1,4 @@
-"""The one gate. Every record leaves it as a sample, decoded in full, or as a rejection with a reason."""
+"""Validate records. Each becomes a sample, decoded in full, or a rejection with a reason."""
 
 import json
 from collections.abc import Iterator
@@ -14,13 +14,15 @@ from pipeline.sharding.settings import Settings
 
 @dataclass
 class Admitted:
+    """A record that passed, with its texts and each good image as a JPEG."""
+
     record: Record
     reading: Reading
     images: dict[ImageRef, bytes]
 
 
 def screen(record: Record, settings: Settings) -> Rejection | None:
-    """What can be held against a record without opening a file."""
+    """The record's rejection, if it has a fault that shows without opening a file."""
     if not record.images:
         return Rejection(record.id, "no image", "the source names no image for it")
     try:
@@ -33,7 +35,7 @@ def screen(record: Record, settings: Settings) -> Rejection | None:
 
 
 def admit(records: list[Record], settings: Settings) -> Iterator[Admitted | Rejection]:
-    """Take records through the gate, in order. A failure of the storage is raised, never made a rejection."""
+    """Read and decode records, in order. A failure of the storage is raised, never made a rejection."""
     remote = any_remote(record.document.uri for record in records if record.document and record.document.uri)
     readings = list(read_ahead(lambda record: _read(record, settings), records, remote=remote))
     wanted = [record for record, reading in zip(records, readings, strict=True) if isinstance(reading, Reading)]

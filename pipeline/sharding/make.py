@@ -17,7 +17,9 @@ from infra.commands import spelled
 from infra.errors import UserError
 from infra.settings import as_stored
 from infra.storage import Location
-from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA, MANIFEST, REJECTED, DataSet
+from pipeline.dataset.integrity import verify_shards, verify_small_files
+from pipeline.dataset.manifest import MANIFEST, REJECTED
+from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA, DataSet
 from pipeline.dataset.summary import can_train, print_summary
 from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
@@ -52,7 +54,7 @@ def make_dataset(
 ) -> DataSet:
     """Make a data set, as `python -m pipeline.shard` does. Each argument is the flag of that name.
 
-    The same call again carries on from the finished shards or, if the data set is complete, just opens it.
+    The same call again carries on from the finished shards or, if the data set is complete, checks and opens it.
 
     Args:
         source: The layout of the raw data.
@@ -69,6 +71,14 @@ def make_dataset(
         exclude_patients: Leave out the groups that these data sets hold.
         quiet: Print only progress.
         source_options: The source's own flags.
+
+    Returns:
+        The complete data set.
+
+    Raises:
+        UserError: An argument or the input is wrong, too many samples are rejected, or `out` holds something else.
+        Damaged: `out` holds this data set, complete, and one of its files is not as it was written.
+        StorageError: The disk or the store failed. The same call carries on.
     """
     reader = make_source(source, source_options)
     settings = Settings(size, shard_size, val, test, keep_bare, dicom or reader.DICOM)
@@ -81,10 +91,7 @@ def make_dataset(
 
     with output.DataSetDir(folder).claim(stored):
         if (folder / MANIFEST).is_file():
-            dataset = DataSet(folder)
-            if not quiet:
-                console.say(f"{folder} is already complete. If the input has changed since, give another OUT.")
-            return dataset
+            return _open_complete(folder, quiet)
         inputs = reader.inputs(origin)
         for each in inputs:
             if not each.exists():
@@ -123,6 +130,17 @@ def make_dataset(
         console.say(f"  {spelled('pipeline.check', folder)}")
         if can_train(dataset):
             console.say(f"  {spelled('trainer.run', '--data', folder)}")
+    return dataset
+
+
+def _open_complete(folder: Location, quiet: bool) -> DataSet:
+    """Check a data set before calling it complete. Remote shards are checked as they are fetched, and not here."""
+    dataset = DataSet(folder)
+    verify_small_files(dataset)
+    if not folder.is_remote:
+        verify_shards(dataset)
+    if not quiet:
+        console.say(f"{folder} is already complete. If the input has changed since, give another OUT.")
     return dataset
 
 
@@ -214,7 +232,7 @@ def _count_reasons(rejections: Sequence[Rejection]) -> Counter[str]:
 
 
 def _too_many(rejections: Sequence[Rejection], kept: int, max_rejected: float) -> str | None:
-    """The complaint, if nothing is kept or too much is at fault."""
+    """The error message if no sample is kept, or more than `max_rejected` of them are at fault. Otherwise None."""
     reasons = _count_reasons(rejections)
     faults = Counter({reason: count for reason, count in reasons.items() if reason not in BY_CHOICE})
     if kept and faults.total() <= max_rejected * (kept + faults.total()):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from pipeline.dataset.reader import SPLITS
+from pipeline.dataset.manifest import SPLITS
 from pipeline.formats.record import EXCLUDED_PATIENT, Cell, Contents, Record, Rejection, Span
 from pipeline.sharding import gate, splits
 from pipeline.sharding.settings import Settings
@@ -22,6 +22,8 @@ PACKS_SHUFFLED_TOGETHER = 8
 
 @dataclass(frozen=True)
 class ShardPlan:
+    """The records of one shard, pickled and compressed for the worker that will write it."""
+
     name: str
     split: str
     count: int
@@ -33,6 +35,8 @@ class ShardPlan:
 
 @dataclass
 class ShardingPlan:
+    """Every shard, the records that are already rejected, the classes, and the splits that the source has."""
+
     shards: list[ShardPlan]
     rejections: list[Rejection]
     classes: dict[str, list[str]]
@@ -55,6 +59,7 @@ def key_of(sample_id: str) -> str:
 
 
 def make_plan(contents: Contents, settings: Settings, excluded: Container[str] = ()) -> ShardingPlan:
+    """Put each usable record in a split and a shard. Those of the `excluded` groups are rejected."""
     spellings = {name.casefold(): name for name in reversed(contents.classes)}
     entries, rejections = _screen(contents.records, settings, excluded, spellings)
     own_splits = {entry.split for entry in entries}
@@ -86,7 +91,7 @@ def make_plan(contents: Contents, settings: Settings, excluded: Container[str] =
 def _screen(
     records: Iterable[Record | Rejection], settings: Settings, excluded: Container[str], spellings: dict[str, str]
 ) -> tuple[list[_Entry], list[Rejection]]:
-    """Sort out what is plainly unusable. A class id takes the spelling in which it was first met."""
+    """Separate the usable records from the rejected. A class id takes the spelling in which it was first met."""
     entries: dict[str, _Entry] = {}
     rejections = []
     for record in records:
@@ -109,7 +114,7 @@ def _screen(
 
 
 def _pack_of(record: Record) -> str | None:
-    """What must be read from its start to reach the record's image, if anything."""
+    """The Parquet row group or gzipped tar that holds the record's image. Such a pack is read from its start."""
     image = record.images[0]
     if isinstance(image.part, Cell):
         return f"{image.uri}#{image.part.row_group}"
@@ -117,7 +122,7 @@ def _pack_of(record: Record) -> str | None:
 
 
 def _shuffle(entries: list[_Entry]) -> list[_Entry]:
-    """By key, but a few packs at a time, so that no shard has to read them all."""
+    """Sort by key, which shuffles, but a few packs at a time, so that no shard has to read them all."""
     entries.sort()
     packs = dict.fromkeys(entry.pack for entry in entries if entry.pack)  # by least key, so not by where they lie
     pools = {pack: number // PACKS_SHUFFLED_TOGETHER for number, pack in enumerate(packs)}

@@ -1,10 +1,10 @@
-"""Which split each group is in. A group is never in two."""
+"""Assign groups, such as patients, to splits. A group is never in two."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Collection
 
-from pipeline.dataset.reader import SPLITS
+from pipeline.dataset.manifest import SPLITS
 
 DEFAULT_SHARE = 0.1
 DEFAULT_MOST = 5000
@@ -22,6 +22,7 @@ def split_named(word: str) -> str | None:
 
 
 def most_held_out(first: str, second: str) -> str:
+    """Of two splits, the one that wins a group that is in both: test, then val, then train."""
     return max(first, second, key=SPLITS.index)
 
 

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from infra.nesting import parse_json
 from infra.settings import as_stored
 from infra.storage import Location
-from pipeline.dataset.reader import EXTRA, FORMAT, SHARDS, UNFINISHED
+from pipeline.dataset.integrity import sha256_of
+from pipeline.dataset.manifest import FORMAT, SHARDS, UNFINISHED
+from pipeline.dataset.reader import EXTRA
 from pipeline.formats import tars
 from pipeline.formats.fetch import any_remote, read_ahead
-from pipeline.formats.record import Rejection
+from pipeline.formats.record import Cell, Rejection
 from pipeline.sharding import gate
 from pipeline.sharding.plan import ShardPlan, key_of
 from pipeline.sharding.settings import Settings
@@ -22,7 +25,17 @@ RECORDS_AT_ONCE = 1000
 
 @dataclass
 class Receipt:
-    """A finished shard. `inputs` is a digest of all that it was made from, and `rows` are its part of the index."""
+    """The record of a finished shard.
+
+    Attributes:
+        name: The shard's file name.
+        inputs: A digest of all that the shard was made from and of the other fields, so it is also their checksum.
+        bytes: The shard's size.
+        sha256: The shard's checksum.
+        rows: Its part of the index.
+        rejections: What the gate left out of it.
+        reused: An earlier attempt wrote it.
+    """
 
     name: str
     inputs: str
@@ -32,9 +45,14 @@ class Receipt:
     rejections: list[Rejection]
     reused: bool = False
 
+    def digest(self, made_from: str) -> str:
+        """What `inputs` must be, if the shard was made from these inputs and the receipt is undamaged."""
+        fields = [made_from, self.name, self.bytes, self.sha256, self.rows, self.rejections]
+        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
 
 class ShardWriter:
-    """The work that runs on the cluster. Running it twice writes the same bytes twice."""
+    """Writes one planned shard at each call, on any worker. A second call leaves the same bytes."""
 
     def __init__(self, out: Location, settings: Settings, classes: dict[str, list[str]]) -> None:
         self.out, self.settings, self.classes = out, settings, classes
@@ -43,13 +61,10 @@ class ShardWriter:
 
     def __call__(self, plan: ShardPlan) -> Receipt:
         shard, receipt_file = self.out / SHARDS / plan.name, self.out / UNFINISHED / f"{plan.name}.json"
-        inputs = self._digest_inputs(plan)
-        if receipt_file.is_file():
-            receipt = Receipt(**receipt_file.read_json() | {"reused": True})
-            if receipt.inputs == inputs and _size(shard.uri) == receipt.bytes:
-                receipt.rejections = [Rejection(*fields) for fields in receipt.rejections]
-                return receipt
-            receipt_file.remove()
+        made_from = self._digest_inputs(plan)  # before they are read, so that a change meanwhile is noticed next time
+        receipt = _read_receipt(receipt_file)
+        if receipt and receipt.inputs == receipt.digest(made_from) and sha256_of(shard) == receipt.sha256:
+            return receipt
 
         rows, rejections, checksum = [], [], hashlib.sha256()
         with shard.writing() as partial, partial.open("wb") as tar:
@@ -63,19 +78,21 @@ class ShardWriter:
                 checksum.update(data)
             tar.write(tars.END_OF_TAR)
             checksum.update(tars.END_OF_TAR)
-            receipt = Receipt(plan.name, inputs, tar.tell(), checksum.hexdigest(), rows, rejections)
+            receipt = Receipt(plan.name, "", tar.tell(), checksum.hexdigest(), rows, rejections)
+        receipt.inputs = receipt.digest(made_from)
         receipt_file.write_text(json.dumps(vars(receipt)))
         return receipt
 
     def _digest_inputs(self, plan: ShardPlan) -> str:
-        """The settings, the records and the size of every file, so a file that is mended or added is noticed."""
+        """A digest of the settings, the records and the version of every file that they refer to."""
         uris: set[str] = set()
         for record in plan.records():
             uris.update(image.uri for image in record.images)
+            uris.update(image.part.otherwise or image.uri for image in record.images if isinstance(image.part, Cell))
             if record.document and record.document.uri:
                 uris.add(record.document.uri)
-        sizes = list(read_ahead(_size, sorted(uris), remote=any_remote(uris)))
-        return hashlib.sha256(self.recipe + plan.packed_records + json.dumps(sizes).encode()).hexdigest()
+        versions = list(read_ahead(Location.version, map(Location, sorted(uris)), remote=any_remote(uris)))
+        return hashlib.sha256(self.recipe + plan.packed_records + json.dumps(versions).encode()).hexdigest()
 
     def _through_gate(self, plan: ShardPlan) -> Iterator[gate.Admitted | Rejection]:
         records = plan.records()
@@ -84,7 +101,7 @@ class ShardWriter:
 
     def _pack(self, sample: gate.Admitted) -> bytes:
         record = sample.record
-        facts = {
+        facts: dict = {
             "id": record.id,
             "group": record.group,
             "texts": sample.reading.texts,
@@ -118,8 +135,14 @@ def _index_row(sample: gate.Admitted, data: bytes) -> dict:
     }
 
 
-def _size(uri: str) -> int | None:
-    try:
-        return Location(uri).size()
-    except FileNotFoundError:
+def _read_receipt(file: Location) -> Receipt | None:
+    """None if it is missing or unreadable: either way, its shard is made again."""
+    if not file.is_file():
         return None
+    data = file.read_bytes()
+    try:
+        receipt = Receipt(**parse_json(data) | {"reused": True})
+        receipt.rejections = [Rejection(*fields) for fields in receipt.rejections]
+    except (ValueError, TypeError):
+        return None
+    return receipt

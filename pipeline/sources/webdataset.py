@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from infra import console
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.dataset.integrity import verify_own_tars
 from pipeline.dataset.reader import MANIFEST, DataSet
 from pipeline.formats.fetch import is_gzipped, open_unpacked, read_ahead
 from pipeline.formats.json_text import parse_json
@@ -63,6 +64,7 @@ class WebDataset(Source):
         if not origin.is_dir() and len(set(splits.values())) == 1:
             splits = dict.fromkeys(tars)  # the user picked these, whatever they are called
 
+        verify_own_tars(tars.values())
         names = self._class_names(root)
         kind = root / "dataset_type.txt"
         reader = _TarReader(names, caption_a_line=kind.is_file() and kind.read_text().strip() == "retrieval")
@@ -103,7 +105,7 @@ class _TarReader:
         try:
             for key, members in groupby(_members(tar), key=lambda member: member.key):
                 records.append(self._record(key, list(members), tar, split))
-        except (tarfile.TarError, ValueError, OverflowError, IndexError) as error:  # tarfile raises all of these
+        except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:  # all from tarfile
             records.append(
                 Rejection(name, "damaged tar", f"nothing can be read after {len(records):,} samples: {error}")
             )
@@ -158,11 +160,23 @@ def _image_fields(fields: list[str]) -> list[str]:
     return plain[:1] + [name for name in images if re.fullmatch(r"\d+\.\w+", name)] or images[:1]
 
 
+class _Headers:
+    """A stream for tarfile, which would read as many bytes as a long name or a pax header claims to have."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream, self.seek, self.tell = stream, stream.seek, stream.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_ROW_BYTES:
+            raise tarfile.ReadError(f"a header has {size:,} bytes; the limit is {MAX_ROW_BYTES:,}")
+        return self.stream.read(size)
+
+
 def _members(tar: Location) -> Iterator[_Member]:
     gzipped = is_gzipped(tar)
-    with open_unpacked(tar) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+    with open_unpacked(tar) as stream, tarfile.open(fileobj=_Headers(stream), mode="r:") as archive:  # type: ignore[call-overload]
         while info := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+            archive.members.clear()  # it would keep every header
             if info.size < 0 or archive.offset < info.offset_data:  # tarfile would go round for ever: CVE-2025-8194
                 raise tarfile.ReadError("a member's size is negative")
             name = MEMBER.fullmatch(info.name.removeprefix("./"))

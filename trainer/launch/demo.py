@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infra import cluster, console
-from pipeline.dataset.reader import MANIFEST, DataSet
+from pipeline.dataset.manifest import MANIFEST
+from pipeline.dataset.reader import DataSet
 from trainer.config import Config, demo_dataset
 from trainer.data.features import FeatureCache
 from trainer.launch.resources import check_machine

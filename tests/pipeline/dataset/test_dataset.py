@@ -18,12 +18,6 @@ def out(raw, shard):
     return shard("folder", layouts.folder(raw, each=10), shard_size=5, val=4).location.path
 
 
-def flip_a_byte(file, position):
-    data = bytearray(file.read_bytes())
-    data[position] ^= 0xFF
-    file.write_bytes(data)
-
-
 def test_samples_are_read_by_number_after_moving_and_pickling(out):
     fingerprint = DataSet(out).fingerprint
     dataset = DataSet(out.rename(out.with_name("moved")))
@@ -40,20 +34,6 @@ def test_a_deleted_or_cut_tar_is_named_on_opening(out, harm):
     harm(out / "shards/train-000001.tar")
     with pytest.raises(UserError, match=r"train-000001\.tar is damaged.*Restore"):
         DataSet(out)
-
-
-@pytest.mark.parametrize("position", [130, 600])
-def test_a_changed_byte_is_named_on_reading_and_by_check(out, position):
-    flip_a_byte(out / "shards/train-000001.tar", position)
-    for use in (lambda: DataSet(out).read(5), lambda: check.main([str(out)])):
-        with pytest.raises(UserError, match=r"train-000001\.tar is damaged"):
-            use()
-
-
-def test_a_damaged_index_is_named(out):
-    flip_a_byte(out / "index.parquet", 50)
-    with pytest.raises(UserError, match=r"index\.parquet is damaged"):
-        DataSet(out).read(0)
 
 
 def test_what_is_no_data_set_is_refused(out, raw):

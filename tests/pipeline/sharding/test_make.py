@@ -264,3 +264,18 @@ def test_a_folder_that_holds_something_else_is_never_overwritten(tmp_path, raw, 
         with pytest.raises(UserError, match="never overwritten"):
             shard("folder", layouts.folder(raw), out)
     assert contents(tmp_path / "mine") == {"shards/train-000000.tar": b"mine"}
+
+
+def test_a_source_that_changes_but_keeps_its_size_and_date_is_read_again(tmp_path, raw, shard, monkeypatch, capsys):
+    film = layouts.folder(raw) / "cat/0.jpg"
+    film.write_bytes(picture("with a name", kind="BMP"))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(make.output, "finish", lambda *_: 1 / 0)
+        shard("folder", raw, tmp_path / "out", shard_size=1)
+    before = film.stat()
+    film.write_bytes(picture("blacked out", kind="BMP"))
+    os.utime(film, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    dataset = shard("folder", raw, tmp_path / "out", shard_size=1)
+    assert f"{len(dataset) - 1} of {len(dataset)} shards were already written" in capsys.readouterr().out
+    assert dataset.fingerprint == shard("folder", raw, shard_size=1).fingerprint

@@ -1,0 +1,47 @@
+"""Check a data set's whole files against the checksums in its manifest."""
+
+import hashlib
+from collections.abc import Collection
+
+from infra import console
+from infra.storage import Location
+from pipeline.dataset.manifest import INDEX, MANIFEST, SHARDS, damaged, read_manifest
+from pipeline.dataset.reader import DataSet
+from pipeline.formats.fetch import open_stream, read_ahead
+
+
+def verify_small_files(dataset: DataSet) -> None:
+    """Raise Damaged for the first file, other than a shard, that is not as it was written."""
+    _verify(dataset.location, dataset.manifest["files"])
+
+
+def verify_shards(dataset: DataSet) -> None:
+    """Read every shard, and raise Damaged for the first that is not as it was written."""
+    _verify(dataset.location / SHARDS, {shard["name"]: shard["sha256"] for shard in dataset.manifest["shards"]})
+
+
+def verify_own_tars(tars: Collection[Location]) -> None:
+    """As `verify_shards`, for those of these tars that are a data set's shards. Any other has no checksum."""
+    for folder in sorted({tar.parent for tar in tars if tar.parent.name == SHARDS}):
+        if (folder.parent / MANIFEST).is_file() and (folder.parent / INDEX).is_file():
+            names = {tar.name for tar in tars if tar.parent == folder}
+            shards = read_manifest(folder.parent)["shards"]
+            _verify(folder, {shard["name"]: shard["sha256"] for shard in shards if shard["name"] in names})
+
+
+def sha256_of(file: Location) -> str | None:
+    """A file's SHA-256, read in pieces, or None if it is missing."""
+    try:
+        with open_stream(file) as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+    except FileNotFoundError:
+        return None
+
+
+def _verify(folder: Location, checksums: dict[str, str]) -> None:
+    found = read_ahead(sha256_of, (folder / name for name in checksums), remote=folder.is_remote)
+    with console.progress("Checking", len(checksums)) as report:
+        for done, (name, sha256) in enumerate(zip(checksums, found, strict=True), 1):
+            if sha256 != checksums[name]:
+                raise damaged(folder / name, "its checksum is not the manifest's" if sha256 else "it is missing")
+            report(done)

@@ -1,0 +1,93 @@
+"""The names of a data set's files, and the manifest that lists them with their checksums."""
+
+import hashlib
+import json
+
+from infra import console
+from infra.commands import spelled
+from infra.errors import Damaged, UserError
+from infra.output_dir import read_record
+from infra.storage import Location
+
+FORMAT = 1
+SPLITS = ("train", "val", "test")
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+REJECTED = "rejected.jsonl"
+QUERIES = "queries.jsonl"
+SHARDS = "shards"
+SIZES = f"{SHARDS}/sizes.json"
+UNFINISHED = "unfinished"
+
+CURE = "Restore it from a copy, or shard the data again into a new folder."
+KEYS = {
+    "fingerprint": str,
+    **dict.fromkeys(("read", "kept", "rejected"), int),
+    **dict.fromkeys(("samples", "reasons", "classes", "settings", "files"), dict),
+    "shards": list,
+}
+SHARD_KEYS = {"name": str, "split": str, "samples": int, "bytes": int, "sha256": str}
+
+
+def read_manifest(folder: Location) -> dict:
+    """The manifest of the data set in `folder`.
+
+    Raises:
+        UserError: The folder holds no data set, an unfinished one, or one of a later format.
+        Damaged: The manifest is not as it was written.
+    """
+    file = folder / MANIFEST
+    if not file.is_file():
+        if (folder / UNFINISHED).exists():
+            raise UserError(
+                f"The data set {folder} is unfinished: it has no {MANIFEST}. "
+                f"Run its `{spelled('pipeline.shard')}` command again; it carries on where it stopped."
+            )
+        cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        raise UserError(
+            f"{folder} is not a data set: {cause}. Give the OUT of `{spelled('pipeline.shard')} SOURCE INPUT OUT`."
+        )
+    manifest = read_record(file, FORMAT, KEYS, CURE)
+    # These two matter for a manifest that has no checksum of its own.
+    if not _is_consistent(manifest):
+        raise damaged(file, "its entries do not agree with each other")
+    if fingerprint_of(manifest) != manifest["fingerprint"]:
+        console.warn(f"{file} does not match its fingerprint. Unless you edited it, it is damaged. {CURE}")
+    return manifest
+
+
+def fingerprint_of(manifest: dict) -> str:
+    """A hash of all that a model can learn or be scored on: the shards, queries, classes and DICOM choice."""
+    content = [
+        [(shard["name"], shard["sha256"]) for shard in manifest["shards"]],
+        {name: sha256 for name, sha256 in manifest["files"].items() if name not in (INDEX, REJECTED, SIZES)},
+        manifest["classes"],
+        manifest["settings"]["dicom"],
+    ]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def count_samples(shards: list[dict]) -> dict[str, int]:
+    """The number of samples in each split."""
+    return {split: sum(shard["samples"] for shard in shards if shard["split"] == split) for split in SPLITS}
+
+
+def damaged(file: Location, cause: str) -> Damaged:
+    """The error for one of a data set's files."""
+    return Damaged(file, cause, CURE)
+
+
+def _is_consistent(manifest: dict) -> bool:
+    shards = manifest["shards"]
+    return (
+        all(
+            isinstance(each, dict) and isinstance(each.get(key), kind)
+            for each in shards
+            for key, kind in SHARD_KEYS.items()
+        )
+        and manifest["samples"] == count_samples(shards)
+        and manifest["kept"] == sum(manifest["samples"].values()) == manifest["read"] - manifest["rejected"]
+        and all(isinstance(names, list) and names for names in manifest["classes"].values())
+        and manifest["settings"].keys() >= {"source", "size", "dicom"}
+        and INDEX in manifest["files"]
+    )
