@@ -9,7 +9,8 @@ NOT_DOWNLOADED = "not in this partial copy"
 OTHER_VIEW = "no image of the chosen views"
 EXCLUDED_PATIENT = "excluded patient"
 NO_SPLIT = "in no split"
-BY_CHOICE = frozenset({NOT_DOWNLOADED, OTHER_VIEW, EXCLUDED_PATIENT, NO_SPLIT})
+DROPPED_CLASS = "dropped class"
+BY_CHOICE = frozenset({DROPPED_CLASS, NOT_DOWNLOADED, OTHER_VIEW, EXCLUDED_PATIENT, NO_SPLIT})
 
 
 class Span(NamedTuple):

@@ -25,6 +25,7 @@ from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
 from pipeline.formats.tables import fold
 from pipeline.sharding import output
+from pipeline.sharding.class_map import load_class_map
 from pipeline.sharding.plan import ShardingPlan, make_plan
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.writer import Receipt, ShardWriter
@@ -49,6 +50,7 @@ def make_dataset(
     keep_bare: bool = False,
     dicom: str | None = None,
     exclude_patients: Annotated[Sequence[str | os.PathLike[str] | Location] | None, "DATASET"] = None,
+    class_map: Annotated[str | os.PathLike[str] | Location | None, "FILE"] = None,
     quiet: bool = False,
     **source_options: Any,
 ) -> DataSet:
@@ -69,6 +71,8 @@ def make_dataset(
         keep_bare: Keep images with neither text nor class, for embed and search.
         dicom: How DICOM becomes pixels. Default: equalize for mimic-cxr, otherwise window.
         exclude_patients: Leave out the groups that these data sets hold.
+        class_map: A table with the columns from and to, that renames, merges or drops classes. For open-i also
+            chexpert, a model-written map onto those 14 findings.
         quiet: Print only progress.
         source_options: The source's own flags.
 
@@ -88,6 +92,9 @@ def make_dataset(
     stored = {"source": source, "input": origin.uri, **as_stored(settings), **reader.options()}
     others = [DataSet(path) for path in exclude_patients or []]
     stored["exclude_patients"] = [other.fingerprint for other in others] or None
+    mapping = load_class_map(class_map, source) if class_map else None
+    if mapping:
+        stored["class_map"] = mapping.name
 
     with output.DataSetDir(folder).claim(stored):
         if (folder / MANIFEST).is_file():
@@ -98,6 +105,8 @@ def make_dataset(
                 raise UserError(f"{each} does not exist. {describe(each.parent)}")
 
         contents = reader.read(origin)
+        if mapping:
+            contents = mapping.apply(contents, keep_bare)
         if not quiet:
             for note in contents.notes:
                 console.say(note)

@@ -1,0 +1,148 @@
+"""Rename, merge and drop a source's classes, as --class_map says."""
+
+import hashlib
+import json
+import os
+import pickle
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from infra import console
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.formats.record import DROPPED_CLASS, Contents, Record, Rejection
+from pipeline.formats.tables import read_rows
+from pipeline.sources.chest import CLASSES
+
+OTHERS = "*"
+# Model-written. Each of CheXpert's findings, with the headings of Open-i that mean it. A heading has lost its
+# qualifiers, so three are near fits: most Cardiac Shadow is enlarged, Mediastinum prominent and Thickening pleural.
+OPEN_I_HEADINGS = {
+    "No Finding": ["normal"],
+    "Enlarged Cardiomediastinum": ["Mediastinum"],
+    "Cardiomegaly": ["Cardiomegaly", "Cardiac Shadow"],
+    "Lung Opacity": ["Opacity", "Airspace Disease", "Infiltrate"],
+    "Lung Lesion": ["Nodule", "Mass"],
+    "Edema": ["Pulmonary Edema", "Pulmonary Congestion"],
+    "Consolidation": ["Consolidation"],
+    "Pneumonia": ["Pneumonia"],
+    "Atelectasis": ["Pulmonary Atelectasis"],
+    "Pneumothorax": ["Pneumothorax", "Hydropneumothorax", "Hemopneumothorax"],
+    "Pleural Effusion": ["Pleural Effusion"],
+    "Pleural Other": ["Thickening"],
+    "Fracture": ["Fractures, Bone"],
+    "Support Devices": [
+        "Catheters, Indwelling",
+        "Tube, Inserted",
+        "Implanted Medical Device",
+        "Medical Device",
+        "Stents",
+    ],
+}
+BUILT_IN = {("open-i", "chexpert"): OPEN_I_HEADINGS}
+
+
+@dataclass
+class ClassMap:
+    """What each class becomes. One that it does not name stays as it is, unless there is a rule for OTHERS.
+
+    Attributes:
+        name: What the data set's settings call it. For a file, that includes a digest of the rules.
+        rules: The new ids of each class, by its id in lower case. None at all drops it.
+        classes: Classes that the result has, even if no sample does, with their names in prompts.
+        is_built_in: It is ours, and so may name classes that this copy of the data lacks.
+    """
+
+    name: str
+    rules: dict[str, list[str]]
+    classes: Mapping[str, list[str]] = field(default_factory=dict)
+    is_built_in: bool = False
+
+    def apply(self, contents: Contents, keep_bare: bool) -> Contents:
+        """The same contents with the new classes. Raises UserError if the map fits none of the old ones."""
+        held, found, one_each = [], dict.fromkeys(contents.classes), True
+        for record in contents.records:
+            held.append(pickle.dumps(record))  # as the plan holds them, since there may be millions
+            if isinstance(record, Record) and record.classes is not None:
+                found |= dict.fromkeys([*record.classes, *(record.uncertain or [])])
+                one_each = one_each and len(record.classes) == 1 and record.uncertain is None
+        self._check_against(list(found))
+
+        classes = dict(self.classes)
+        for new in self.mapped(contents.classes):
+            classes.setdefault(new, contents.classes.get(new) or [new.replace("_", " ")])
+        note = f"The class map {self.name} turns {len(found):,} classes into {len({*classes, *self.mapped(found)}):,}."
+        if self.is_built_in:
+            note += " It is model-written, and no radiologist has checked it."
+        return replace(
+            contents,
+            records=self._records(map(pickle.loads, held), one_each, keep_bare),
+            classes=classes,
+            queries=[each._replace(class_id=new) for each in contents.queries for new in self.mapped([each.class_id])],
+            notes=[*contents.notes, note],
+        )
+
+    def mapped(self, classes: Iterable[str]) -> list[str]:
+        """What these classes become, each once."""
+        others = self.rules.get(OTHERS)
+        results = (self.rules.get(_key(old), [old] if others is None else others) for old in classes)
+        return list(dict.fromkeys(new for result in results for new in result))
+
+    def _records(
+        self, records: Iterable[Record | Rejection], one_each: bool, keep_bare: bool
+    ) -> Iterator[Record | Rejection]:
+        for record in records:
+            if isinstance(record, Rejection) or record.classes is None:
+                yield record
+                continue
+            old, record.classes = record.classes, self.mapped(record.classes)
+            if record.uncertain is not None:
+                record.uncertain = [name for name in self.mapped(record.uncertain) if name not in record.classes]
+            # Among findings, a sample that has none left is a negative. Where each has one class, it has no label.
+            if one_each and not record.classes:
+                record.classes = None
+            if record.classes is None and not (any(record.texts) or record.document or keep_bare):
+                yield Rejection(record.id, DROPPED_CLASS, f"the class map drops {old[0]}")
+            else:
+                yield record
+
+    def _check_against(self, found: Sequence[str]) -> None:
+        named = [name for name in self.rules if name != OTHERS]
+        known = set(map(_key, found))
+        unmatched = [name for name in named if name not in known]
+        if not found or (named and unmatched == named):
+            raise UserError(
+                f"The class map {self.name} names none of the source's classes, which are: "
+                f"{', '.join(found[:20]) or 'none'}{', …' * (len(found) > 20)}. Put those in its column `from`."
+            )
+        if unmatched and not self.is_built_in:
+            console.warn(
+                f"The class map names {len(unmatched):,} class(es) that no sample has: {'; '.join(unmatched[:10])}."
+            )
+
+
+def load_class_map(given: str | os.PathLike[str] | Location, source: str) -> ClassMap:
+    """The source's built-in map of this name, or else the table at this path, with the columns `from` and `to`."""
+    if headings := BUILT_IN.get((source, str(given))):
+        pairs = [(old, new) for new, olds in headings.items() for old in olds]
+        return ClassMap(str(given), _rules([*pairs, (OTHERS, "")]), CLASSES, is_built_in=True)
+    file = Location(given)
+    if not file.is_file():
+        built_in = ", ".join(f"{name} for the source {owner}" for owner, name in BUILT_IN)
+        raise UserError(f"--class_map {given} is no file. Give a table with the columns from and to, or {built_in}.")
+    rules = _rules((row["from"], row["to"]) for row in read_rows(file, ["from", "to"]))
+    if "" in rules or not rules:
+        raise UserError(f"{file} needs a row for each class to change, with that class in the column `from`. Mend it.")
+    return ClassMap(f"{file.name} ({hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:12]})", rules)
+
+
+def _rules(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    rules: dict[str, list[str]] = {}
+    for old, new in pairs:
+        rules.setdefault(_key(old), []).extend([new] if new else [])
+    return rules
+
+
+def _key(class_id: str) -> str:
+    return unicodedata.normalize("NFC", class_id).casefold()
