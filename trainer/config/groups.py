@@ -216,7 +216,7 @@ class ValConfig(ConfigGroup):
         metric: The score that picks the best model.
         every: Steps between validations; 0 for the end only. Default: a quarter of the run.
         max_samples: The most samples scored in each data set.
-        at_start: Also score the model before its first step.
+        at_start: Also score a new model before its first step. With model.init or CCA heads it always is.
     """
 
     prefix = "val."

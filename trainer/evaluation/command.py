@@ -24,6 +24,7 @@ from trainer.evaluation.tasks.similarity import Similarity
 from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
+from trainer.runs import lineage
 from trainer.runs.folder import RunFolder
 
 FORMAT = 1
@@ -66,7 +67,7 @@ def evaluate(
     label = f"{job.split.dataset.name}-{split}-{task}-{digest[:8]}"
     folder = folder or home.home() / "evaluations" / label
     run = RunFolder.of_model(Location(model))
-    overlap = trained_on(run, job.split.dataset, job.groups()) if run else None
+    overlap = trained_on(lineage.of_model(str(model)), job.split.dataset, job.groups())
     output_dir = OutputDir(folder, "an evaluation", RESULTS, RESULT_KEYS, FORMAT)
     with output_dir.claim() as results:
         if complete := results is not None:

@@ -1,19 +1,27 @@
-"""Whether a model was trained on the patients that it is scored on. No id is stored for this: the data is read."""
+"""Whether a model, or one that it started from, was trained on the patients that it is scored on.
+
+No id is stored for this. The model's lineage has each training set's fingerprint, and the set itself is read.
+"""
 
 from infra import console
 from infra.errors import Failure
 from pipeline.dataset.reader import DataSet
-from trainer.runs.folder import RunFolder
+from trainer.runs.lineage import Lineage
 
 
-def trained_on(run: RunFolder, dataset: DataSet, scored: set[str]) -> dict[str, int | None]:
-    """For each training set, how many of the scored groups are in its train split; None if it is not at hand."""
+def trained_on(lineage: Lineage, dataset: DataSet, scored: set[str]) -> dict[str, int | None] | None:
+    """Count the `scored` groups of `dataset` that are in each training set's train split, and warn of any.
+
+    Returns:
+        The counts by the sets' names, with None for a set that is not at hand. None if no training is on record.
+    """
     counts: dict[str, int | None] = {}
-    for entry in run.config().data:
-        name = str(entry.name)
-        source = _training_set(entry.path, run.record["data"].get(name), dataset)
+    for fingerprint, name in _training_sets(lineage).items():
+        place = lineage.places.get(fingerprint)
+        source = _open(place, fingerprint, dataset)
         if source is None:
-            console.say(f"{entry.path} is gone or has changed, so it was not checked for the groups scored here.")
+            why = f"{place} is gone or has changed" if place else f"The model does not know where {name} is"
+            console.say(f"{why}, so it was not checked for the groups scored here.")
             counts[name] = None
             continue
         shared = scored.intersection(source.index["group"].take(source.rows("train")).unique().to_pylist())
@@ -24,14 +32,24 @@ def trained_on(run: RunFolder, dataset: DataSet, scored: set[str]) -> dict[str, 
                 f"split of {name} has the same ids, such as {min(shared)[:80]!r}. If they are the same people "
                 "or pictures, these scores are too high. Score a held-out split, or train without them."
             )
-    return counts
+    return counts or None
 
 
-def _training_set(path: str, fingerprint: str | None, scored: DataSet) -> DataSet | None:
+def _training_sets(lineage: Lineage) -> dict[str, str]:
+    """A distinct name for each fingerprint, the last run's first. Earlier runs are numbered as in the model's card."""
+    names: dict[str, str] = {}
+    for number, training in reversed(list(enumerate(lineage.trainings, 1))):
+        suffix = f" (earlier run {number})" if number < len(lineage.trainings) else ""
+        for each in training.data:
+            names.setdefault(each["fingerprint"], each["name"] + suffix)
+    return names
+
+
+def _open(place: str | None, fingerprint: str, scored: DataSet) -> DataSet | None:
     if scored.fingerprint == fingerprint:  # wherever it has moved
         return scored
     try:
-        dataset = DataSet(path)
+        dataset = DataSet(place) if place else None
     except Failure:
         return None
-    return dataset if dataset.fingerprint == fingerprint else None
+    return dataset if dataset and dataset.fingerprint == fingerprint else None

@@ -60,13 +60,18 @@ class Validator:
 
 
 class Validation(Callback):
-    """Sets `state.scores` every `val.every` steps and at the last, and before the first with `val.at_start`."""
+    """Sets `state.scores` every `val.every` steps and at the last.
+
+    Also before the first, with `val.at_start` or if the heads are not random: that is the score to beat.
+    """
 
     def __init__(self, validator: Validator, trainer: Trainer, features: FeatureCache) -> None:
         self.validator, self.trainer, self.features = validator, trainer, features
 
     def on_train_start(self, state: TrainState) -> None:
-        if state.is_last or (state.step == 0 and self.trainer.config.val.at_start):
+        config = self.trainer.config
+        at_start = config.val.at_start or config.model.init or config.model.head_init == "cca"
+        if state.is_last or (state.step == 0 and at_start):
             self._validate(state)
 
     def on_step_end(self, state: TrainState) -> None:

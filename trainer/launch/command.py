@@ -10,9 +10,9 @@ from infra.errors import UserError
 from infra.tracking.store import Store
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config
-from trainer.evaluation.retrieval import Retrieval
 from trainer.evaluation.task import Split
-from trainer.evaluation.zero_shot import ZeroShot
+from trainer.evaluation.tasks.retrieval import Retrieval
+from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.launch import demo
 from trainer.launch.driver import train
 from trainer.launch.job import Job
@@ -42,16 +42,27 @@ def _prepare(config: Config) -> None:
 
 
 def _report(config: Config, results: dict[str, Any]) -> None:
-    out, best = results["out"], results["best"]
+    out, best, before, after = results["out"], results["best"], results.get("before"), results["metrics"]
     console.say()
     if demo.is_used(config):
         demo.show(out)
-    elif results["metrics"]:
-        console.table([f"After {results['steps']:,} steps", "%"], list(results["metrics"].items()))
+    elif before:
+        rows = [(name, before[name], score) for name, score in after.items()]
+        console.table(["%", "before", f"after {results['steps']:,} steps"], rows)
+    elif after:
+        console.table([f"After {results['steps']:,} steps", "%"], list(after.items()))
     console.say(f"\nThe model is in {out}/model")
     if best and best["step"] < results["steps"]:
         console.say(f"The best, with {best['metric']} {best['score']:.1f} at step {best['step']:,}, is in {out}/best")
-    if scoring := _how_to_score(config, f"{out}/model"):
+    worse = False
+    if before and (metric := config.val.metric) in before:
+        console.say(f"{metric} was {before[metric]:.1f} before training, and is {after[metric]:.1f} after it.")
+        if worse := after[metric] < before[metric]:
+            console.warn(
+                f"Training made the model worse on validation, so use {out}/best. To gain from this data, lower "
+                "optim.lr and optim.head_lr, take fewer steps, or freeze more."
+            )
+    if scoring := _how_to_score(config, f"{out}/{'best' if worse else 'model'}"):
         console.say(f"Score it:  {spelled('trainer.evaluate', *scoring)}")
     console.say(f"Curves:    {Store.from_environment().how_to_view()}")
 

@@ -24,6 +24,7 @@ from trainer.launch.resources import check_machine, reserve
 from trainer.launch.worker import run_worker
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CONFIG
+from trainer.runs import lineage
 from trainer.runs.log import Line
 from trainer.training.distributed import World
 from trainer.training.grad_cache import live_batch_norms
@@ -66,6 +67,8 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
             ray_train.check_paths(job)
         gpus = each["GPU"] > 0
         run.begin(config, job.fingerprints, job.samples)
+        if config.model.init and not start:
+            lineage.of_model(config.model.init).write(run.parent_file)  # that model may later move, or go
         run.results_file.remove()
         job.checkpoints.remove_after(start)
         _announce(job, model, start, gpus)

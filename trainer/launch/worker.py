@@ -17,12 +17,13 @@ from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validation
 from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
+from trainer.runs import lineage
 from trainer.runs.best import BestModel
 from trainer.runs.checkpoints import Checkpointer
 from trainer.runs.folder import remove_saved
 from trainer.runs.log import Line
 from trainer.runs.logger import Logger
-from trainer.runs.model_card import model_card
+from trainer.runs.model_card import write_card
 from trainer.runs.results import FinalModel
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.distributed import World
@@ -97,11 +98,15 @@ def _validate_saved(job: Job, device: torch.device, folder: Location) -> dict[st
     return job.validator.score(_features(job.config, job.load_saved(folder).to(device)))
 
 
+def _write_card(job: Job, model: DualEncoder, folder: Location, step: int, scores: dict[str, float]) -> None:
+    write_card(folder, model.architecture, lineage.of_run(job.run, step, scores))
+
+
 def _callbacks(
     job: Job, trainer: Trainer, writer: BackgroundWriter, start: int, on_line: Callable[[Line], None]
 ) -> list[Callback]:
     config, model = job.config, trainer.model
-    card = partial(model_card, model, config, job.samples)
+    card = partial(_write_card, job, model)
     validation = Validation(job.validator, trainer, _features(config, model))
     logger = Logger(trainer, writer, start, on_line)
     best = BestModel(model, config.val.metric, writer, card, partial(_validate_saved, job, model.device))

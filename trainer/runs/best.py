@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ from trainer.training.loop import Callback, TrainState
 
 RECORD = "best.json"
 
+CardWriter = Callable[[Location, int, dict[str, float]], None]
+
 
 @dataclass
 class Best:
@@ -27,6 +29,7 @@ class Best:
     step: int
     score: float
     unsaved: dict[str, Tensor] | None = None  # its weights, until the next checkpoint takes them along
+    scores: dict[str, float] = field(default_factory=dict)  # all of that validation, for the card
 
     def summary(self) -> dict[str, Any]:
         return {"metric": self.metric, "step": self.step, "score": self.score}
@@ -39,7 +42,7 @@ class BestModel(Callback):
         model: The model in training.
         metric: The score that decides.
         writer: Of the run folder.
-        card: Gives the model card for a step.
+        card: Writes the card into a model folder, given the step and its scores.
         validate: Gives the validation scores of a model folder.
     """
 
@@ -48,7 +51,7 @@ class BestModel(Callback):
         model: DualEncoder,
         metric: str,
         writer: BackgroundWriter,
-        card: Callable[[int], str],
+        card: CardWriter,
         validate: Callable[[Location], dict[str, float]],
     ) -> None:
         self.model, self.metric, self.writer, self.card, self.validate = model, metric, writer, card, validate
@@ -56,8 +59,11 @@ class BestModel(Callback):
         self.best: Best | None = None
 
     def on_train_start(self, state: TrainState) -> None:
-        """A resumed run scores best/ again, since the val keys may have changed."""
-        if not (state.step and (self.folder / CONFIG).is_file()):
+        """A score at step 0 counts as any other. A resumed run scores best/ again: the val keys may have changed."""
+        if not state.step:
+            self.on_step_end(state)
+            return
+        if not (self.folder / CONFIG).is_file():
             return
         try:
             stored, scores = self._stored(), self.validate(self.folder)
@@ -72,7 +78,7 @@ class BestModel(Callback):
     def on_step_end(self, state: TrainState) -> None:
         if state.scores and (not self.best or state.scores[self.metric] > self.best.score):
             weights = None if state.is_last else snapshot(self.model.state_dict())
-            self.best = Best(self.metric, state.step, state.scores[self.metric], weights)
+            self.best = Best(self.metric, state.step, state.scores[self.metric], weights, state.scores)
 
     def on_train_end(self, state: TrainState) -> None:
         self.on_step_end(state)  # for a run that was resumed after its last step
@@ -93,7 +99,8 @@ class BestModel(Callback):
             (self.folder / CONFIG).remove()  # so that a kill cannot leave this record beside the old weights
         write_sealed(self.folder / RECORD, best.summary())
         if best.unsaved is not None:
-            save_model(self.model, self.folder, best.unsaved, self.card(best.step))
+            self.card(self.folder, best.step, best.scores)
+            save_model(self.model, self.folder, best.unsaved)
             best.unsaved = None
 
     def _stored(self) -> dict[str, Any]:

@@ -16,7 +16,9 @@ from trainer.config.yaml_text import parse_yaml
 FORMAT = 1
 RECORD_KEYS = {"id": str, "data": dict, "samples": dict}
 # Each file of a model folder or a checkpoint. safetensors writes to .tmpXXXXXX first, which a kill leaves behind.
-SAVED_FILES = r"(config|tokenizer|checkpoint|best)\.json|(model|training)\.safetensors|README\.md|\.tmp[0-9A-Za-z]{6}"
+SAVED_FILES = (
+    r"(config|tokenizer|checkpoint|best|lineage)\.json|(model|training)\.safetensors|README\.md|\.tmp[0-9A-Za-z]{6}"
+)
 
 
 class Superseded(Failure):
@@ -32,6 +34,7 @@ class RunFolder:
         self.config_file = location / "config.yaml"
         self.log_file = location / "metrics.jsonl"
         self.results_file = location / "results.json"
+        self.parent_file = location / "parent.json"  # the lineage of model.init, as it was when the run began
         self.checkpoints = location / "checkpoints"
         self.model = location / "model"
         self.best = location / "best"

@@ -1,29 +1,19 @@
-"""The README.md of a model folder."""
+"""What a model folder says of itself: its card, README.md, and the lineage that the card is written from."""
 
-from trainer.config import Config
-from trainer.model.dual_encoder import DualEncoder
+from infra.storage import Location
+from trainer.model.architecture import Architecture
+from trainer.model.folder import CARD
+from trainer.runs.lineage import Lineage, Training
 
-
-def model_card(model: DualEncoder, config: Config, samples: dict[str, int], step: int) -> str:
-    """The card of the model at `step`, given each data set's size. It travels, so it names no path and no sample."""
-    architecture = model.architecture
-    loss = ", ".join(f"{key} {value}" for key, value in config.loss.resolved().items() if key != "options")
-    data = ", ".join(f"{name} ({count:,} samples)" for name, count in samples.items())
-    return f"""\
+HEADER = """\
 ---
 library_name: unireco
 pipeline_tag: zero-shot-image-classification
 ---
 # An image-text model trained with unireco
-
-| | |
-|---|---|
-| Image tower | {architecture.image.name}, at {architecture.preprocess.size} px |
-| Text tower | {architecture.text.name}, up to {architecture.max_tokens} tokens, {architecture.text_pooling} pooling |
-| Embeddings | {architecture.dim} dimensions, from {architecture.head} heads |
-| Loss | {loss.removeprefix("name ")} |
-| Training | {step:,} of {config.steps:,} steps of {config.batch_size} |
-| Data | {data} |
+"""
+FOOTER = """\
+## Use
 
 ```python
 from trainer import load_model
@@ -35,3 +25,57 @@ cosines = model.embed_texts(["a dog on a beach"]) @ model.embed_images(["photo.j
 The terms of the data and of the pretrained encoders apply to these weights. A model can reveal things about its
 training data, and this one is not a medical device.
 """
+
+Rows = list[tuple[str, str]]
+
+
+def write_card(folder: Location, architecture: Architecture, lineage: Lineage) -> None:
+    """Write README.md and lineage.json into a model folder. They travel, so they name no path and no sample."""
+    lineage.save_in_model(folder)
+    (folder / CARD).write_text(model_card(architecture, lineage))
+
+
+def model_card(architecture: Architecture, lineage: Lineage) -> str:
+    """The card of a model that at least one run has trained, in Markdown."""
+    *parents, own = lineage.trainings
+    origin = lineage.origin
+    image, text = origin.get("image", architecture.image.name), origin.get("text", architecture.text.name)
+    rows = [
+        ("Image encoder", f"{image}, at {architecture.preprocess.size} px"),
+        ("Text encoder", f"{text}, up to {architecture.max_tokens} tokens, {architecture.text_pooling} pooling"),
+        ("Embeddings", f"{architecture.dim} dimensions, from {architecture.head} heads"),
+    ]
+    sections = [HEADER, _table(rows + _training(own, lineage, len(parents)))]
+    if own.scores:
+        scores = [(name, f"{score:.1f}") for name, score in own.scores.items()]
+        note = "On the validation splits, which also chose among this run's steps. They are not test scores.\n"
+        sections += ["## Scores\n", note, _table(scores, ("Metric", "%"))]
+    for number, parent in reversed(list(enumerate(parents))):
+        first_score = [(name, f"{score:.1f}") for name, score in parent.scores.items()][:1]
+        sections += [f"## Earlier run {number + 1}\n", _table(_training(parent, lineage, number) + first_score)]
+    return "\n".join([*sections, FOOTER])
+
+
+def _training(training: Training, lineage: Lineage, earlier_runs: int) -> Rows:
+    start = f"the model of earlier run {earlier_runs}, below" if earlier_runs else _origin(lineage)
+    taken = "up to" if training.step is None else f"{training.step:,} of"
+    return [
+        ("Started from", start + ", with heads solved by CCA" * (training.head_init == "cca")),
+        ("Frozen", training.frozen),
+        ("Loss", ", ".join(f"{key} {value}" for key, value in training.loss.items()).removeprefix("name ")),
+        ("Training", f"{taken} {training.steps:,} steps of {training.batch_size}"),
+        ("Data", ", ".join(f"{each['name']} ({each['samples']:,} samples)" for each in training.data)),
+    ]
+
+
+def _origin(lineage: Lineage) -> str:
+    if "pretrained" in lineage.origin:
+        return "the encoders' published weights" if lineage.origin["pretrained"] else "random weights"
+    return lineage.origin.get("model", "a unireco model with no record of its training")
+
+
+def _table(rows: Rows, header: tuple[str, str] = ("", "")) -> str:
+    def cell(text: str) -> str:  # a data set's name is the user's text
+        return " ".join(text.split()).replace("|", r"\|").replace("<", "&lt;")
+
+    return "".join(f"| {cell(left)} | {cell(right)} |\n" for left, right in [header, ("---", "---"), *rows])

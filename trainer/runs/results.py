@@ -1,14 +1,14 @@
 """The end of a run: model/, and then results.json, which marks the run complete."""
 
 import platform
-from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import save_model
-from trainer.runs.best import BestModel
+from trainer.runs.best import BestModel, CardWriter
 from trainer.runs.folder import FORMAT
+from trainer.runs.log import LogReader
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.loop import Callback, TrainState
 
@@ -18,17 +18,19 @@ PACKAGES = ("unireco", "torch", "timm", "transformers", "ray")
 class FinalModel(Callback):
     """Writes the model and the results. It is the last callback, so all else is on disk by then."""
 
-    def __init__(
-        self, model: DualEncoder, best: BestModel, writer: BackgroundWriter, card: Callable[[int], str]
-    ) -> None:
+    def __init__(self, model: DualEncoder, best: BestModel, writer: BackgroundWriter, card: CardWriter) -> None:
         self.model, self.best, self.writer, self.card = model, best, writer, card
 
     def on_train_end(self, state: TrainState) -> None:
         run = self.writer.run
         results = {"format": FORMAT, "steps": state.steps, "metrics": state.scores, "best": self.best.summary()}
+        first = LogReader(run.log_file).lines()[0]
+        if first["step"] == 0 and first.keys() - {"step"} == state.scores.keys():  # the val keys may have changed since
+            results["before"] = {name: first[name] for name in state.scores}
         self.writer.wait()
         self.writer.check_lease()
-        save_model(self.model, run.model, card=self.card(state.steps))
+        self.card(run.model, state.steps, state.scores)
+        save_model(self.model, run.model)
         self.writer.write(lambda: run.results_file.write_json(results | {"versions": _versions()}))
 
 

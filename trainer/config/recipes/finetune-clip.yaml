@@ -21,5 +21,3 @@ optim:
   lr: 1.0e-5
   weight_decay: 0.1
   warmup: 0.1
-val:
-  at_start: true
