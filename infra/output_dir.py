@@ -16,7 +16,7 @@ from typing import Any
 
 from infra import lease, page
 from infra.checksums import read_sealed
-from infra.errors import Damaged, UserError, check_format
+from infra.errors import Damaged, UserError
 from infra.settings import differences
 from infra.storage import Location, is_temporary
 
@@ -134,11 +134,9 @@ def read_record(file: Location, newest: int, keys: Mapping[str, type], cure: str
         UserError: A later release wrote it.
     """
     try:
-        stored = read_sealed(file)
+        stored = read_sealed(file, newest)
     except Damaged as damage:
         raise Damaged(file, damage.cause, cure) from None
-    if "format" in stored:
-        check_format(stored, newest, file)
     if wrong := [key for key, kind in {"format": int, **keys}.items() if not isinstance(stored.get(key), kind)]:
         raise Damaged(file, f'it has no valid "{wrong[0]}"', cure)
     return stored

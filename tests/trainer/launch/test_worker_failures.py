@@ -8,7 +8,6 @@ import torch
 
 from infra import cluster
 from infra.errors import Failure, UserError
-from trainer.launch import ray_train
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 
@@ -31,12 +30,21 @@ class Buggy(torch.nn.Module):
 """
 
 
-def test_a_bug_on_one_of_two_workers_ends_the_run_with_its_cause(tiny_config, tmp_path, monkeypatch, capsys):
-    (tmp_path / "buggy_loss.py").write_text(BUGGY_LOSS)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(__file__).parents[3]}", prepend=os.pathsep)
-    loss = {"name": "buggy_loss:Buggy", "options": {"calls": str(tmp_path / "calls")}}
-    job = Job(tiny_config(loss=loss, local=False, workers=2, gpus_per_worker=0, out=tmp_path / "run"))
+@pytest.fixture(scope="module", autouse=True)
+def ray_that_counts_a_gpu(tmp_path_factory):
+    plugins = tmp_path_factory.mktemp("plugins")
+    (plugins / "buggy_loss.py").write_text(BUGGY_LOSS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(plugins)
+        patch.setenv("PYTHONPATH", f"{plugins}{os.pathsep}{Path(__file__).parents[3]}", prepend=os.pathsep)
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+        with cluster.connect():
+            yield
+
+
+def test_a_bug_on_one_of_two_workers_ends_the_run_with_its_cause(tiny_config, tmp_path, capsys):
+    loss = {"loss.name": "buggy_loss:Buggy", "loss.options": {"calls": str(tmp_path / "calls")}}
+    job = Job(tiny_config(loss, local=False, workers=2, gpus_per_worker=0, out=tmp_path / "run"))
     with pytest.raises(Failure, match=r"(?s)buggy_loss\.py.*KeyError: 'no such key'"):
         run_job(job, track=False)
     assert (tmp_path / "calls").read_text() == "x"
@@ -44,9 +52,6 @@ def test_a_bug_on_one_of_two_workers_ends_the_run_with_its_cause(tiny_config, tm
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU that torch can use")
-def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_an_error_with_the_cure(tiny_config, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
-    job = Job(tiny_config(local=False, out=tmp_path / "run"))
-    with cluster.connect(), pytest.raises(UserError, match=r"docs/install\.md"):
-        ray_train.fit_on_ray(job, {"CPU": 1, "GPU": 1}, 0, lambda: False, print)
+def test_a_gpu_that_ray_counts_and_torch_cannot_use_is_an_error_with_the_cure(tiny_config, tmp_path):
+    with pytest.raises(UserError, match=r"docs/install\.md"):
+        run_job(Job(tiny_config(local=False, out=tmp_path / "run")), track=False)
