@@ -42,27 +42,32 @@ def tiles(queries: Tensor, gallery: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield slice(top, top + len(some)), torch.mm(some, gallery.T, out=space[: len(some)])
 
 
-def ranks(left: Tensor, right: Tensor, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ranks(
+    left: Tensor, right: Tensor, pairs: np.ndarray, biases: tuple[Tensor, Tensor] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """For each left vector, how many wrong right ones come before its best match; and the same from the right.
 
-    `pairs` [P, 2] lists the matches, each once. Every vector must have one.
+    `pairs` [P, 2] lists the matches, each once. Every vector must have one. `biases`, for the left and for the right
+    vectors, are taken from a vector's cosines when it is the one looked for.
     """
     left, right = exact(left), exact(right)
     parts = torch.from_numpy(pairs).split(max(TILE_ENTRIES // left.shape[1], 1))
     matches = torch.cat([(left[part[:, 0]] * right[part[:, 1]]).sum(1) for part in parts]).numpy()
 
-    def best_matches(owners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        best = np.full(count, -np.inf)
-        np.maximum.at(best, owners, matches)
-        return best, np.bincount(owners[matches == best[owners]], minlength=count)
+    left_bias, right_bias = (bias.numpy() for bias in biases) if biases else (np.zeros(len(left)), np.zeros(len(right)))
 
-    left_best, left_right = best_matches(pairs[:, 0], len(left))
-    right_best, right_right = best_matches(pairs[:, 1], len(right))
+    def best_matches(owners: np.ndarray, scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        best = np.full(count, -np.inf)
+        np.maximum.at(best, owners, scores)
+        return best, np.bincount(owners[scores == best[owners]], minlength=count)
+
+    left_best, left_right = best_matches(pairs[:, 0], matches - right_bias[pairs[:, 1]], len(left))
+    right_best, right_right = best_matches(pairs[:, 1], matches - left_bias[pairs[:, 0]], len(right))
     left_ranks, right_ranks = -left_right, -right_right  # the best matches are about to be counted too
     for rows, tile in tiles(left, right):
         cosines = tile.numpy()
-        left_ranks[rows] += (cosines >= left_best[rows, None]).sum(1, dtype=np.int32)
-        right_ranks += (cosines >= right_best).sum(0, dtype=np.int32)
+        left_ranks[rows] += ((cosines - right_bias if biases else cosines) >= left_best[rows, None]).sum(1, np.int32)
+        right_ranks += ((cosines - left_bias[rows, None] if biases else cosines) >= right_best).sum(0, np.int32)
     return left_ranks, right_ranks
 
 

@@ -1,5 +1,6 @@
 """A data set's embeddings as Parquet. Each part is whole or absent, so a stopped job loses at most a part a worker."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -119,8 +120,8 @@ def embed(
     console.say(f"Search:     {search} --text WORDS")
 
 
-def stored_cosines(folder: Location, model: DualEncoder, samples: Split, query: Tensor) -> Tensor:
-    """Each sample's cosine with `query`, from a folder that `embed` wrote. One part is in memory at a time."""
+def stored_embeddings(folder: Location, model: DualEncoder, samples: Split) -> Iterator[Tensor]:
+    """The samples' embeddings in order, a part [n, dim] at a time, from a folder that `embed` wrote."""
     if not ((folder / SETTINGS).is_file() and (folder / SUCCESS).is_file()):
         raise UserError(f"{folder} holds no finished embeddings. Run `{spelled('trainer.embed')}` to its end there.")
     stored = (folder / SETTINGS).read_json()
@@ -132,11 +133,9 @@ def stored_cosines(folder: Location, model: DualEncoder, samples: Split, query: 
     }
     if other := [key for key, same in fits.items() if not same]:
         raise UserError(f"{folder} was made with another {' and '.join(other)}. Give the same, or drop --embeddings.")
-    cosines = []
     for part in _plan(Split.of(samples.dataset, stored["split"]), folder):
         if samples.rows[0] <= part.rows[0] <= samples.rows[-1]:  # a split's shards lie side by side
-            cosines.append(_read(part.file) @ query)
-    return torch.cat(cosines)
+            yield _read(part.file)
 
 
 def _read(file: Location) -> Tensor:

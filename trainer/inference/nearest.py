@@ -5,6 +5,7 @@ import sys
 from contextlib import nullcontext, redirect_stdout
 from typing import Annotated, NamedTuple
 
+import torch
 from PIL import Image
 
 from infra import console, home, page
@@ -14,9 +15,10 @@ from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image, to_jpeg
 from trainer.data.features import FeatureCache
+from trainer.evaluation.hubness import Hubness
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
-from trainer.inference.embeddings import stored_cosines
+from trainer.inference.embeddings import stored_embeddings
 from trainer.model.build import open_model
 from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
@@ -28,7 +30,7 @@ TITLE = "Nearest to "
 class Hit(NamedTuple):
     row: int
     id: str
-    cosine: float
+    score: float  # the cosine, less any correction for hubness
 
 
 def search(
@@ -41,6 +43,7 @@ def search(
     split: str = "all",
     out: Annotated[str | None, "PAGE.html"] = None,
     embeddings: Annotated[str | None, "DIR"] = None,
+    hubness: bool = False,
     trust_code: bool = False,
 ) -> None:
     """List the nearest samples, as `python -m trainer.search` does. Standard output gets only the hits, for piping.
@@ -54,6 +57,7 @@ def search(
         split: train, val, test or all.
         out: Also write the pictures to this self-contained page.
         embeddings: What trainer.embed wrote for this model and data. Default: compute them.
+        hubness: With --text, lower the score of pictures that lie near to many texts of the train split.
         trust_code: Import the module:Class towers that the model names.
     """
     if (text is None) == (image is None):
@@ -62,8 +66,11 @@ def search(
         raise UserError("--text is empty. Give the words to look for.")
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
+    if hubness and text is None:
+        raise UserError("--hubness corrects a search by --text. Leave it out with --image.")
     file = home.output(out) if out else None
     samples = Split.of(DataSet(dataset), split)
+    hubs = Hubness(samples.dataset) if hubness else None
     # Decoded as the data set's own pictures were.
     decoding = {key: samples.dataset.manifest["settings"][key] for key in ("size", "dicom")}
     query = load_image(str(image), **decoding) if text is None else text
@@ -71,33 +78,41 @@ def search(
     with claim_page(file, "an earlier search's page", sign=f"<title>{TITLE}") if file else nullcontext():
         encoder = open_model(model, trust_code=trust_code).to(choose_device())
         with redirect_stdout(sys.stderr):
-            hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None)
+            hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None, hubs)
             if file:
-                file.write_text(_render(samples, hits, query, text or Location(str(image)).name))
+                file.write_text(_render(samples, hits, query, text or Location(str(image)).name, hubness))
     for hit in hits:
-        console.say(f"{hit.cosine:.3f}\t{hit.id}")
+        console.say(f"{hit.score:.3f}\t{hit.id}")
     if file:
         with redirect_stdout(sys.stderr):
             console.say(f"Wrote {file}")
 
 
 def _nearest(
-    model: DualEncoder, samples: Split, query: str | Image.Image, top: int, stored: Location | None
+    model: DualEncoder,
+    samples: Split,
+    query: str | Image.Image,
+    top: int,
+    stored: Location | None,
+    hubs: Hubness | None,
 ) -> list[Hit]:
-    """The best first. Equal cosines are in the data set's order."""
+    """The best first. Equal scores are in the data set's order."""
     wanted = model.embed_texts([query]) if isinstance(query, str) else model.embed_images([query])
+    features = FeatureCache(model, keep=True)
     if stored:
-        cosines = stored_cosines(stored, model, samples, wanted[0])
+        parts = stored_embeddings(stored, model, samples)
     else:
-        cosines = FeatureCache(model, keep=True).image_embeddings(samples.dataset, samples.rows) @ wanted[0]
-    require_finite(cosines[:, None])
-    cosines, places = cosines.sort(descending=True, stable=True)
+        parts = iter([features.image_embeddings(samples.dataset, samples.rows)])
+    bias = hubs.of_images(features) if hubs else lambda part: 0
+    scores = torch.cat([part @ wanted[0] - bias(part) for part in parts])
+    require_finite(scores[:, None])
+    scores, places = scores.sort(descending=True, stable=True)
     rows = samples.rows[places[:top].numpy()]
     ids = samples.dataset.index["id"].take(rows).to_pylist()
-    return list(map(Hit, rows.tolist(), ids, cosines[:top].tolist()))
+    return list(map(Hit, rows.tolist(), ids, scores[:top].tolist()))
 
 
-def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str) -> str:
+def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str, hubness: bool) -> str:
     dataset, cards = samples.dataset, []
     if isinstance(query, Image.Image):
         shown = io.BytesIO()
@@ -107,7 +122,7 @@ def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str
     for rank, hit in enumerate(hits, 1):
         sample = dataset.read(hit.row)
         picture = page.picture(to_jpeg(sample.images[0], size=THUMBNAIL, dicom=dataset.dicom), hit.id)
-        heading = page.tag("p", page.tag("b", f"{rank}."), f" cosine {hit.cosine:.3f}")
+        heading = page.tag("p", page.tag("b", f"{rank}."), f" {'corrected ' * hubness}cosine {hit.score:.3f}")
         names = ", ".join(dataset.classes[class_id][0] for class_id in sample.classes or [])
         classes = [page.tag("p", page.tag("i", names))] if names else []
         cards.append(page.card([picture], heading, page.note(hit.id), *classes, *sample.texts))

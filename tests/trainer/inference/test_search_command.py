@@ -32,6 +32,24 @@ def test_a_text_lists_the_nearest_ids_and_nothing_else(search, trained, labelled
     assert all("/red/" in name for name in hits)
 
 
+def test_hubness_lowers_each_picture_by_its_nearest_train_texts(search, trained, captioned, labelled, tmp_path):
+    model, dataset = load_model(trained / "model"), DataSet(captioned)
+    samples = [dataset.read(row) for row in dataset.rows("test")]
+    images = model.embed_images([sample.images[0] for sample in samples])
+    references = model.embed_texts({text for row in dataset.rows("train") for text in dataset.read(row).texts})
+    scores = images @ model.embed_texts("a blue bar")[0] - 0.75 * (images @ references.T).topk(64).values.mean(1)
+    expected = {sample.id: score for sample, score in zip(samples, scores.tolist(), strict=True)}
+
+    words = ("--text", "a blue bar", "--top", 99, "--split", "test", "--hubness")
+    embed.main([str(trained / "model"), str(captioned), str(tmp_path / "stored"), "--local"])
+    assert search(captioned, *words) == pytest.approx(expected, abs=1e-3)
+    assert search(captioned, *words, "--embeddings", tmp_path / "stored") == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(UserError, match="train samples with texts"):
+        search(labelled, *words)
+    with pytest.raises(UserError, match="search by --text"):
+        search(captioned, "--image", "any.jpg", "--hubness")
+
+
 def test_a_picture_finds_itself_and_top_may_exceed_the_samples(search, labelled, tmp_path):
     sample = DataSet(labelled).read(5)
     (tmp_path / "query.jpg").write_bytes(sample.images[0])

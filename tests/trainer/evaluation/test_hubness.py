@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import normalize
+
+from trainer.evaluation import ranking
+from trainer.evaluation.hubness import hub_bias
+from trainer.evaluation.ranking import ranks
+
+
+def vectors(count, seed):
+    return normalize(torch.randn(count, 6, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) + 0.5)
+
+
+@given(st.integers(0, 1000), st.integers(1, 200))
+def test_corrected_ranks_are_those_of_the_dense_matrix(seed, entries):
+    images, texts, owners = vectors(9, seed), vectors(18, seed + 1), np.arange(18) % 9
+    biases = hub_bias(images, vectors(30, seed + 2), 4), hub_bias(texts, vectors(3, seed + 3), 4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranking, "TILE_ENTRIES", entries)
+        image_ranks, text_ranks = ranks(images, texts, np.stack([owners, np.arange(18)], 1), biases)
+
+    cosines = images @ texts.T
+    to_images = cosines.T - 0.75 * (images @ vectors(30, seed + 2).T).topk(4).values.mean(1)
+    to_texts = cosines - 0.75 * (texts @ vectors(3, seed + 3).T).mean(1)
+    image_order, text_order = (scores.argsort(1, descending=True).numpy() for scores in (to_images, to_texts))
+    assert text_ranks.tolist() == (image_order == owners[:, None]).argmax(1).tolist()
+    assert image_ranks.tolist() == (owners[text_order] == np.arange(9)[:, None]).argmax(1).tolist()
+
+
+def test_a_model_that_embeds_all_alike_still_finds_nothing():
+    same = vectors(1, 0).expand(61, -1)
+    bias = hub_bias(same, vectors(100, 1), 64)
+    for found in ranks(same, same, np.stack([np.arange(61)] * 2, 1), (bias, bias)):
+        assert set(found) == {60}
