@@ -28,9 +28,11 @@ def read_sealed(file: Location, newest: int | None = None) -> dict[str, Any]:
         Damaged: The file is missing, is not a JSON object, or is not as it was written.
     """
     try:
-        content = parse_json(file.read_bytes())
+        data = file.read_bytes()
     except FileNotFoundError:
         raise Damaged(file, "it is missing") from None
+    try:
+        content = parse_json(data)
     except ValueError as error:
         raise Damaged(file, f"it is not valid JSON: {error}") from None
     if not isinstance(content, dict):

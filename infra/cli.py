@@ -2,6 +2,9 @@
 
 import argparse
 import inspect
+import os
+import select
+import signal
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
@@ -13,7 +16,7 @@ from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 from infra import commands, console, env
-from infra.errors import Failure, Stopped, UserError, unknown
+from infra.errors import Failure, Stopped, UserError, storage_faults, unknown
 
 YES_OR_NO = ("true", "false", "yes", "no", "on", "off")
 
@@ -191,14 +194,27 @@ def run(main: Callable[[list[str]], object]) -> NoReturn:
     """Call a command's `main(argv)`, and exit as it deserves."""
     env.apply()
     try:
-        main(sys.argv[1:])
+        with console.command_output(), storage_faults():
+            main(sys.argv[1:])
     except Stopped as stop:
         console.say(str(stop))
         sys.exit(stop.exit_code)
     except Failure as failure:
         console.error(str(failure))
         sys.exit(failure.exit_code)
+    except BrokenPipeError:
+        if not _has_lost_its_reader():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail as well
+        sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         console.say("Interrupted. Run the same command again to carry on.")
         sys.exit(Stopped.exit_code)
     sys.exit(0)
+
+
+def _has_lost_its_reader() -> bool:
+    """Whether standard output is a pipe that was closed at its other end, as by `head`."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))

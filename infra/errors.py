@@ -1,7 +1,12 @@
 """The ways a command can end that need a message and no traceback."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+# What a disk or a mount reports of itself, whatever the file holds. ENOTCONN is a FUSE mount that has died.
+STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTCONN)
 
 
 class Failure(Exception):
@@ -31,10 +36,31 @@ class StorageError(Failure):
     """The storage failed, whatever the data holds. Not an OSError, so that no decoder's handler swallows it."""
 
 
+class Refused(UserError, StorageError):
+    """The storage refused the credentials or the name. It is a ValueError, so read a file before a parser's `try`."""
+
+
 class Stopped(Failure):
     """Stopped and saved: the same command carries on."""
 
     exit_code = 75
+
+
+@contextmanager
+def storage_faults(place: object = None) -> Iterator[None]:
+    """Raise StorageError for a failing or full disk, also when a library has wrapped that in an error of its own."""
+    try:
+        yield
+    except Failure:
+        raise
+    except Exception as error:
+        link: BaseException | None = error
+        while link is not None:
+            if isinstance(link, OSError) and link.errno in STORAGE_FAULTS:
+                where = link.filename or place
+                raise StorageError(f"The storage failed{f' at {where}' if where else ''}: {link.strerror}.") from error
+            link = link.__cause__
+        raise
 
 
 def unknown(what: str, given: object, known: Iterable[str]) -> UserError:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from infra import console
-from infra.errors import Failure, StorageError, UserError
+from infra.errors import Failure, Refused, StorageError, UserError
 from infra.storage import Location
 
 PREFIX = ".unireco-lock"  # begins the name of every file that this module writes
@@ -137,7 +137,7 @@ def _take_renewed_file(lock: Location, place: Location, stack: ExitStack) -> Non
             _wait_out(rival, place)
         try:
             own.write_json(_this_process())
-        except UserError:  # the credentials may only read
+        except Refused:  # the credentials may only read
             return
         for rival in dead:
             rival.remove()
@@ -196,9 +196,11 @@ def _this_process() -> dict[str, Any]:
 def _read(file: Location) -> dict[str, Any] | None:
     """What the holder wrote of itself, or None if the file is gone."""
     try:
-        return dict(json.loads(file.read_bytes()))
+        content = file.read_bytes()
     except FileNotFoundError:
         return None
+    try:
+        return dict(json.loads(content))
     except (TypeError, ValueError):
         return {}
 

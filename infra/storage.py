@@ -22,7 +22,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from infra import env
-from infra.errors import StorageError, UserError
+from infra.errors import Refused, StorageError, UserError
 from infra.nesting import parse_json
 
 SCHEMES = ("s3", "gs")
@@ -275,9 +275,13 @@ class Location:
                 return action(self.arrow()[0])
             except FileNotFoundError:
                 raise
+            except UnicodeEncodeError:  # Arrow takes only UTF-8, and Python could not decode the name's bytes
+                raise UserError(
+                    f"The name {self} is not text in this locale. Set PYTHONUTF8=1, or rename it."
+                ) from None
             except OSError as error:
-                if any(refusal in str(error) for refusal in _REFUSALS):
-                    raise UserError(f"{self} was refused: {error}. Check its name and your credentials.") from error
+                if any(refusal in str(error).replace(self._key, "") for refusal in _REFUSALS):
+                    raise Refused(f"{self} was refused: {error}. Check its name and your credentials.") from error
                 if not self.is_remote or error.errno in _DISK_FULL or time.monotonic() + pause > deadline:
                     raise StorageError(f"The storage failed at {self}: {error}") from error
             time.sleep(pause)

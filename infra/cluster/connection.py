@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from infra import env
+from infra import console, env
 from infra.cluster import ray_private
 from infra.errors import UserError
 from infra.home import cache, in_job, job_variables
@@ -83,7 +83,7 @@ def _start_private(options: dict) -> None:
         with token.writing() as partial:
             partial.touch(mode=0o600)
             partial.write_text(uuid.uuid4().hex)
-    with env.overridden({"HOME": str(ray_home), **_LOOPBACK_ONLY}):
+    with console.progress("Starting Ray"), env.overridden({"HOME": str(ray_home), **_LOOPBACK_ONLY}):
         # The dashboard stays on: without it Ray Train cannot free the resources of a stopped run.
         ray.init(address="local", include_dashboard=True, runtime_env={"env_vars": real_home}, **options)
 

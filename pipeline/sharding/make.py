@@ -104,13 +104,14 @@ def make_dataset(
             if not each.exists():
                 raise UserError(f"{each} does not exist. {describe(each.parent)}")
 
-        contents = reader.read(origin)
-        if mapping:
-            contents = mapping.apply(contents, keep_bare)
-        if not quiet:
-            for note in contents.notes:
-                console.say(note)
-        plan = make_plan(contents, settings, {group for other in others for group in other.groups()})
+        with console.progress("Reading the input"):
+            contents = reader.read(origin)
+            if mapping:
+                contents = mapping.apply(contents, keep_bare)
+            if not quiet:
+                for note in contents.notes:
+                    console.say(note)
+            plan = make_plan(contents, settings, {group for other in others for group in other.groups()})
         if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
             console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
         _check_plan(plan, origin, settings, max_rejected)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from infra import console
-from infra.errors import UserError
+from infra.errors import UserError, storage_faults
 from pipeline.sharding.splits import split_named
 
 
@@ -26,7 +26,7 @@ def walk(root: Path) -> list[str]:
                 repeated.append(prefix)
                 continue
             seen.add(real)
-            with os.scandir(root / prefix) as entries:
+            with storage_faults(), os.scandir(root / prefix) as entries:
                 for entry in entries:
                     if entry.name.startswith(".") or (entry.is_symlink() and not Path(entry).exists()):
                         continue

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple
 
 from infra import console
-from infra.errors import UserError
+from infra.errors import StorageError, UserError
 from infra.storage import Location
 from pipeline.dataset.integrity import verify_own_tars
 from pipeline.dataset.reader import MANIFEST, DataSet
@@ -105,6 +105,8 @@ class _TarReader:
         try:
             for key, members in groupby(_members(tar), key=lambda member: member.key):
                 records.append(self._record(key, list(members), tar, split))
+        except StorageError:  # a refusal is also a ValueError
+            raise
         except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:  # all from tarfile
             records.append(
                 Rejection(name, "damaged tar", f"nothing can be read after {len(records):,} samples: {error}")

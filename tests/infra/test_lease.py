@@ -9,7 +9,7 @@ import pytest
 
 from infra import lease
 from infra.errors import UserError
-from infra.storage import Location
+from infra.storage import Location, is_temporary
 
 
 @pytest.fixture(params=["os lock", "renewed file"])
@@ -74,7 +74,7 @@ def test_a_killed_holder_blocks_nobody_though_its_forked_child_lives(place, caps
     assert place.files()
     with lease.lease(place):
         pass
-    assert not place.files() and "Waiting" not in capsys.readouterr().out
+    assert all(map(is_temporary, place.files())) and "Waiting" not in capsys.readouterr().out
     for descriptor in (stay, let_go, is_ready, ready):
         os.close(descriptor)
 

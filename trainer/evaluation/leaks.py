@@ -4,7 +4,7 @@ No id is stored for this. The model's lineage has each training set's fingerprin
 """
 
 from infra import console
-from infra.errors import Failure
+from infra.errors import Failure, StorageError
 from pipeline.dataset.reader import DataSet
 from trainer.runs.lineage import Lineage
 
@@ -18,7 +18,12 @@ def trained_on(lineage: Lineage, dataset: DataSet, scored: set[str]) -> dict[str
     counts: dict[str, int | None] = {}
     for fingerprint, name in _training_sets(lineage).items():
         place = lineage.places.get(fingerprint)
-        source = _open(place, fingerprint, dataset)
+        try:
+            source = _open(place, fingerprint, dataset)
+        except StorageError as error:
+            console.warn(f"{name} was not checked for the groups scored here. {error}")
+            counts[name] = None
+            continue
         if source is None:
             why = f"{place} is gone or has changed" if place else f"The model does not know where {name} is"
             console.say(f"{why}, so it was not checked for the groups scored here.")
@@ -50,6 +55,8 @@ def _open(place: str | None, fingerprint: str, scored: DataSet) -> DataSet | Non
         return scored
     try:
         dataset = DataSet(place) if place else None
+    except StorageError:
+        raise
     except Failure:
         return None
     return dataset if dataset and dataset.fingerprint == fingerprint else None

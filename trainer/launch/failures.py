@@ -9,7 +9,7 @@ from infra.errors import Failure, StorageError, UserError
 from infra.storage import Location
 from trainer.training.step import Diverged
 
-KINDS: dict[str, type[Failure]] = {kind.__name__: kind for kind in (Diverged, StorageError, UserError, Failure)}
+KINDS: dict[str, type[Failure]] = {kind.__name__: kind for kind in (Diverged, UserError, StorageError, Failure)}
 # gloo reports a closed socket as a plain RuntimeError.
 LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
 

@@ -18,6 +18,7 @@ from infra.errors import Failure, Stopped, StorageError
 from infra.storage import Location
 from trainer.launch.failures import FailureNote, as_failure, is_lost_peer
 from trainer.launch.job import Job
+from trainer.launch.relay import ProgressRelay
 from trainer.launch.worker import run_worker
 from trainer.model.devices import choose_device
 from trainer.runs.folder import Superseded
@@ -43,12 +44,14 @@ def fit_on_ray(
     job.config = replace(job.config, cpus_per_worker=each["CPU"])
     follower = _Follower(job, start, on_line)
     room = cluster.Room(job.config.workers, each, job.config.wait)
+    relay = ProgressRelay(job.run.location / ".ray" / f"{uuid.uuid4().hex}.progress")
     outcome: Future = Future()
     # In a thread, so that Ray leaves our signal handlers alone.
-    threading.Thread(target=_launch, args=(job, each, outcome), name="unireco-ray", daemon=True).start()
+    threading.Thread(target=_launch, args=(job, each, relay, outcome), name="unireco-ray", daemon=True).start()
     try:
         while not (should_stop() or wait([outcome], POLL_SECONDS).done):
             follower.poll()
+            relay.show()
             room.check()
     except (Exception, SystemExit):  # `on_line` ended the run, or a lost node was not replaced
         _stop_workers(job, follower, room, outcome)
@@ -96,7 +99,7 @@ class _Follower:
             self.on_line(line)
 
 
-def _launch(job: Job, each: dict[str, float], outcome: Future) -> None:
+def _launch(job: Job, each: dict[str, float], relay: ProgressRelay, outcome: Future) -> None:
     from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
@@ -109,7 +112,7 @@ def _launch(job: Job, each: dict[str, float], outcome: Future) -> None:
         if each["GPU"]:
             _check_gpu(each["GPU"])
         trainer = TorchTrainer(
-            lambda: _work(job, note),
+            lambda: _work(job, note, relay),
             scaling_config=ScalingConfig(
                 num_workers=job.config.workers,
                 use_gpu=each["GPU"] > 0,
@@ -149,7 +152,7 @@ def _check_gpu(gpus: float) -> None:
 
 
 @env.applied()  # a Ray that the user's program started has not inherited the variables
-def _work(job: Job, note: FailureNote) -> dict[str, Any] | Failure | None:
+def _work(job: Job, note: FailureNote, relay: ProgressRelay) -> dict[str, Any] | Failure | None:
     """A failure that starting again would not mend is returned, since Ray restarts a worker that raises."""
     from ray.train.torch import get_device
 
@@ -162,6 +165,7 @@ def _work(job: Job, note: FailureNote) -> dict[str, Any] | Failure | None:
 
     def listen() -> None:  # beside the loop, which must not wait for an object store
         while not ended.wait(POLL_SECONDS):
+            relay.send()
             with suppress(StorageError):
                 if job.run.stop_file.exists():
                     stop.set()

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from infra.errors import Failure, UserError
+from infra.errors import Failure, UserError, storage_faults
 
 SECONDS_TO_ANSWER = 5
 
@@ -26,7 +26,8 @@ def loading(key: str, name: str) -> Iterator[None]:
     offline = was_offline or (not is_local and not _answers(constants.ENDPOINT))
     constants.HF_HUB_OFFLINE = offline
     try:
-        yield
+        with storage_faults():  # a full disk is no reason to check the name
+            yield
     except Failure:
         raise
     except (OSError, ValueError) as error:

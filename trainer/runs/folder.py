@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from infra.errors import Damaged, Failure, UserError
+from infra.errors import Damaged, Failure, StorageError, UserError
 from infra.output_dir import OutputDir, read_record, remove_own
 from infra.settings import as_stored, differences
 from infra.storage import Location
@@ -64,6 +64,8 @@ class RunFolder:
             if not isinstance(stored, dict) or "data" not in stored:
                 raise UserError("it does not hold a run's settings")
             return Config.of(stored)
+        except StorageError:
+            raise
         except UserError as error:
             raise Damaged(self.config_file, str(error).rstrip(".")) from None
 
