@@ -13,7 +13,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +20,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from infra import env
+from infra import env, gcs
 from infra.errors import Refused, StorageError, UserError
 from infra.nesting import parse_json
 
@@ -151,12 +150,14 @@ class Location:
 
     def children(self) -> list[Location]:
         """The files and folders directly inside, sorted. A missing folder has none."""
-        return sorted(self / info.base_name for info in self._list(recursive=False))
+        # On GCS, Arrow lists a sub-folder only if it has a marker object, and most have none (apache/arrow issue
+        # 35993). So there we list all that lies below.
+        below = self._list(recursive=self.uri.startswith("gs://"))
+        return sorted({self / self._relative(info).partition("/")[0] for info in below})
 
     def files(self, recursive: bool = True) -> dict[str, int]:
         """The size of each file below, by its relative name, sorted."""
-        cut = len(self._key.rstrip("/")) + 1
-        return dict(sorted((info.path[cut:], info.size) for info in self._list(recursive) if info.is_file))
+        return dict(sorted((self._relative(info), info.size) for info in self._list(recursive) if info.is_file))
 
     def open(self) -> pa.NativeFile:
         """Open for random access. Reads from the open file are not retried."""
@@ -164,7 +165,7 @@ class Location:
 
     def read_bytes(self) -> bytes:
         def read(system: fs.FileSystem) -> bytes:
-            with system.open_input_file(self._key) as file:
+            with _open_stream(system, self._key) as file:
                 return file.read()
 
         return self._try(read)
@@ -268,6 +269,9 @@ class Location:
         selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
         return self._try(lambda system: system.get_file_info(selector))
 
+    def _relative(self, info: fs.FileInfo) -> str:
+        return info.path[len(self._key.rstrip("/")) + 1 :]
+
     def _try(self, action: Callable[[fs.FileSystem], T]) -> T:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
         while True:
@@ -300,16 +304,28 @@ def _file_system(scheme: str, process: int) -> fs.FileSystem:
             request_timeout=SECONDS_A_REQUEST,
         )
     if scheme == "gs":
-        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=SECONDS_A_REQUEST))
+        return gcs.file_system(SECONDS_A_REQUEST)
     return fs.LocalFileSystem()
 
 
+def _open_stream(system: fs.FileSystem, key: str) -> pa.NativeFile:
+    """Open for reading from start to end.
+
+    On GCS, Arrow's random-access file makes a request while it holds the GIL, so threads could not read side by side.
+    """
+    return system.open_input_stream(key, compression=None) if system.type_name == "gcs" else system.open_input_file(key)
+
+
 def _download(system: fs.FileSystem, key: str, file: Path) -> None:
-    with system.open_input_file(key) as reader, file.open("wb") as writer:
+    with _open_stream(system, key) as reader, file.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 8 << 20)
 
 
 def _upload(file: Path, system: fs.FileSystem, key: str) -> None:
     """In one write: Ctrl-C in a loop would close the stream, and publish half. `fs.copy_files` can hide a failure."""
-    with pa.memory_map(str(file)) as reader, system.open_output_stream(key, compression=None) as writer:
-        writer.write(reader.read_buffer())
+    with pa.memory_map(str(file)) as reader:
+        try:
+            with system.open_output_stream(key, compression=None) as writer:
+                writer.write(reader.read_buffer())
+        except FileNotFoundError:  # how GCS says it
+            raise UserError(f"The bucket {key.partition('/')[0]} does not exist. Check its name, or make it.") from None

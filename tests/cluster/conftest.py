@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cluster import services
 
-from infra import storage
+from infra import gcs, storage
 from infra.storage import Location
 
 
@@ -49,6 +49,24 @@ def s3(s3_relay, tmp_path, monkeypatch):
 def bucket(s3):
     """A new folder in S3."""
     return Location(f"s3://{services.BUCKET}/{uuid.uuid4().hex}")
+
+
+@pytest.fixture(scope="session")
+def gcs_port(tmp_path_factory):
+    if not find_spec("gcp_storage_emulator"):
+        pytest.skip("gcp-storage-emulator is not installed. The extra `dev` has it.")
+    with services.gcs_emulator(tmp_path_factory.mktemp("gcs")) as port:
+        yield port
+
+
+@pytest.fixture
+def gs(gcs_port, tmp_path, monkeypatch):
+    """gs:// leads to the emulator, and the shard cache is empty. A relay would wait for the GIL that Arrow holds."""
+    monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv(gcs.EMULATOR, f"http://{services.HOST}:{gcs_port}")
+    storage._file_system.cache_clear()
+    yield
+    storage._file_system.cache_clear()
 
 
 @pytest.fixture

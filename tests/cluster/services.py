@@ -15,6 +15,7 @@ import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 from pyarrow import fs
@@ -117,6 +118,16 @@ def seaweedfs(folder):
         )
         wait_for(lambda: store.create_dir(BUCKET) is None, server)
         yield ports["s3.port"]
+
+
+@contextmanager
+def gcs_emulator(folder):
+    """Yield the port of an emulator of Google Cloud Storage that has BUCKET, and wants no credentials."""
+    port = free_port()
+    command = [sys.executable, Path(__file__).with_name("gcs_emulator.py"), HOST, port, BUCKET]
+    with Process(command, folder / "log", cwd=folder) as server:
+        wait_for(lambda: _answers(port, "/"), server)
+        yield port
 
 
 @contextmanager

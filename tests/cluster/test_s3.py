@@ -1,45 +1,16 @@
-"""Locations and data sets against a real S3 server."""
+"""Credentials and traffic, against a real S3 server. test_schemes.py has what every scheme must do."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
 from cluster.services import SECRET, wait_for
 
-from infra import storage
-from infra.errors import StorageError, UserError
+from infra.errors import UserError
 from pipeline import make_dataset
 from pipeline.dataset.shard_cache import shard_cache
 from trainer.data.mix import Mix
 from trainer.data.triplets import Triplets
-
-
-def test_files_and_folders_behave_as_on_a_disk(bucket):
-    large = os.urandom(12 << 20)  # goes up in parts
-    for name, data in {"a/b c+é%20.gz": b"odd", "a/deep/large": large, "empty": b""}.items():
-        (bucket / name).write_bytes(data)
-        assert (bucket / name).read_bytes() == data
-    assert bucket.files() == {"a/b c+é%20.gz": 3, "a/deep/large": len(large), "empty": 0}
-    assert bucket.children() == [bucket / "a", bucket / "empty"]
-    assert (bucket / "a/deep/large").read_range(11 << 20, 9) == large[11 << 20 :][:9]
-    with (bucket / "a").local_folder() as copy:
-        assert (copy / "deep/large").read_bytes() == large
-    with pytest.raises(FileNotFoundError):
-        (bucket / "missing").read_bytes()
-
-    (bucket / "a/deep/large").remove()
-    (bucket / "a").remove()
-    (bucket / "a").remove()
-    assert bucket.children() == [bucket / "empty"]
-
-
-def test_a_write_that_fails_leaves_the_old_object(bucket):
-    (bucket / "file").write_text("old")
-    with pytest.raises(KeyboardInterrupt), (bucket / "file").writing() as partial:
-        partial.write_text("half")
-        raise KeyboardInterrupt
-    assert (bucket / "file").read_text() == "old"
 
 
 def test_a_wrong_secret_is_refused_and_not_repeated(s3, bucket, monkeypatch):
@@ -48,14 +19,6 @@ def test_a_wrong_secret_is_refused_and_not_repeated(s3, bucket, monkeypatch):
         with pytest.raises(UserError, match="Check its name and your credentials") as caught:
             action()
         assert SECRET not in str(caught.value)
-
-
-def test_a_store_that_stays_away_is_a_failure_and_not_a_missing_file(s3, bucket, monkeypatch):
-    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0)
-    s3.is_cut = True
-    for action in (bucket.exists, lambda: bucket.write_text("x")):
-        with pytest.raises(StorageError, match=bucket.name):
-            action()
 
 
 def test_sharding_reads_the_uris_of_an_image_column_many_at_once(s3, bucket, upload, tmp_path):
