@@ -185,7 +185,7 @@ def _reading(kind: Any, nullable: bool) -> tuple[dict[str, Any], Any]:
     # With no type, a word stays as it was typed: YAML would read '' and null as None.
     options = {"type": kind} if nullable or {int, float} & set(kinds) else {}
     if len(kinds) == 1 and get_origin(kinds[0]) is Literal:
-        names = get_args(kinds[0])
+        names = list(get_args(kinds[0]))
         options |= {"metavar": f"{{{','.join(names)}}}"} if nullable else {"choices": names}
     return options, 1
 

@@ -76,7 +76,7 @@ def unknown(what: str, given: object, known: Iterable[str]) -> UserError:
 
 
 def check_format(stored: dict, newest: int, what: object) -> None:
-    """Refuse what a later release, or another program, has written."""
+    """Raise UserError unless `stored["format"]` is from 1 to `newest`. `what` names the file in the message."""
     version = stored.get("format")
     if version not in range(1, newest + 1):
         raise UserError(

@@ -1,4 +1,4 @@
-"""Where things go when the user has not said, and where they must not go."""
+"""The default folders, and the checks that a Ray job's output will outlast the job."""
 
 import json
 import os
@@ -13,17 +13,17 @@ JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def home() -> Location:
-    """Holds the demo data, the runs that were given no folder, and the MLflow store."""
+    """UNIRECO_HOME, which holds the demo's data, the runs that were given no folder, and the MLflow store."""
     return Location(os.environ.get("UNIRECO_HOME") or "~/unireco")
 
 
 def local_home() -> Path:
-    """The home, for what only a real file system can hold."""
+    """The home if it is on a disk, and otherwise ~/unireco. SQLite and the caches need a real file system."""
     return Path("~/unireco").expanduser() if home().is_remote else home().path
 
 
 def cache() -> Path:
-    """Holds only what can be rebuilt."""
+    """UNIRECO_CACHE, which holds only what can be made again."""
     return Path(os.environ.get("UNIRECO_CACHE") or local_home() / "cache").expanduser().absolute()
 
 
@@ -39,7 +39,7 @@ def job_variables() -> dict[str, str]:
 
 
 def output(path: "str | os.PathLike[str] | Location") -> Location:
-    """The place that a user named for a command's output, if what is written there will last."""
+    """The place that a user named for a command's output. Raises UserError if Ray would delete it with the job."""
     place = Location(path)
     if in_job() and not place.is_remote:
         relative = not isinstance(path, Location) and not Path(path).expanduser().is_absolute()
@@ -52,7 +52,7 @@ def output(path: "str | os.PathLike[str] | Location") -> Location:
 
 
 def warn_if_fleeting(place: Location, what: str, cure: str) -> None:
-    """In a submitted job, what is temporary or not on a mount of its own goes away with the pod or the node."""
+    """In a submitted job, warn of a place that is temporary or on no mount, and so goes with the pod or node."""
     if in_job() and not place.is_remote:
         path = place.path.resolve()
         mounted = any(folder.is_mount() for folder in (path, *path.parents[:-1]))

@@ -42,6 +42,7 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
 
 
 def note(text: object) -> Html:
+    """A paragraph in small, faint type."""
     return tag("p", text, class_="note")
 
 
@@ -52,12 +53,13 @@ def picture(data: bytes, alt: str = "", kind: str = "jpeg") -> Html:
 
 
 def card(pictures: Iterable[Html], *lines: object) -> Html:
-    """Pictures side by side, over a paragraph for each line."""
+    """A card: pictures side by side, over a paragraph for each line."""
     paragraphs = (line if isinstance(line, Html) else tag("p", line) for line in lines)
     return tag("figure", tag("div", *pictures), tag("figcaption", *paragraphs))
 
 
 def cards(items: Iterable[Html]) -> Html:
+    """A grid of cards, as many to a row as fit."""
     return tag("div", *items, class_="cards")
 
 
@@ -67,7 +69,7 @@ def bar(share: float) -> Html:
 
 
 def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> Html:
-    """Numbers stand to the right: integers with separators, floats with one decimal."""
+    """A table. Numbers are aligned to the right: integers with separators, floats with one decimal."""
     numeric = [any(isinstance(row[column], int | float) for row in rows) for column in range(len(header))]
 
     def line(cell_tag: str, cells: Sequence[object]) -> Html:

@@ -12,10 +12,12 @@ from infra.errors import UserError
 
 
 def is_plugin(name: str) -> bool:
+    """Whether a name has the form `module:Class`."""
     return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
 def load(name: str) -> type[nn.Module]:
+    """Import the class. Raises UserError if that fails, or if it is no `torch.nn.Module`."""
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -127,6 +127,7 @@ class Location:
         return self._info().type == fs.FileType.Directory
 
     def size(self) -> int:
+        """The file's length in bytes."""
         if (size := self._info().size) is None:
             raise FileNotFoundError(self.uri)
         return size
@@ -178,12 +179,14 @@ class Location:
         return self._try(read)
 
     def read_text(self) -> str:
+        """The file as UTF-8, without any byte order mark. Raises UserError if it is not UTF-8."""
         try:
             return self.read_bytes().decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise UserError(f"{self} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
 
     def read_json(self) -> Any:
+        """The file's JSON value. Raises UserError if it holds none."""
         text = self.read_text()
         try:
             return parse_json(text)
@@ -237,6 +240,7 @@ class Location:
                 partial.unlink()
 
     def write_bytes(self, data: bytes) -> None:
+        """Replace the file in one step, making its folders if they are missing."""
         with self.writing() as partial:
             partial.write_bytes(data)
 
@@ -273,6 +277,7 @@ class Location:
         return info.path[len(self._key.rstrip("/")) + 1 :]
 
     def _try(self, action: Callable[[fs.FileSystem], T]) -> T:
+        """Run one request, retrying it in an object store. Every failure but a missing file becomes a Failure."""
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
         while True:
             try:

@@ -13,6 +13,6 @@ def forget_token() -> None:
 
     A private Ray has a token of its own, so a Ray that the same program starts before or after would not answer.
     """
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]  # Ray's stub lacks it
 
     AuthenticationTokenLoader.instance().reset_cache()

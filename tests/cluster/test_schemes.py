@@ -9,7 +9,7 @@ import tiny
 from cluster.checks import assert_same_run
 from cluster.services import BUCKET, HOST
 
-from infra import gcs, storage
+from infra import gcs, lease, storage
 from infra.errors import Stopped, StorageError, UserError
 from infra.storage import Location
 from pipeline import DataSet, make_dataset
@@ -113,6 +113,19 @@ def test_a_bucket_that_does_not_exist_is_named_at_once(gs):
     assert not file.exists()
     with pytest.raises(UserError, match="no-such-bucket"):
         file.write_text("x")
+
+
+def test_a_lease_keeps_out_a_second_command_and_that_of_a_lost_machine_expires(folder, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
+    with lease.lease(folder), pytest.raises(lease.InUse), lease.lease(folder):
+        pass
+    assert not folder.files()
+
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
+    lost = folder / (f"{lease.PREFIX}.0123" if folder.is_remote else lease.PREFIX)
+    lost.write_json({"host": "elsewhere", "pid": 1, "table": "another boot"})
+    with lease.lease(folder):
+        assert [(folder / name).read_json()["pid"] for name in folder.files()] == [os.getpid()]
 
 
 def test_sharding_gives_the_same_data_set(folder, tmp_path):
