@@ -1,8 +1,9 @@
 """How a group of keys is made from a mapping, and checked."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Collection, Mapping
+from copy import copy
+from dataclasses import MISSING, fields
 from types import NoneType
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -10,7 +11,10 @@ from infra.errors import UserError, unknown
 
 
 class ConfigGroup:
+    """The base class of the dataclasses of keys."""
+
     prefix = ""
+    _defaulted: dict[str, Any] | None = None  # the keys that the user did not set, and the values that they took
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -25,7 +29,22 @@ class ConfigGroup:
                 raise unknown("key", key, types)
             if value is None and NoneType not in get_args(types[key]):
                 raise UserError(f"{key} is empty. Give it a value, or leave it out.")
-        return cls(**given)
+        return ConfigGroup.given_only(cls(**given), [cls.prefix + name for name in given])
+
+    @property
+    def given(self) -> set[str]:
+        """The dotted keys that the user set. In a group that was made directly, those that are not at their default."""
+        keys = fields(self)  # type: ignore[arg-type]
+        defaults = {key.name: key.default if key.default_factory is MISSING else key.default_factory() for key in keys}
+        unset = defaults if self._defaulted is None else self._defaulted
+        return {self.prefix + name for name in defaults if getattr(self, name) != unset.get(name, MISSING)}
+
+    def given_only(self, keys: Collection[str]) -> Self:
+        """Count only these dotted keys as set by the user, and any that is changed later. Returns the group."""
+        named = {key.removeprefix(self.prefix).partition(".")[0] for key in keys if key.startswith(self.prefix)}
+        names = [key.name for key in fields(self)]  # type: ignore[arg-type]
+        self._defaulted = {name: copy(getattr(self, name)) for name in names if name not in named}
+        return self
 
     def _check_choices(self) -> None:
         for key in fields(self):  # type: ignore[arg-type]

@@ -47,13 +47,15 @@ def given_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def config_from(recipe: str | None, changes: Mapping[str, Any]) -> Config:
     """A recipe or file with `changes` applied. With neither it nor data, the demo; with data alone, `small`."""
+    is_named = recipe is not None
     if recipe is None and changes.get("data"):
         recipe = "small"
         console.say("No --config was given, so this uses the recipe small.")
     settings = override(override({}, read_settings(recipe or "demo")), changes)
     if not settings.get("data") and recipe in (None, "demo"):
         settings["data"] = [demo_dataset()]
-    return Config.of(settings)
+    # A model may bring its own keys, and only a recipe that the user has named wins over those.
+    return Config.of(settings).given_only(flatten(settings if is_named else changes))
 
 
 def read_settings(name: str) -> dict[str, Any]:

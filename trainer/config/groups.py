@@ -68,6 +68,7 @@ class ModelConfig(ConfigGroup):
         pretrained: Start from the encoders' published weights.
         init: A model folder, CLIP or SigLIP to start from. It decides the towers, heads and tokenizer.
         head: What projects each encoder's output into the shared space.
+        lora: A rank above 0 freezes the encoders, and trains LoRA adapters in the layers that would have trained.
         head_init: How the heads start. cca solves linear ones in closed form, from the train split's features.
         dim: The size of the shared space.
         text_pooling: How a text's tokens become one vector.
@@ -95,11 +96,13 @@ class ModelConfig(ConfigGroup):
     image_options: dict[str, Any] = field(default_factory=dict)
     text_options: dict[str, Any] = field(default_factory=dict)
     head_init: Literal["random", "cca"] = added("random")
+    lora: int = added(0)
 
     def __post_init__(self) -> None:
         self._check_choices()
         self._check_range(1, math.inf, "dim")
         self._check_range(0, math.inf, "frozen_image_layers", "frozen_text_layers")
+        self._check_range(0, 1024, "lora")
         if (Location(self.image) / "preprocessor_config.json").is_file():  # and not a folder named like a timm model
             self.image = _absolute_if_there(self.image)
         self.text = _absolute_if_there(self.text)

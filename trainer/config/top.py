@@ -1,13 +1,13 @@
 """A whole run's keys."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from infra.errors import UserError
 from trainer.config.checks import ConfigGroup
-from trainer.config.dotted import override
+from trainer.config.dotted import flatten, override
 from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelConfig, OptimConfig, ValConfig
 from trainer.config.resources import Resources
 
@@ -115,4 +115,14 @@ class Config(ConfigGroup):
 
     def changed(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with some keys changed, as flags would change them: `config.changed({"loss.lam": 0.3})`."""
-        return Config.of(override(self.to_dict(), changes))
+        return Config.of(override(self.to_dict(), changes)).given_only(self.given | set(flatten(changes)))
+
+    @property
+    def given(self) -> set[str]:
+        """The keys that the user set, among those that a model may bring: under model, inputs and loss."""
+        return self.model.given | self.inputs.given | self.loss.given
+
+    def given_only(self, keys: Collection[str]) -> Self:
+        for group in (self.model, self.inputs, self.loss):
+            group.given_only(keys)
+        return self

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from infra import console, home
+from infra.errors import UserError
 from infra.output_dir import OutputDir
 from infra.storage import Location
-from trainer.exports import to_mlflow, to_onnx, to_timm
+from trainer.exports import to_mlflow, to_model, to_onnx, to_timm
+from trainer.exports.blend import mix_with_start
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
@@ -19,6 +21,8 @@ SETTINGS = "export.json"
 
 
 class Form(NamedTuple):
+    """One value of --to: how it is written to a local folder, and the line that shows how to use it."""
+
     write: Callable[[DualEncoder, Path], None]
     last: str  # the file without which nothing loads, and which therefore marks the folder whole
     use: Callable[[str], str]
@@ -28,23 +32,30 @@ FORMS = {
     "timm": Form(to_timm.write, "config.json", to_timm.use),
     "onnx": Form(to_onnx.write, to_onnx.PREPROCESS, to_onnx.use),
     "mlflow": Form(to_mlflow.write, "MLmodel", to_mlflow.use),
+    "model": Form(to_model.write, "config.json", to_model.use),
 }
 
 
-def export(model: str, out: str, *, to: str, trust_code: bool = False) -> None:
+def export(model: str, out: str, *, to: str, blend: float | None = None, trust_code: bool = False) -> None:
     """Write a model in another form, as `python -m trainer.export` does.
 
     Args:
         model: A model folder, or anything that model.init takes.
         out: A new folder.
-        to: timm is the image backbone; onnx both towers, with a script to run them; mlflow a model to serve.
+        to: timm is the image backbone; onnx both towers, with a script to run them; mlflow a model to serve;
+            model a model folder.
+        blend: Write this share of the trained weights, mixed with those that the run began with (WiSE-FT).
         trust_code: Import the module:Class towers that the model names.
     """
+    if blend is not None and not 0 <= blend <= 1:
+        raise UserError(f"--blend must be from 0, the first weights, to 1, the trained ones; not {blend}.")
     folder, form = home.output(out), FORMS[to]
-    settings = {"format": FORMAT, "form": to}
+    settings = {"format": FORMAT, "form": to} | ({} if blend is None else {"blend": blend})
     output_dir = OutputDir(folder, "an export", SETTINGS, format=FORMAT, flag="OUT")
     output_dir.check(settings, unknown=["model"])
     encoder = open_model(model, trust_code=trust_code)
+    if blend is not None:
+        mix_with_start(encoder, model, blend)
     settings["model"] = fingerprint(encoder)
     with output_dir.claim(settings):
         if (folder / form.last).is_file():
@@ -52,6 +63,8 @@ def export(model: str, out: str, *, to: str, trust_code: bool = False) -> None:
         else:
             with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
                 form.write(encoder, Path(scratch))
+                if to == "model":
+                    to_model.write_history(encoder, model, blend, Path(scratch))
                 (folder / SETTINGS).write_json(settings)
                 for name in sorted(Location(scratch).files(), key=lambda name: name == form.last):
                     with (folder / name).writing() as partial:

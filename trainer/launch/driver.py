@@ -117,10 +117,18 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
         f"Training {config.loss.name} on {data}: {job.steps:,} steps of {config.batch_size}, "
         f"in {workers}, on {'GPU' if on_gpu else 'CPU'}."
     )
+    if config.model.init:
+        model_keys, inputs = config.model, config.inputs
+        console.say(
+            f"The model is {config.model.init}: {model_keys.image} at {inputs.image_size} px ({inputs.resize}), "
+            f"and {model_keys.text} on at most {inputs.max_tokens} tokens."
+        )
     if start:
         console.say(f"Carrying on from step {start:,}.")
     else:
         console.say("\n".join(line for member in job.mix.members for line in describe(member, config)))
+    for warning in job.warnings:
+        console.warn(warning)
     warn_if_fleeting(job.run.location, "The run folder", "Give --out on a shared mount or in an object store.")
     if not job.validator.names:
         console.warn("No val split has texts or two classes to tell apart, so the run will not be scored.")

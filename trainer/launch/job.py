@@ -1,13 +1,9 @@
 """A Config that has been checked against its data, with nothing left to default. It is what a worker is given."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 
-import torch
-
-from infra import console, plugins
+from infra import console
 from infra.errors import Damaged
 from infra.home import home, output
 from infra.storage import Location
@@ -17,9 +13,11 @@ from trainer.data.mix import Mix
 from trainer.data.prompts import prompts_for
 from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validator
-from trainer.model.build import build_model, freeze
+from trainer.launch.model_keys import settle
+from trainer.model.build import build_model, freeze, names_code, seeded
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.folder import load_model
+from trainer.model.folder import WEIGHTS, load_model, load_weights
+from trainer.model.tensors import checksum, read_tensors
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.folder import RunFolder
 from trainer.training.head_init import check_cca
@@ -36,6 +34,8 @@ class Job:
         self.steps = self.mix.steps
         self.run = RunFolder(output(config.out or home() / "runs" / _new_name(config)))
         self.checkpoints = Checkpoints(self.run.checkpoints)
+        has_begun = self.run.record_file.is_file() and self.run.config_file.is_file()
+        config, self.warnings = settle(config, self.mix.dicom, self.run.config() if has_begun else None)
         self.config = config.changed(
             {
                 "data": [
@@ -87,28 +87,23 @@ class Job:
 
     def load_saved(self, folder: Location) -> DualEncoder:
         """A model that this run saved. It may import the user's code only if the run's own keys name some."""
-        settings = self.config.model
-        return load_model(folder, trust_code=plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text))
+        return load_model(folder, trust_code=names_code(self.config.model))
 
     def model_at(self, step: int) -> DualEncoder:
         """The model to train: a new one at step 0, and after that the checkpoint's, which needs no hub."""
         settings = self.config.model
-        with _seeded(self.config.seed):
+        with seeded(self.config.seed):
             if step:
                 model = self.load_saved(self.checkpoints.at(step))
             else:
                 model = build_model(settings, self.config.inputs, self.mix.dicom)
+                model.first_checksum = checksum(model.state_dict())
+            freeze(model, settings)
+        if step and settings.lora:  # loading merged the adapters, and training needs them apart
+            load_weights(model, read_tensors(self.checkpoints.at(step) / WEIGHTS), self.checkpoints.at(step))
         if settings.head_init == "cca":
             check_cca(model, self.mix)
-        freeze(model, settings)
         return model.train()
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def _new_name(config: Config) -> str:

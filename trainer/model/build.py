@@ -2,7 +2,8 @@
 
 import re
 import textwrap
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +16,10 @@ from infra.checksums import read_sealed
 from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model import hub, options, pretrained, towers
+from trainer.model import hub, lora, options, pretrained, towers
 from trainer.model.architecture import Architecture, Defaults, TowerSpec
 from trainer.model.dual_encoder import DualEncoder, batch_norms
-from trainer.model.folder import CONFIG, load_model
+from trainer.model.folder import CONFIG, load_model, read_config
 from trainer.model.importers import clip, open_clip, siglip
 from trainer.model.preprocess import Preprocess
 from trainer.model.tokens import TextTokenizer
@@ -42,9 +43,28 @@ def build_model(config: ModelConfig, inputs: InputsConfig, dicom: str = "window"
     return model
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside the block, new weights depend only on `seed`. Outside, torch's generator goes on undisturbed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def open_model(name: str, *, trust_code: bool = False) -> DualEncoder:
     """Anything that `model.init` takes: a model folder, or a CLIP or SigLIP of transformers or open_clip."""
-    name = str(name)
+    return _import(str(name)) or load_model(name, trust_code=trust_code)
+
+
+def outline_of(config: ModelConfig) -> tuple[Architecture, Defaults]:
+    """The architecture and defaults of `config.init`. Of a model folder, only config.json is read."""
+    with torch.random.fork_rng(devices=[]):
+        found = _import(str(config.init)) or read_config(Location(str(config.init)), names_code(config))
+    return found.architecture, found.defaults
+
+
+def _import(name: str) -> DualEncoder | None:
+    """Another library's model, or None if `name` can only be a folder of ours."""
     if name.startswith((open_clip.PREFIX, open_clip.HUB_PREFIX, open_clip.FOLDER_PREFIX)):
         return open_clip.read(name)
     place = Location(name)
@@ -58,11 +78,11 @@ def open_model(name: str, *, trust_code: bool = False) -> DualEncoder:
     if (place / CONFIG).is_file() and "model_type" in read_sealed(place / CONFIG):
         with place.local_folder() as folder:
             return _from_transformers(str(folder))
-    return load_model(place, trust_code=trust_code)
+    return None
 
 
 def freeze(model: DualEncoder, config: ModelConfig) -> None:
-    """Stop the gradients of all that `config` freezes."""
+    """Stop the gradients of all that `config` freezes, and add LoRA's adapters to the rest if it asks for them."""
     for kind, count in (("image", config.frozen_image_layers), ("text", config.frozen_text_layers)):
         tower = getattr(model, kind)
         if config.freeze in (kind, "both"):
@@ -75,6 +95,11 @@ def freeze(model: DualEncoder, config: ModelConfig) -> None:
     if config.frozen_batch_norm:
         for norm in batch_norms(model):
             norm.requires_grad_(False)
+    if config.lora:
+        for tower in (model.image, model.text):
+            lora.add_adapters(tower, config.lora)
+        if not any(weight.requires_grad for tower in (model.image, model.text) for weight in tower.parameters()):
+            raise UserError("model.lora finds no layer to adapt, since all are frozen. Freeze fewer, or set it to 0.")
 
 
 def names_code(config: ModelConfig) -> bool:
@@ -166,12 +191,14 @@ def _timm_image(config: ModelConfig, size: int) -> tuple[TowerSpec, nn.Module, A
     ):
         raise UserError(f"The model hub has no weights for {name}. Choose another, or set model.pretrained false.")
     arguments = ({"img_size": size} if published and published.fixed_input_size else {}) | config.image_options
-    with hub.loading("model.image", name) if config.pretrained else nullcontext():
+    is_adapted = bool(set(config.image_options) - set(options.TIMM_LOADING))
+    loading = hub.loading("model.image", name) if config.pretrained else nullcontext()
+    with loading, pretrained.timm_loading_strictly(name, is_adapted):
         try:
             module = towers.TimmTower(name, arguments, config.pretrained)
         except TypeError as error:
             raise UserError(f"{name} does not take these model.image_options: {error}.") from None
-        except RuntimeError as error:  # timm loads strictly, and names the keys
+        except RuntimeError as error:  # such as a tensor of another shape
             cause = textwrap.shorten(str(error), 400)
             raise UserError(f"Cannot load model.image {name}: {cause} Check its weights and options.") from None
     architecture = {key: value for key, value in arguments.items() if key not in options.TIMM_LOADING}

@@ -49,6 +49,7 @@ class DualEncoder(nn.Module):
     def __init__(self, architecture: Architecture, image: nn.Module, text: nn.Module, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.architecture, self.defaults = architecture, Defaults()
+        self.first_checksum: str | None = None  # of the weights that its run began with
         self.tokenize = TextTokenizer(tokenizer, architecture.max_tokens)
         self.image = image.to(memory_format=torch.channels_last)
         self.text = text

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import astuple
+from typing import NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -13,7 +15,7 @@ from infra.checksums import read_sealed, write_sealed
 from infra.errors import Damaged, UserError, check_format
 from infra.settings import as_stored
 from infra.storage import Location
-from trainer.model import towers
+from trainer.model import checks, hub, lora, towers
 from trainer.model.architecture import Architecture, Defaults
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.tensors import read_tensors, snapshot, write_tensors
@@ -21,66 +23,101 @@ from trainer.model.tensors import read_tensors, snapshot, write_tensors
 FORMAT = 1
 CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"
 TOKENIZER_SUM = "tokenizer_sha256"  # kept in config.json, since the tokenizers library refuses a key of ours
+FIRST_SUM = "first_weights"  # by which a blend knows that it has found them again
+
+
+class StoredModel(NamedTuple):
+    """What config.json holds."""
+
+    architecture: Architecture
+    defaults: Defaults
+    tokenizer_sha256: str | None
+    first_checksum: str | None
 
 
 def load_model(
     folder: "str | os.PathLike[str] | Location", *, device: str | torch.device = "cpu", trust_code: bool = False
 ) -> DualEncoder:
-    """The model in a folder that training wrote, ready for `embed_images` and `embed_texts`. It needs no network.
+    """Load a model that unireco wrote, ready for `embed_images` and `embed_texts`.
 
-    A model with a `module:Class` tower imports that module, and so loads only with `trust_code`.
+    Unless `trust_code` is set, this runs none of the folder's code, unpickles nothing and needs no network.
+
+    Args:
+        folder: A run's model/ or best/, a checkpoint, or a copy of one: a path, or an s3:// or gs:// URI.
+        device: Where the model computes, such as "cuda".
+        trust_code: Import the module:Class towers that the folder names.
+
+    Returns:
+        The model, in float32 and in eval mode.
+
+    Raises:
+        ValueError: It is not a model folder, a file is missing or damaged, config.json does not describe the weights,
+            or it needs `trust_code`. The message names the file.
     """
     folder = Location(folder)
-    architecture, stored = _read_config(folder)
-    if not trust_code and (code := [t.name for t in (architecture.image, architecture.text) if t.library == "python"]):
-        raise UserError(
-            f"{folder} needs to import {' and '.join(code)}. If you trust that code, pass trust_code=True to "
-            "load_model or --trust_code to a command. For model.init, name it as model.image or model.text."
-        )
-    with torch.random.fork_rng(devices=[]):  # the weights that are about to be replaced draw random numbers
-        image = towers.rebuild(architecture.image, towers.IMAGE_TOWERS)
-        text = towers.rebuild(architecture.text, towers.TEXT_TOWERS)
-        model = DualEncoder(architecture, image, text, _read_tokenizer(folder / TOKENIZER, stored.get(TOKENIZER_SUM)))
-    load_weights(model, read_tensors(folder / WEIGHTS), folder)
-    model.defaults = Defaults(**stored.get("defaults", {}))
+    architecture, defaults, tokenizer_sha256, first_checksum = read_config(folder, trust_code)
+    weights = read_tensors(folder / WEIGHTS)
+    tokenizer = _read_tokenizer(folder / TOKENIZER, tokenizer_sha256)
+    is_own_code = "python" in (architecture.image.library, architecture.text.library)
+    # The weights that are about to be replaced draw random numbers.
+    with torch.random.fork_rng(devices=[]), nullcontext() if is_own_code else hub.offline(), _naming(folder / CONFIG):
+        checks.check_sizes(architecture, lora.without_adapters(weights))
+        with nullcontext() if is_own_code else checks.building():
+            image = towers.rebuild(architecture.image, towers.IMAGE_TOWERS)
+            text = towers.rebuild(architecture.text, towers.TEXT_TOWERS)
+            model = DualEncoder(architecture, image, text, tokenizer)
+        with checks.building():
+            weights = lora.merged(weights, model)
+    load_weights(model, weights, folder)
+    model.defaults, model.first_checksum = defaults, first_checksum
     return model.to(device).eval()
 
 
 def is_model_folder(folder: Location) -> bool:
+    """Whether unireco wrote a model there, to the end."""
     return (folder / CONFIG).is_file() and "blueprint" in (folder / CONFIG).read_json()
 
 
 def save_model(
-    model: DualEncoder, folder: Location, weights: Mapping[str, Tensor] | None = None, card: str | None = None
+    model: DualEncoder,
+    folder: Location,
+    weights: Mapping[str, Tensor] | None = None,
+    card: str | None = None,
+    *,
+    merge: bool = True,
 ) -> None:
-    """Write the model, or its architecture with other `weights`. config.json comes last, and marks the folder whole."""
+    """Write a model folder. config.json comes last, and marks it whole.
+
+    Args:
+        model: The model.
+        folder: Where to write.
+        weights: A `snapshot` of the model's state dict, to write in place of its present one.
+        card: The text of README.md.
+        merge: Add LoRA's adapters to their matrices. A checkpoint keeps them apart, to carry on exactly.
+    """
+    weights = snapshot(model.state_dict()) if weights is None else weights
     (folder / CONFIG).remove()
-    write_tensors(folder / WEIGHTS, snapshot(model.state_dict()) if weights is None else weights)
+    write_tensors(folder / WEIGHTS, lora.merged(weights, model) if merge else weights)
     tokenizer = model.tokenize.tokenizer.to_str().encode()
     (folder / TOKENIZER).write_bytes(tokenizer)
     if card:
         (folder / CARD).write_text(card)
     stored = {"format": FORMAT, "blueprint": as_stored(model.architecture), "defaults": as_stored(model.defaults)}
-    write_sealed(folder / CONFIG, stored | {TOKENIZER_SUM: hashlib.sha256(tokenizer).hexdigest()})
+    write_sealed(
+        folder / CONFIG,
+        stored | {TOKENIZER_SUM: hashlib.sha256(tokenizer).hexdigest(), FIRST_SUM: model.first_checksum},
+    )
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
     """Load exactly the module's tensors, so that none is left at a random value."""
-    wanted = module.state_dict()
-    faults = [f"{name} is missing" for name in wanted if name not in weights]
-    for name, tensor in weights.items():
-        if name not in wanted:
-            faults.append(f"{name} is not part of the model")
-        elif tensor.shape != wanted[name].shape:
-            faults.append(f"{name} is {list(tensor.shape)} and not {list(wanted[name].shape)}")
-    if faults:
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise UserError(f"The weights in {origin} do not fit its architecture: {'; '.join(faults[:3])}{more}.")
+    if misfits := checks.misfits(module.state_dict(), weights):
+        raise UserError(f"The weights in {origin} do not fit its architecture: {misfits}.")
     module.load_state_dict(weights)
 
 
-def _read_config(folder: Location) -> tuple[Architecture, dict[str, Any]]:
-    """The architecture, and all that config.json holds."""
+def read_config(folder: Location, trust_code: bool) -> StoredModel:
+    """The folder's config.json, checked as far as it can be without the weights."""
     if not any((folder / name).is_file() for name in (CONFIG, WEIGHTS)):
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Give a run's model/ or best/."
         cause = f"it has no {CONFIG}" if folder.exists() else "it does not exist"
@@ -90,9 +127,27 @@ def _read_config(folder: Location) -> tuple[Architecture, dict[str, Any]]:
         raise UserError(f"{folder} is not a model folder that unireco wrote. A CLIP checkpoint goes in model.init.")
     check_format(stored, FORMAT, folder / CONFIG)
     try:
-        return Architecture.from_dict(stored["blueprint"]), stored
+        architecture, defaults = Architecture.from_dict(stored["blueprint"]), Defaults(**stored.get("defaults", {}))
     except (KeyError, TypeError) as error:
         raise Damaged(folder / CONFIG, str(error)) from None
+    with _naming(folder / CONFIG), checks.building():
+        checks.check_architecture(architecture, trust_code)
+        if not all(isinstance(value, int | float | None) for value in astuple(defaults)):
+            raise UserError("Its defaults must be numbers.")
+    if not trust_code and (code := [t.name for t in (architecture.image, architecture.text) if t.library == "python"]):
+        raise UserError(
+            f"{folder} needs to import {' and '.join(code)}. If you trust that code, pass trust_code=True to "
+            "load_model or --trust_code to a command. For model.init, name it as model.image or model.text."
+        )
+    return StoredModel(architecture, defaults, stored.get(TOKENIZER_SUM), stored.get(FIRST_SUM))
+
+
+@contextmanager
+def _naming(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Cannot use {file}. {error}") from error.__cause__
 
 
 def _read_tokenizer(file: Location, sha256: str | None) -> Tokenizer:

@@ -41,7 +41,25 @@ def loading(key: str, name: str) -> Iterator[None]:
         constants.HF_HUB_OFFLINE = was_offline
 
 
+@contextmanager
+def offline() -> Iterator[None]:
+    """Around work that must not ask the hub, whatever a library makes of its options."""
+    from huggingface_hub import constants
+
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+
+
 def tokenizer(key: str, name: str) -> Tokenizer:
+    """The tokenizer of the transformers model `name`, which the setting `key` gave, in the form that we store."""
+    return transformers_tokenizer(key, name).backend_tokenizer
+
+
+def transformers_tokenizer(key: str, name: str) -> Any:
+    """The same, in transformers' own wrapper."""
     from transformers import AutoTokenizer
 
     with loading(key, name):
@@ -50,7 +68,7 @@ def tokenizer(key: str, name: str) -> Tokenizer:
             raise FileNotFoundError("it has no tokenizer files")
     if not hasattr(loaded, "backend_tokenizer"):
         raise UserError(f"The tokenizer of {name} cannot be stored as a tokenizer.json. Choose another {key}.")
-    return loaded.backend_tokenizer
+    return loaded
 
 
 def _cause(error: BaseException) -> str:

@@ -39,8 +39,11 @@ def config_class(model_type: str) -> Any:
     return found
 
 
-def check(tower: TowerSpec) -> None:
-    """Raise a UserError if a stored tower has an unknown name, or asks for more than an architecture."""
+def check(tower: TowerSpec, trust_code: bool) -> None:
+    """Raise a UserError if a stored tower has an unknown name, or asks for more than an architecture.
+
+    With `trust_code`, such options of transformers are let through, and `configuration` leaves them out.
+    """
     if tower.library == "timm":
         import timm
 
@@ -51,7 +54,7 @@ def check(tower: TowerSpec) -> None:
         config_class(tower.name)
         refused = [
             key
-            for key, value in tower.options.items()
+            for key, value in ({} if trust_code else tower.options).items()
             if (value not in OWN_ATTENTION if "attn_implementation" in key else key in NAMES_CODE and value)
         ]
     else:

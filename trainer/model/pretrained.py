@@ -1,12 +1,14 @@
-"""Reading a published transformers model: its configuration, its weights and how it wants its pictures."""
+"""Reading a published encoder: its configuration, its weights and how it wants its pictures."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from PIL import Image
 from safetensors import SafetensorError
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from infra import console
 from infra.errors import UserError, unknown
@@ -63,11 +65,7 @@ def load(key: str, name: str, config: Any, make_tower: Callable[[Any], Tower]) -
     kept = set(map(id, tower.state_dict(keep_vars=True).values()))
     used = {weight for weight, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in kept}
     if missing := {weight for weight in used & set(report["missing_keys"]) if not weight.endswith("mask_token")}:
-        instead = f", and has {some(report['unexpected_keys'])} instead" if report["unexpected_keys"] else ""
-        raise UserError(
-            f"The weights of {name} do not fit a {config.model_type} model: it lacks {some(missing)}{instead}. "
-            "Rename its keys, or choose another model."
-        )
+        raise _misfit(name, f"a {config.model_type} model", missing, report["unexpected_keys"])
     if resized := used & {weight for weight, *_ in report["mismatched_keys"]}:
         raise UserError(f"The weights of {name} have other shapes than its settings ask for: {some(resized)}.")
     return tower
@@ -106,6 +104,47 @@ def read_preprocess(key: str, name: str) -> Preprocess:
         )
     resize = "crop" if processor.size.get("shortest_edge") else "squash"
     return Preprocess(size, resize, mean, std, Image.Resampling(processor.resample).name.lower(), crop_rounding="down")
+
+
+@contextmanager
+def timm_loading_strictly(name: str, is_adapted: bool) -> Iterator[None]:
+    """Around timm's load of published weights, which leaves missing ones random once the classifier is dropped.
+
+    Args:
+        name: The model, for messages.
+        is_adapted: Whether the user's options may have added layers, which then only earn a warning.
+    """
+    hooks: dict[nn.Module, Any] = {}
+    missing: set[str] = set()
+    unexpected: set[str] = set()
+
+    def note(module: nn.Module, keys: Any) -> None:  # the whole model's hook is the last to be called
+        weights = module.state_dict()
+        missing.clear()
+        # A norm or a bias that is missing starts as it should. A matrix would be random.
+        missing.update(key for key in keys.missing_keys if key in weights and weights[key].ndim > 1)
+        unexpected.update(keys.unexpected_keys)
+
+    def watch(parent: nn.Module, *_: object) -> None:  # timm makes and loads the model in one call
+        if parent not in hooks and hasattr(parent, "group_matcher"):
+            hooks[parent] = parent.register_load_state_dict_post_hook(note)
+
+    with register_module_module_registration_hook(watch):
+        yield
+    for hook in hooks.values():
+        hook.remove()
+    if missing and (unexpected or not is_adapted):
+        raise _misfit(name, "its architecture", missing, unexpected)
+    if missing:
+        console.warn(f"The weights of {name} lack {some(missing)}, which start at random.")
+
+
+def _misfit(name: str, what: str, missing: Collection[str], unexpected: Collection[str]) -> UserError:
+    instead = f", and has {some(unexpected)} instead" if unexpected else ""
+    return UserError(
+        f"The checkpoint of {name} does not fit {what}: it lacks {some(missing)}{instead}. "
+        "Rename its keys, or choose another model."
+    )
 
 
 def some(names: Collection[str]) -> str:

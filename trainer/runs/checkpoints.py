@@ -63,7 +63,7 @@ class Checkpoints:
     def save(self, model: DualEncoder, state: Snapshot, check_lease: Callable[[], None]) -> None:
         folder = self.at(state.step)
         remove_saved(folder)  # what a killed attempt left
-        save_model(model, folder, state.weights)
+        save_model(model, folder, state.weights, merge=False)
         write_tensors(folder / STATE, state.tensors)
         check_lease()
         write_sealed(folder / MARKER, {"format": FORMAT, "step": state.step, **state.values})

@@ -123,4 +123,6 @@ def _frozen(model: ModelConfig) -> str:
             parts.append(f"the {kind} encoder")
         elif count:
             parts.append(f"the {kind} encoder up to layer {count}")
+    if model.lora:
+        return f"both encoders, with LoRA of rank {model.lora} merged in" + f" but for {', '.join(parts)}" * bool(parts)
     return ", ".join(parts + ["batch norms"] * model.frozen_batch_norm) or "nothing"

@@ -2,6 +2,7 @@
 
 import platform
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 
 from trainer.model.dual_encoder import DualEncoder
@@ -29,6 +30,8 @@ class FinalModel(Callback):
             results["before"] = {name: first[name] for name in state.scores}
         self.writer.wait()
         self.writer.check_lease()
+        last = LogReader(run.log_file).lines()[-1]  # a run that starts from this model may take up its temperature
+        self.model.defaults = replace(self.model.defaults, tau=last.get("tau"), bias=last.get("bias"))
         self.card(run.model, state.steps, state.scores)
         save_model(self.model, run.model)
         self.writer.write(lambda: run.results_file.write_json(results | {"versions": _versions()}))

@@ -96,6 +96,8 @@ def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
         raise UserError("No data set has a val split, so trials cannot be scored. Shard with one, or give --val.data.")
     for job in jobs:
         job.prepare()
+    for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
+        console.warn(warning)
     return jobs
 
 

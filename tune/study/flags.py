@@ -9,6 +9,7 @@ from infra import cli, console, plugins
 from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config import MACHINE_KEYS, Config, flags, flatten, override
+from trainer.launch.model_keys import refuse_ignored, with_brought_keys
 from trainer.losses import LOSSES
 from tune.study.options import keys_for, own_key
 from tune.study.plan import Arm
@@ -82,7 +83,9 @@ def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool) -> lis
         if not any(own_key(config.loss.name, key) for config in configs):
             names = " or ".join(dict.fromkeys(config.loss.name for config in configs))
             raise UserError(f"The loss {names} has no {key}. Drop it, or name a loss that has it in --losses.")
-    named_configs = zip(_names(entries), configs, strict=True)
+    for config in configs:
+        refuse_ignored(config, axes)
+    named_configs = zip(_names(entries), map(with_brought_keys, configs), strict=True)
     return [Arm(name, config, keys_for(config.loss.name, axes)) for name, config in named_configs]
 
 

@@ -17,7 +17,7 @@ from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
 from trainer.model.build import build_model, freeze, open_model
 from trainer.model.folder import load_model, save_model
-from trainer.model.importers.open_clip import tokenizer
+from trainer.model.importers.open_clip_towers import clip_tokenizer
 
 TEXTS = ["A dog's  RUN!", "", "Café “crème” isn’t 3.50€ &amp; 猫 🐈", "far too long " * 40]
 TEXT = {"context_length": 24, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
@@ -144,7 +144,7 @@ def test_a_tag_brings_its_activation_and_a_training_checkpoint_is_read(tmp_path,
 
 @pytest.fixture(scope="module")
 def tokenizers():
-    return tokenizer(), open_clip.SimpleTokenizer()
+    return clip_tokenizer(), open_clip.SimpleTokenizer()
 
 
 @given(text=st.text("abcdestLMé猫🐈0123 \n\t'’“”.,!?-", max_size=40))
@@ -159,7 +159,7 @@ def test_the_stored_tokenizer_equals_open_clip_s(tokenizers, text):
         ("open_clip:RN5O:openai", "Did you mean RN50"),
         ("open_clip:RN50", "one of: openai, yfcc15m, cc12m, random"),
         ("open_clip:RN50:/no/such/file.pt", "does not exist"),
-        ("open_clip:convnext_base:random", "differs from the original CLIP in timm_model_name"),
+        ("open_clip:coca_ViT-B-32:random", "differs from the original CLIP in multimodal_cfg"),
         ("tests/no-such-model", "does not exist"),
         (__file__, "is a file"),
     ],

@@ -1,7 +1,7 @@
-"""CLIP checkpoints of transformers and open_clip, moved into our own towers.
+"""CLIP checkpoints of transformers, moved into our own towers.
 
 The image tower becomes a timm model and the text tower a transformers one. So a model that began as a CLIP is saved,
-loaded and exported like any other, and open_clip is needed only to read the checkpoint.
+loaded and exported like any other.
 """
 
 import re
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from infra.errors import UserError
@@ -51,11 +50,22 @@ def from_transformers(name: str, config: Any) -> DualEncoder:
         mlp_ratio=vision.intermediate_size / vision.hidden_size,
         activation=vision.hidden_act,
     )
-    tokenizer = hub.tokenizer("the model", name)
-    model = assemble(image, config.text_config, tokenizer, preprocess, config.projection_dim)
+    text, dim = describe(config.text_config), config.projection_dim
+    context = config.text_config.max_position_embeddings
+    architecture = Architecture(image, text, "linear", dim, "last", context, preprocess)  # read at the end token
+    modules = towers.rebuild(image, towers.IMAGE_TOWERS), towers.rebuild(text, towers.TEXT_TOWERS)
+    model = DualEncoder(architecture, *modules, hub.tokenizer("the model", name)).eval()
     model.defaults = Defaults.of_logits(source.logit_scale.item(), None, binding=False)
-    heads = {"image_head.weight": source.visual_projection.weight, "text_head.weight": source.text_projection.weight}
-    return fill(model, _vit_weights(source.vision_model.state_dict()), source.text_model.state_dict(), heads, name)
+
+    weights = {}
+    for kind, tower, projection in (
+        ("image", _vit_weights(source.vision_model.state_dict()), source.visual_projection),
+        ("text", source.text_model.state_dict(), source.text_projection),
+    ):
+        weights |= {f"{kind}.encoder.{key}": tensor for key, tensor in tower.items()}
+        weights |= {f"{kind}_head.weight": projection.weight, f"{kind}_head.bias": torch.zeros(dim)}
+    load_weights(model, weights, name)
+    return model
 
 
 def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio: float, activation: str) -> TowerSpec:
@@ -64,31 +74,13 @@ def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio:
     return TowerSpec("timm", "vit_base_patch16_clip_224", shape | {"mlp_ratio": mlp_ratio, "act_layer": activation})
 
 
-def assemble(image: TowerSpec, text_config: Any, tokenizer: Tokenizer, preprocess: Preprocess, dim: int) -> DualEncoder:
-    """A CLIP's architecture, with random weights. It reads a text at its end token."""
-    text = describe(text_config)
-    architecture = Architecture(image, text, "linear", dim, "last", text_config.max_position_embeddings, preprocess)
-    modules = towers.rebuild(image, towers.IMAGE_TOWERS), towers.rebuild(text, towers.TEXT_TOWERS)
-    return DualEncoder(architecture, *modules, tokenizer).eval()
-
-
-def fill(
-    model: DualEncoder, image: Mapping[str, Tensor], text: Mapping[str, Tensor], heads: dict[str, Tensor], origin: str
-) -> DualEncoder:
-    """Give the model its weights. A head that had no bias gets zeros."""
-    weights = {f"{kind}_head.bias": torch.zeros(model.architecture.dim) for kind in ("image", "text")} | heads
-    for kind, tower in (("image", image), ("text", text)):
-        weights |= {f"{kind}.encoder.{name}": tensor for name, tensor in tower.items()}
-    load_weights(model, weights, origin)
-    return model
-
-
 def identity(dim: int) -> dict[str, Tensor]:
     """The weights of a linear head that changes nothing."""
     return {"weight": torch.eye(dim), "bias": torch.zeros(dim)}
 
 
 def renamed(name: str, names: Mapping[str, str]) -> str:
+    """`name` with each part that is a key of `names` replaced by its value."""
     return re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], name)
 
 

@@ -1,20 +1,21 @@
-"""Reading open_clip's checkpoints of the original CLIP architectures: its ResNets and vision transformers."""
+"""Reading open_clip's checkpoints: the original CLIPs, SigLIPs, and models with timm or transformers towers."""
 
 import logging
 import pickle
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from tokenizers import Regex, Tokenizer, normalizers
-from torch import Tensor
 
 from infra.errors import UserError, unknown
-from trainer.model import hub
-from trainer.model.architecture import TowerSpec
+from trainer.model import hub, pretrained, towers
+from trainer.model.architecture import Architecture, Defaults
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.importers import clip
+from trainer.model.folder import load_weights
+from trainer.model.importers import open_clip_towers as convert
 from trainer.model.preprocess import Preprocess
 
 PREFIX, HUB_PREFIX, FOLDER_PREFIX = "open_clip:", "hf-hub:", "local-dir:"
@@ -22,35 +23,14 @@ CONFIG = "open_clip_config.json"
 RANDOM = "random"
 
 # Any other setting must have open_clip's default, or the architecture is not one that our towers can hold.
-KNOWN_TOP = {"embed_dim", "quick_gelu", "vision_cfg", "text_cfg", "init_logit_scale", "init_logit_bias"}
+KNOWN_TOP = {"embed_dim", "quick_gelu", "vision_cfg", "text_cfg", "init_logit_scale", "init_logit_bias", "custom_text"}
 KNOWN_VISION = {"image_size", "layers", "width", "head_width", "mlp_ratio", "patch_size", "patch_dropout"}
 KNOWN_TEXT = {"context_length", "vocab_size", "layers", "width", "heads", "mlp_ratio"}
-RESNETS = {
-    (3, 4, 6, 3): "resnet50_clip",
-    (3, 4, 23, 3): "resnet101_clip",
-    (4, 6, 10, 6): "resnet50x4_clip",
-    (6, 8, 18, 8): "resnet50x16_clip",
-    (3, 15, 36, 10): "resnet50x64_clip",
-}
+KNOWN_TOKENIZER = {"hf_tokenizer_name", "tokenizer_kwargs"}
+KNOWN_SIGLIP = {"no_causal_mask", "pool_type", "proj_bias", "norm_kwargs", "act_kwargs"}
 RESIZE = {"shortest": "crop", "longest": "pad", "squash": "squash"}
-TO_TRANSFORMERS = {
-    "token_embedding": "embeddings.token_embedding",
-    "positional_embedding": "embeddings.position_embedding.weight",
-    "ln_final": "final_layer_norm",
-    "transformer.resblocks": "encoder.layers",
-    "ln_": "layer_norm",
-    "attn.": "self_attn.",
-    "c_fc": "fc1",
-    "c_proj": "fc2",
-}
-# The part of open_clip's text cleaning that everyday text meets, and that a tokenizer.json can hold.
-CLEANING = {
-    "&amp;": "&",
-    "&lt;": "<",
-    "&gt;": ">",
-    "&quot;|[\u201c-\u201f]": '"',
-    "&#39;|[\u02bc\u2018-\u201b]": "'",
-}
+TRIAL_TEXTS = ["a photo of a red one", "the"]
+TOLERANCE = 1e-3
 
 
 def read(name: str) -> DualEncoder:
@@ -62,25 +42,24 @@ def read(name: str) -> DualEncoder:
     logging.getLogger("open_clip").setLevel(logging.CRITICAL)  # it logs each error before it raises it
 
     architecture, weights, tag = _parse(name) if name.startswith(PREFIX) else (name, None, {})
-    if weights == RANDOM:
-        settings = _settings(architecture)
-        defaults = asdict(open_clip.transform.PreprocessCfg())
-        return _assemble(settings, defaults)
-
-    with hub.loading("the model", weights if weights and not tag else name.removeprefix(FOLDER_PREFIX)):
+    source_name = weights if weights and not tag else name.removeprefix(FOLDER_PREFIX)
+    with nullcontext() if weights == RANDOM else hub.loading("the model", source_name):
         settings = _settings(architecture)
         # open_clip itself only warns when a tag's weights were trained with another activation than the name says.
         settings["quick_gelu"] = settings.get("quick_gelu") or tag.get("quick_gelu", False)
+        if text_name := settings["text_cfg"]["hf_model_name"]:
+            pretrained.read_config("the text encoder", text_name)  # or open_clip would offer to run its code
         try:
             source = open_clip.create_model(
-                architecture, weights, force_quick_gelu=settings["quick_gelu"], require_pretrained=True
-            )
+                architecture,
+                None if weights == RANDOM else weights,
+                force_quick_gelu=settings["quick_gelu"],
+                require_pretrained=weights != RANDOM,
+                pretrained_text=False,
+            ).eval()
         except (RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
             raise OSError(error) from error
-    model = _assemble(settings, open_clip.get_model_preprocess_cfg(source))
-    state = source.state_dict()
-    image, heads = _image_weights(state, model)
-    return clip.fill(model, image, _text_weights(state), heads | {"text_head.weight": state["text_projection"].T}, name)
+    return _convert(source, settings, name)
 
 
 def _parse(name: str) -> tuple[str, str, dict[str, Any]]:
@@ -106,92 +85,84 @@ def _settings(architecture: str) -> dict[str, Any]:
     import open_clip
 
     settings = open_clip.get_model_config(architecture)
+    vision, text = (
+        asdict(kind()) | settings.get(group, {})
+        for group, kind in (("vision_cfg", open_clip.CLIPVisionCfg), ("text_cfg", open_clip.CLIPTextCfg))
+    )
+    known = KNOWN_VISION | {key for key in vision if key.startswith("timm_")}
     strange = [key for key, value in settings.items() if value and key not in KNOWN_TOP]
-    for group, kind, known in (
-        ("vision_cfg", open_clip.CLIPVisionCfg, KNOWN_VISION),
-        ("text_cfg", open_clip.CLIPTextCfg, KNOWN_TEXT),
-    ):
-        defaults, given = asdict(kind()), settings.get(group, {})
-        strange += [key for key, value in given.items() if key not in known and value != defaults.get(key)]
-        settings[group] = defaults | given
-    if not isinstance(layers := settings["vision_cfg"]["layers"], int) and tuple(layers) not in RESNETS:
-        strange.append("layers")
-    if not isinstance(settings["vision_cfg"]["image_size"], int):
-        strange.append("image_size")
-    if strange:
+    strange += [
+        key for key, value in asdict(open_clip.CLIPVisionCfg()).items() if key not in known and vision[key] != value
+    ]
+    known = KNOWN_TEXT | (KNOWN_SIGLIP if convert.is_siglip(text) else set())
+    if text["hf_model_name"] or convert.is_siglip(text):
+        known |= KNOWN_TOKENIZER | {key for key in text if key.startswith("hf_")}
+    strange += [
+        key for key, value in asdict(open_clip.CLIPTextCfg()).items() if key not in known and text[key] != value
+    ]
+    unusual = {
+        "layers": not isinstance(vision["layers"], int) and tuple(vision["layers"]) not in convert.RESNETS,
+        "image_size": not isinstance(vision["image_size"], int),
+        "timm_pool": vision["timm_pool"] in ("abs_attn", "rot_attn"),
+        "hf_pooler_type": text["hf_pooler_type"] not in convert.POOLINGS,
+        "tokenizer_kwargs": set(text["tokenizer_kwargs"] or ()) - {"clean"},
+    }
+    if strange := strange + [key for key, is_unusual in unusual.items() if is_unusual]:
         raise UserError(
             f"{architecture} differs from the original CLIP in {', '.join(strange[:3])}, so it cannot be imported. "
-            "Choose one of open_clip's RN or plain ViT models."
+            "Choose one of open_clip's RN, plain ViT or SigLIP models, or one with timm or transformers towers."
         )
-    return settings
+    return settings | {"vision_cfg": vision, "text_cfg": text}
 
 
-def _assemble(settings: dict[str, Any], pictures: dict[str, Any]) -> DualEncoder:
-    from transformers import CLIPTextConfig
+def _convert(source: Any, settings: dict[str, Any], name: str) -> DualEncoder:
+    import open_clip
 
-    vision, text = settings["vision_cfg"], settings["text_cfg"]
-    size, activation = vision["image_size"], "quick_gelu" if settings.get("quick_gelu") else "gelu"
-    if isinstance(vision["layers"], int):
-        image = clip.vit(
-            size=size,
-            patch=vision["patch_size"],
-            width=vision["width"],
-            depth=vision["layers"],
-            heads=vision["width"] // vision["head_width"],
-            mlp_ratio=vision["mlp_ratio"],
-            activation=activation,
-        )
+    dim, vision, text = settings["embed_dim"], settings["vision_cfg"], settings["text_cfg"]
+    if text["hf_tokenizer_name"]:
+        place = name.removeprefix(FOLDER_PREFIX) if name.startswith(FOLDER_PREFIX) else text["hf_tokenizer_name"]
+        tokenizer, padding = convert.transformers_tokenizer(place, (text["tokenizer_kwargs"] or {}).get("clean", ""))
     else:
-        image = TowerSpec("timm", RESNETS[tuple(vision["layers"])], {"img_size": size})
-    text_config = CLIPTextConfig(
-        vocab_size=text["vocab_size"],
-        hidden_size=text["width"],
-        intermediate_size=int(text["width"] * text["mlp_ratio"]),
-        num_hidden_layers=text["layers"],
-        num_attention_heads=text["heads"],
-        max_position_embeddings=text["context_length"],
-        hidden_act=activation,
-    )
+        tokenizer, padding = convert.clip_tokenizer(), 0
+    image_side, text_side = convert.image_side(settings, source), convert.text_side(settings, source, padding)
+    pictures = open_clip.get_model_preprocess_cfg(source)
     mean, std = list(pictures["mean"]), list(pictures["std"])
     interpolation = "bilinear" if pictures["interpolation"] == "bilinear" else "bicubic"
-    preprocess = Preprocess(size, RESIZE[pictures["resize_mode"]], mean, std, interpolation)
-    return clip.assemble(image, text_config, tokenizer(), preprocess, settings["embed_dim"])
-
-
-def tokenizer() -> Tokenizer:
-    """open_clip's vocabulary and merges, as a tokenizer that can be stored."""
-    from open_clip import SimpleTokenizer
-    from transformers import CLIPTokenizer
-
-    simple = SimpleTokenizer()
-    start, end = (simple.decoder[number] for number in simple.all_special_ids)
-    special = {"bos_token": start, "eos_token": end, "unk_token": end, "pad_token": end}
-    stored = CLIPTokenizer(vocab=simple.encoder, merges=list(simple.bpe_ranks), **special).backend_tokenizer
-    cleaning = [normalizers.Replace(Regex(pattern), plain) for pattern, plain in CLEANING.items()]
-    stored.normalizer = normalizers.Sequence([*cleaning, stored.normalizer])
-    return stored
-
-
-def _image_weights(state: dict[str, Tensor], model: DualEncoder) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The tower's and the head's. timm converts them, and takes the projection for a classifier."""
-    from timm.models import byobnet, vision_transformer
-
-    family = byobnet if model.architecture.image.name in RESNETS.values() else vision_transformer
-    tower = family.checkpoint_filter_fn(state, model.image.encoder)
-    head = "head.proj" if family is byobnet else "head"
-    heads = {f"image_head.{part}": tower.pop(f"{head}.{part}") for part in ("weight", "bias")}
-    return tower, heads
-
-
-def _text_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    architecture = Architecture(
+        image=image_side.spec,
+        text=text_side.spec,
+        head="linear",
+        dim=dim,
+        text_pooling=text_side.pooling,
+        max_tokens=text["context_length"],
+        preprocess=Preprocess(vision["image_size"], RESIZE[pictures["resize_mode"]], mean, std, interpolation),
+        image_hidden=image_side.hidden,
+        text_hidden=text_side.hidden,
+    )
+    modules = towers.rebuild(image_side.spec, towers.IMAGE_TOWERS), towers.rebuild(text_side.spec, towers.TEXT_TOWERS)
+    model = DualEncoder(architecture, *modules, tokenizer).eval()
     weights = {}
-    for name, tensor in state.items():
-        if not name.startswith(tuple(TO_TRANSFORMERS)):
-            continue
-        name = clip.renamed(name, TO_TRANSFORMERS)
-        if "in_proj_" in name:
-            for part, third in zip("qkv", tensor.chunk(3), strict=True):
-                weights[name.replace("in_proj_", f"{part}_proj.")] = third
-        else:
-            weights[name] = tensor
-    return weights
+    for kind, side in (("image", image_side), ("text", text_side)):
+        weights |= {f"{kind}.encoder.{key}": tensor for key, tensor in side.weights.items()}
+        weights |= {f"{kind}_head.{key}": tensor for key, tensor in side.head(dim).items()}
+    load_weights(model, weights, name)
+
+    is_original = not (vision["timm_model_name"] or text["hf_tokenizer_name"] or text["hf_model_name"])
+    bias = None if source.logit_bias is None else source.logit_bias.item()
+    model.defaults = Defaults.of_logits(source.logit_scale.item(), bias, binding=not is_original)
+    if not is_original:
+        _check_alike(model, source, padding, name)
+    return model
+
+
+@torch.no_grad()
+def _check_alike(model: DualEncoder, source: Any, padding: int, name: str) -> None:
+    """Compare embeddings, since timm and transformers towers come in more variants than the settings tell apart."""
+    size, tokens = model.architecture.preprocess.size, model.tokenize(TRIAL_TEXTS)
+    pixels = 255 * torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    ids = torch.full((len(tokens.ids), model.architecture.max_tokens), padding)
+    ids[:, : tokens.ids.shape[1]] = tokens.ids.masked_fill(~tokens.mask, padding)
+    theirs = source.encode_image((pixels - model.mean) / model.std), source.encode_text(ids)
+    for kind, ours, expected in zip(("image", "text"), model(pixels, tokens), theirs, strict=True):
+        if not (ours - expected).norm() <= TOLERANCE * expected.norm():
+            raise UserError(f"The {kind} side of {name} is of a kind that cannot be imported. Choose another model.")

@@ -1,0 +1,118 @@
+"""Who decides a run's keys: the user, or the model that it starts from."""
+
+import pickle
+import shutil
+from dataclasses import replace
+
+import pytest
+import runs
+import yaml
+
+from infra.errors import Stopped, UserError
+from infra.storage import Location
+from trainer import Config, train
+from trainer.config import InputsConfig, flatten
+from trainer.config.flags import config_from
+from trainer.launch.driver import run_job
+from trainer.launch.job import Job
+from trainer.launch.model_keys import settle
+from trainer.model.build import open_model
+from trainer.model.folder import save_model
+from tune import sweep_lambda
+from tune.study import commands
+
+KEYS = ("inputs.image_size", "inputs.resize", "inputs.max_tokens", "model.frozen_image_layers", "loss.tau", "loss.bias")
+
+
+def settled(config):
+    keys = flatten(settle(config).config.to_dict())
+    return [keys.get(key) for key in KEYS]
+
+
+@pytest.fixture
+def flags(captioned):
+    return lambda changes, recipe=None: config_from(recipe, {"data": [str(captioned)]} | changes)
+
+
+def test_a_siglip_brings_its_keys_unless_a_flag_or_a_named_recipe_sets_them(flags, siglip):
+    init = {"model.init": str(siglip), "loss.name": "sigmoid"}
+    assert settled(flags(init)) == [32, "squash", 12, 0, 0.008, -12]
+    assert not settle(flags(init)).warnings
+    # As given, also where that is the default.
+    assert settled(flags(init | {"inputs.resize": "crop", "loss.tau": 0.1})) == [32, "crop", 12, 0, 0.1, -12]
+    assert settled(flags(init, "small")) == [128, "squash", 64, 3, 0.008, -12]
+    assert settled(flags(init | {"loss.name": "unicl"}))[-2:] == [0.01, None]  # its lowest τ
+
+
+def test_in_python_a_key_is_given_by_a_mapping_another_value_or_a_later_change(siglip):
+    config = Config(model={"init": str(siglip)}, inputs={"resize": "crop"})
+    for copy in (config, config.changed({"seed": 1}), replace(config, seed=1), pickle.loads(pickle.dumps(config))):
+        assert settled(copy)[:3] == [32, "crop", 12]
+    config.inputs.image_size = 48
+    assert settled(config)[:3] == [48, "crop", 12]
+    assert settled(replace(config, inputs=InputsConfig(max_tokens=9)))[:3] == [32, "squash", 9]
+
+
+def test_a_saved_siglip_still_brings_its_keys(flags, siglip, tmp_path):
+    save_model(open_model(siglip), Location(tmp_path))
+    assert settled(flags({"model.init": str(tmp_path), "loss.name": "sigmoid"})) == [32, "squash", 12, 0, 0.008, -12]
+
+
+def test_a_transformers_image_tower_brings_only_the_image_s_keys(flags, dinov2):
+    config = flags({"model.image": str(dinov2)})
+    assert settled(config)[:4] == [32, "crop", 64, 0]
+    assert settle(config).config.model.frozen_text_layers == config.model.frozen_text_layers > 0
+
+
+def test_another_model_leaves_the_keys_to_the_run_with_a_warning_for_each(flags, trained):
+    config = flags({"model.init": str(trained / "model")})
+    assert settled(config)[:4] == [128, "crop", 64, 3]
+    size, tokens, dicom = settle(config, "equalize").warnings
+    assert "inputs.image_size is 128, but model.init was trained with 32" in size
+    assert "inputs.max_tokens is 64" in tokens and "--dicom equalize" in dicom
+
+
+def test_the_log_config_and_mlflow_show_the_model_that_ran(captioned, trained, tmp_path, capsys):
+    model, inputs = {"init": str(trained / "model"), "dim": 7}, {"image_size": 32, "max_tokens": 16}
+    train(Config(data=[captioned], model=model, inputs=inputs, steps=1, batch_size=8, local=True, out=tmp_path / "run"))
+    said = "".join(capsys.readouterr())
+    assert "these keys are ignored: model.dim." in said and "test_resnet at 32 px" in said
+    stored = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
+    assert [stored["model"][key] for key in ("image", "text", "dim")] == ["test_resnet", "bert", 16]
+    assert runs.in_mlflow(tmp_path / "run")[1][0].data.params["model.dim"] == "16"
+    assert not settle(Config.of(stored)).warnings
+
+
+def test_a_run_carries_on_with_ignored_keys_stored_and_without_its_first_model(flags, siglip, tmp_path):
+    init = shutil.copytree(siglip, tmp_path / "init")
+    keys = {"model.init": str(init), "loss.name": "sigmoid", "steps": 3, "batch_size": 8, "local": True}
+    config = flags(keys | {"out": str(tmp_path / "run")})
+    with pytest.raises(Stopped):
+        run_job(Job(config.changed({"max_minutes": 1e-9})), track=False)
+    file = tmp_path / "run" / "config.yaml"
+    stored = yaml.safe_load(file.read_text())
+    stored["model"] |= {"image": "resnet18.a1_in1k", "dim": 512}  # as format 1's first runs have them
+    file.write_text(yaml.safe_dump(stored))
+    assert Job(config).config.model.dim == 512
+    shutil.rmtree(init)
+    assert run_job(Job(config), track=False)["steps"] == 3
+    learned, last = open_model(tmp_path / "run" / "model").defaults, runs.log(tmp_path / "run")[-1]
+    assert (learned.tau, learned.bias) == (last["tau"], last["bias"]) != (0.008, -12)
+
+
+def test_a_folder_s_own_code_is_not_trusted_by_being_shown(flags, trained, tmp_path):
+    model = open_model(trained / "model")
+    image = replace(model.architecture.image, library="python", name="own:Tower")
+    model.architecture = replace(model.architecture, image=image)
+    save_model(model, Location(tmp_path))
+    with pytest.raises(UserError, match="needs to import own:Tower"):
+        Job(flags({"model.init": str(tmp_path), "batch_size": 8}))
+
+
+def test_a_sweep_refuses_an_ignored_key_and_takes_the_brought_ones(captioned, siglip, monkeypatch):
+    monkeypatch.setattr(commands, "sweep", lambda plan: plan)
+    words = ["--data", str(captioned), "--model.init", str(siglip), "--losses", "sigmoid", "--vary"]
+    with pytest.raises(UserError, match=r"model\.init decides model\.dim"):
+        sweep_lambda.main([*words, "model.dim", "8", "16"])
+    for config in sweep_lambda.main([*words, "model.lora", "0", "2"]).configs:
+        assert (config.inputs.image_size, config.loss.bias) == (32, -12)

@@ -1,0 +1,113 @@
+"""What is checked of a stored architecture before any memory is taken for it. A model folder may be a stranger's."""
+
+import math
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from infra.errors import Failure, UserError, unknown
+from pipeline.formats.images import DICOM_RECIPES
+from trainer.config import InputsConfig, ModelConfig
+from trainer.model import options, towers
+from trainer.model.architecture import Architecture, TowerSpec
+
+MAX_DEPTH = 1000  # layers of a tower
+MAX_TOKENS = 2**20
+SPARE_BYTES = 2**28  # for the buffers that a tower computes and does not store
+
+
+def check_architecture(architecture: Architecture, trust_code: bool) -> None:
+    """Raise a UserError if a value is one that no run could have stored."""
+    shown = architecture.preprocess
+    widths = [width for width in (architecture.image_hidden, architecture.text_hidden) if width is not None]
+    if not all(type(number) is int for number in (shown.size, architecture.dim, architecture.max_tokens, *widths)):
+        raise UserError("Its sizes must be whole numbers.")
+    # The keys' own limits and choices.
+    inputs: dict[str, Any] = {"image_size": shown.size, "resize": shown.resize, "max_tokens": architecture.max_tokens}
+    InputsConfig.of(inputs)
+    ModelConfig.of({"head": architecture.head, "dim": architecture.dim, "text_pooling": architecture.text_pooling})
+    if architecture.max_tokens > MAX_TOKENS:
+        raise UserError(f"max_tokens must be at most {MAX_TOKENS:,}.")
+    for key, known in {
+        "interpolation": [method.name.lower() for method in Image.Resampling],
+        "dicom": DICOM_RECIPES,
+        "crop_rounding": ("even", "down"),
+    }.items():
+        if getattr(shown, key) not in known:
+            raise unknown(key, getattr(shown, key), known)
+    if not (_is_colour(shown.mean) and _is_colour(shown.std) and min(shown.std) > 0):
+        raise UserError("mean and std must each be three numbers, and std above 0.")
+    for tower in (architecture.image, architecture.text):
+        if not (isinstance(tower.library, str) and isinstance(tower.name, str) and isinstance(tower.options, dict)):
+            raise UserError("A tower must have a library, a name and a mapping of options.")
+        options.check(tower, trust_code)
+
+
+def check_sizes(architecture: Architecture, weights: Mapping[str, Tensor]) -> None:
+    """Raise a UserError unless the architecture is as large as its weights, which are at hand."""
+    for kind, builders in (("image", towers.IMAGE_TOWERS), ("text", towers.TEXT_TOWERS)):
+        hidden, spec = getattr(architecture, f"{kind}_hidden"), getattr(architecture, kind)
+        lengths = [len(t) for name, t in sorted(weights.items()) if re.fullmatch(rf"{kind}_head\..*weight", name)]
+        if lengths and (lengths[-1] != architecture.dim or (hidden and lengths[0] != hidden)):
+            raise UserError(f"Its {kind} head of dim {architecture.dim} is not the one in the weights.")
+        if spec.library != "python":  # a user's own class has been trusted, and may not work without memory
+            stored = {name: tensor for name, tensor in weights.items() if name.startswith(f"{kind}.")}
+            outline = _outline(spec, builders, len(stored))
+            if found := misfits(outline.state_dict(prefix=f"{kind}."), stored):
+                raise UserError(f"It does not fit the weights: {found}.")
+            if sum(t.nbytes for t in outline.buffers()) > SPARE_BYTES + sum(t.nbytes for t in stored.values()):
+                raise UserError(f"Its {kind} tower would take far more memory than its weights.")
+
+
+def misfits(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> str:
+    """The first names and shapes in which `weights` differ from what is `wanted`, in words. Empty if none do."""
+    faults = [f"{name} is missing" for name in wanted if name not in weights]
+    for name, tensor in weights.items():
+        if name not in wanted:
+            faults.append(f"{name} is not part of the model")
+        elif tensor.shape != wanted[name].shape:
+            faults.append(f"{name} is {list(tensor.shape)} and not {list(wanted[name].shape)}")
+    return "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Turn whatever a library makes of bad options into a UserError. They raise every kind of error."""
+    try:
+        yield
+    except (Failure, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise UserError(f"No model can be built from it ({type(error).__name__}: {cause}).") from error
+
+
+def _outline(spec: TowerSpec, builders: towers.Builders, tensors: int) -> nn.Module:
+    """The tower on the meta device, where tensors have a shape and no memory."""
+    for key, value in spec.options.items():  # libraries make lists of this length before they make any layer
+        counts = value if isinstance(value, list) else [value]
+        if re.search(r"(depth|layer|block|stage)s?$", key) and any(type(n) is int and n > MAX_DEPTH for n in counts):
+            raise UserError(f"{key} must be at most {MAX_DEPTH}.")
+    # Even empty layers take time. The margin is for parts that are made and then dropped, such as T5's decoder.
+    left, thread = 4 * tensors + 1000, threading.get_ident()
+
+    def count(*_: object) -> None:
+        nonlocal left
+        if threading.get_ident() == thread and (left := left - 1) < 0:
+            raise UserError(f"{spec.name} would have far more tensors than the {tensors} in the weights.")
+
+    with register_module_parameter_registration_hook(count), torch.device("meta"), building():
+        return towers.rebuild(spec, builders)
+
+
+def _is_colour(values: object) -> bool:
+    if not (isinstance(values, list) and len(values) in (1, 3)):
+        return False
+    return all(isinstance(value, int | float) and math.isfinite(value) for value in values)
