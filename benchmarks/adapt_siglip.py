@@ -40,8 +40,8 @@ FINDINGS = {
     "normal": "no finding",
 }
 # The first so many studies of each split that are normal, and that have one of the findings. None is all of them.
-FILMS = {"train": (120, 280), "val": (50, None), "test": (None, None)}
-PHOTOS, CAPTIONS = 200, 2
+FILMS = {"train": (80, 176), "val": (50, None), "test": (None, None)}
+PHOTOS, CAPTIONS = 100, 2
 FROZEN_LAYERS = 10
 SHARED = {"batch_size": 32, "inputs.augment": "none", "precision": "fp32", "val.every": 0, "local": True}
 RUNS: dict[str, dict[str, Any]] = {
