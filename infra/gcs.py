@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pyarrow import fs
 
-from infra.errors import UserError
+from infra.errors import Refused
 
 EMULATOR = "CLOUD_STORAGE_EMULATOR_ENDPOINT"  # the name in Google's C++ client, which Arrow uses
 KEY_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
@@ -31,7 +31,7 @@ def file_system(seconds_a_request: float) -> fs.FileSystem:
 def has_credentials() -> bool:
     """Whether one of the sources of Google's default credentials is there (AIP-4110). Contacts no host."""
     if (key := os.environ.get(KEY_FILE)) and not Path(key).is_file():
-        raise UserError(f"{KEY_FILE} names no file. Give the path of a key file, or unset it.")
+        raise Refused(f"{KEY_FILE} names no file. Give the path of a key file, or unset it.")
     if key or os.environ.get("GCE_METADATA_ROOT") or Path(GCLOUD_LOGIN).expanduser().exists():
         return True
     with suppress(OSError):

@@ -333,4 +333,4 @@ def _upload(file: Path, system: fs.FileSystem, key: str) -> None:
             with system.open_output_stream(key, compression=None) as writer:
                 writer.write(reader.read_buffer())
         except FileNotFoundError:  # how GCS says it
-            raise UserError(f"The bucket {key.partition('/')[0]} does not exist. Check its name, or make it.") from None
+            raise Refused(f"The bucket {key.partition('/')[0]} does not exist. Check its name, or make it.") from None

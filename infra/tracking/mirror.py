@@ -1,4 +1,4 @@
-"""Mirror runs to MLflow. What is on disk is the truth, so an outage loses nothing and stops nothing."""
+"""Mirror runs to MLflow. The run folder holds everything, so an outage loses nothing and stops nothing."""
 
 import hashlib
 import re
@@ -11,9 +11,11 @@ from typing import Any, Self
 
 from infra import console
 from infra.storage import Location
-from infra.tracking.store import Store, without_credentials
+from infra.tracking import failures
+from infra.tracking.store import Store, time_to_upload
 
 ID_TAG = "unireco.id"
+FILES_TAG, MISSING = "unireco.files", "missing"  # on a run that has ended, but whose upload failed
 SECONDS_BETWEEN_PASSES = 5
 PATIENCE_SECONDS = 20  # at the end, for a store that does not answer
 METRICS_A_REQUEST, LONGEST_VALUE, LONGEST_NAME = 1000, 5000, 200
@@ -35,6 +37,8 @@ class Run:
 
 @dataclass
 class _Sent:
+    """What MLflow has of a run."""
+
     run_id: str
     step: int
     tags: dict[str, str]
@@ -42,7 +46,11 @@ class _Sent:
 
 
 class Mirror:
-    """While the block runs, a thread keeps MLflow up to date with what `runs()` returns. It never raises."""
+    """A context manager whose thread keeps MLflow up to date with what `runs()` returns.
+
+    A failure of MLflow is never raised. There is one warning for failures that will pass, and one for those that will
+    not. Either way the thread tries again every few seconds, and once more when the block ends.
+    """
 
     def __init__(self, runs: Callable[[], Iterable[Run]]) -> None:
         import mlflow  # noqa: F401 (importing beside the main thread's imports could deadlock)
@@ -51,9 +59,10 @@ class Mirror:
         self.complete = False  # after the block: whether MLflow has everything
         self._sent: dict[str, _Sent] = {}
         self._client: Any = None
-        self._warned = False
+        self._warned: set[bool] = set()  # the values of `passing`
+        self._opened = False
         self._closing = threading.Event()
-        self._heard: float | None = time.monotonic()  # when the store last answered; None during slow, sure work
+        self._heard: float | None = time.monotonic()  # when the store last answered; None in `_patiently`
         self._thread = threading.Thread(target=self._follow, name="unireco-mirror", daemon=True)
 
     def __enter__(self) -> Self:
@@ -64,11 +73,12 @@ class Mirror:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         closed = time.monotonic()
-        while self._thread.is_alive():
-            self._thread.join(0.1)
-            if (heard := self._heard) and time.monotonic() - max(heard, closed) > PATIENCE_SECONDS:
-                self._warn("it does not answer")
-                return
+        with console.progress("Sending to MLflow"):
+            while self._thread.is_alive():
+                self._thread.join(0.1)
+                if (heard := self._heard) and time.monotonic() - max(heard, closed) > PATIENCE_SECONDS:
+                    self._warn(TimeoutError("it does not answer"))
+                    return
 
     def _follow(self) -> None:
         while not self._closing.is_set():
@@ -77,46 +87,90 @@ class Mirror:
         self.complete = self._pass()
 
     def _pass(self) -> bool:
+        """Send all that is new. Returns whether MLflow has everything."""
+        error = self._attempt()
+        if error and not failures.will_pass(error):
+            error = self._attempt()  # afresh, as someone may have deleted the run, or made the experiment just now
+        if error:
+            self._warn(error)
+        return error is None
+
+    def _attempt(self) -> Exception | None:
         try:
             if self._client is None:
-                with self._patiently():
-                    self.store.create()
-                self._client, self._experiment = self.store.open()
-            for run in self.runs():
+                self._open()
+            runs = list(self.runs())
+            for run in runs:
                 self._send(run)
+            self._end([run for run in runs if run.status != "RUNNING"])
         except Exception as error:  # MLflow raises every kind, and none may reach training
+            self._client = None
             self._sent.clear()  # a request may have arrived although its answer did not
-            self._warn(_cause(error))
-            return False
-        return True
+            return error
+        return None
 
-    def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
-            console.warn(
-                f"MLflow at {self.store} is not up to date ({cause}). Nothing is lost: it catches up by itself, "
-                "or when you run the same command again with the same --out."
-            )
+    def _open(self) -> None:
+        with self._patiently():
+            self.store.create()
+        self._client, self._experiment = self.store.open()
+        if not self._opened:
+            self.store.warn_if_files_stay_here(self._client.get_experiment(self._experiment).artifact_location)
+            self._opened = True
+
+    def _warn(self, error: Exception) -> None:
+        if (passing := failures.will_pass(error)) in self._warned:
+            return
+        self._warned.add(passing)
+        again = "the same command with the same --out"
+        console.warn(
+            f"MLflow at {self.store} is not up to date ({failures.cause(error)}). Nothing is lost: it catches up if "
+            f"it is back before this command ends, or else when you run {again}."
+            if passing
+            else f"MLflow at {self.store} is not up to date, and waiting will not help. "
+            f"{failures.cause_and_cure(error)} Nothing is lost: {again} then fills it in."
+        )
 
     def _send(self, run: Run) -> None:
-        from mlflow.entities import RunTag
-
+        """Send the run's settings and new metrics."""
         sent = self._sent.get(run.id) or self._find_or_create(run)
         self._sent[run.id] = sent
-        if tags := {key: value for key, value in _texts(run.tags).items() if sent.tags.get(key) != value}:
-            self._client.log_batch(sent.run_id, tags=[RunTag(*tag) for tag in tags.items()])
-            sent.tags |= tags
+        self._set_tags(sent, _texts(run.tags))
         for lines in _requests([line for line in run.lines if line["step"] > sent.step]):
             self._client.log_batch(sent.run_id, metrics=[metric for line in lines for metric in _metrics(line)])
             sent.step, self._heard = int(lines[-1]["step"]), time.monotonic()
-        if run.status != sent.status:
-            if run.status == "RUNNING":
-                self._client.update_run(sent.run_id, status=run.status)
-            else:
-                self._send_files(run, sent)
-                self._client.set_terminated(sent.run_id, run.status)
+        if run.status == "RUNNING" and sent.status != run.status:
+            self._client.update_run(sent.run_id, status=run.status)
             sent.status = run.status
         self._heard = time.monotonic()
+
+    def _end(self, runs: Sequence[Run]) -> None:
+        """Send each run's files, then its status. A failed upload is raised last, so that no run stays RUNNING."""
+        failure: Exception | None = None
+        for run in runs:
+            sent = self._sent[run.id]
+            missing = sent.tags.get(FILES_TAG) == MISSING
+            if run.status == sent.status and not missing:
+                continue
+            if failure is None:  # the next upload would only wait as long again
+                try:
+                    self._send_files(run, sent)
+                except Exception as error:
+                    failure = error
+            if failure or missing:
+                self._set_tags(sent, {FILES_TAG: MISSING if failure else "sent"})
+            if run.status != sent.status:
+                self._client.set_terminated(sent.run_id, run.status)
+                sent.status = run.status
+            self._heard = time.monotonic()
+        if failure:
+            raise failure
+
+    def _set_tags(self, sent: _Sent, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        if changed := {key: value for key, value in tags.items() if sent.tags.get(key) != value}:
+            self._client.log_batch(sent.run_id, tags=[RunTag(*tag) for tag in changed.items()])
+            sent.tags |= changed
 
     def _find_or_create(self, run: Run) -> _Sent:
         from mlflow.entities import Param
@@ -137,6 +191,7 @@ class Mirror:
 
     @contextmanager
     def _patiently(self) -> Iterator[None]:
+        """A block that `__exit__` waits for, however long it takes."""
         self._heard = None
         try:
             yield
@@ -145,7 +200,7 @@ class Mirror:
 
 
 def add_to_run(run_id: str, metrics: Mapping[str, float], files: Location | None, folder_name: str) -> None:
-    """Add later scores and files to a run, if the store has it."""
+    """Add later scores, and `files` as the folder `folder_name`, to a run if the store has it. It never raises."""
     store = Store.from_environment()
     if store.file and not store.file.exists():
         return
@@ -157,18 +212,17 @@ def add_to_run(run_id: str, metrics: Mapping[str, float], files: Location | None
             if files:
                 _upload(client, found.info.run_id, files, folder_name)
     except Exception as error:
-        console.warn(f"These scores are not in MLflow at {store} ({_cause(error)}). Run the command again to add them.")
+        cure = f"{failures.cause(error)}. Wait for it to be back."
+        if not failures.will_pass(error):
+            cure = failures.cause_and_cure(error)
+        console.warn(f"These scores are not in MLflow at {store}. {cure} The same command then adds them.")
 
 
 def legal(name: str) -> str:
-    """A name that MLflow takes. One that had to change gets a tag from its hash, so that two never become one."""
+    """The name, changed so that MLflow accepts it. A changed name ends in a hash, so that two never become one."""
     parts = (re.sub(r"[^\w\-. ]+", "_", part).strip("_. ") or "_" for part in name.split("/"))
     clean = "/".join(parts)[:LONGEST_NAME]
     return name if clean == name else f"{clean}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
-
-
-def _cause(error: Exception) -> str:
-    return without_credentials(str(error)).strip().partition("\n")[0][:160]
 
 
 def _find(client: Any, experiment: str, run_id: str) -> Any:
@@ -181,7 +235,7 @@ def _texts(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _metrics(line: Mapping[str, float]) -> list[Any]:
-    """`step` is sent as a metric too: its latest value tells a later mirror where to carry on."""
+    """A line as MLflow's metrics. `step` is one of them: its latest value tells a later mirror where to carry on."""
     from mlflow.entities import Metric
 
     now = int(time.time() * 1000)
@@ -189,7 +243,7 @@ def _metrics(line: Mapping[str, float]) -> list[Any]:
 
 
 def _requests(lines: Sequence[Mapping[str, float]]) -> Iterator[list[Mapping[str, float]]]:
-    """Whole lines, as many as one request holds, so that a step is never half sent."""
+    """Group whole lines into requests, so that a step is never half sent."""
     request: list[Mapping[str, float]] = []
     for line in lines:
         if request and sum(map(len, request)) + len(line) > METRICS_A_REQUEST:
@@ -201,10 +255,10 @@ def _requests(lines: Sequence[Mapping[str, float]]) -> Iterator[list[Mapping[str
 
 
 def _upload(client: Any, run_id: str, place: Location, name: str) -> None:
-    """A file goes into the folder that `name` lies in; a folder becomes `name`."""
+    """Upload a folder as `name`, or a file into the folder that `name` lies in. A missing one is passed over."""
     if place.is_dir():
-        with place.local_folder() as folder:
+        with place.local_folder() as folder, time_to_upload():
             client.log_artifacts(run_id, str(folder), name)
     elif place.is_file():
-        with place.local_file() as file:
+        with place.local_file() as file, time_to_upload():
             client.log_artifact(run_id, str(file), name.rpartition("/")[0] or None)

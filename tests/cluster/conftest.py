@@ -82,15 +82,19 @@ def upload(bucket):
 
 
 @pytest.fixture(scope="session")
-def mlflow_port(tmp_path_factory):
+def database():
+    """The URI of the PostgreSQL database under the MLflow server."""
     require("initdb", "postgres")
     if not find_spec("psycopg2"):
         pytest.skip("psycopg2 is not installed. The extra `dev` has it.")
-    with (
-        tempfile.TemporaryDirectory() as folder,  # pytest's own are closed to the database's user
-        services.postgresql(Path(folder)) as database,
-        services.mlflow_server(tmp_path_factory.mktemp("mlflow"), database) as port,
-    ):
+    # pytest's own folders are closed to the database's user.
+    with tempfile.TemporaryDirectory() as folder, services.postgresql(Path(folder)) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def mlflow_port(database, tmp_path_factory):
+    with services.mlflow_server(tmp_path_factory.mktemp("mlflow"), database) as port:
         yield port
 
 

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from cluster.services import SECRET, Process, wait_for
 
 from infra.errors import Stopped, StorageError, UserError
 from infra.storage import PARTIAL, Location
-from infra.tracking import mirror
+from infra.tracking import mirror, store
 from pipeline.dataset.shard_cache import shard_cache
 from trainer import run
 from trainer.launch.driver import run_job
@@ -125,6 +126,31 @@ def test_no_step_waits_for_an_mlflow_that_hangs(config, unbroken, mlflow, tmp_pa
     train(config(out=tmp_path), {1: lambda: wait_for(lambda: mlflow.held), 12: answer_at_last}, track=True)
     assert_same_run(tmp_path, unbroken)
     assert_mirrored(mlflow.client, tmp_path)
+
+
+def test_an_upload_may_take_longer_than_other_requests(mlflow, tmp_path, monkeypatch):
+    monkeypatch.setitem(store.IMPATIENT, store.TIMEOUT, "3")
+    monkeypatch.setenv(store.TIMEOUT, "3")
+    (tmp_path / "weights").write_text("x")
+    ended = mirror.Run(tmp_path.name, "slow", status="FINISHED", files={"weights": Location(tmp_path / "weights")})
+    mlflow.stalled = "PUT .*/weights"
+    with mirror.Mirror(lambda: [ended]) as mirrored:
+        wait_for(lambda: mlflow.held)
+        time.sleep(3.5)
+        mlflow.stalled = None
+    assert mirrored.complete and len(mlflow.held) == 1
+
+
+def test_a_database_with_no_server_keeps_its_files_in_the_shared_home(database, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "direct")
+    monkeypatch.setenv("UNIRECO_HOME", bucket.uri)
+    (tmp_path / "weights").write_text("x")
+    ended = mirror.Run("id", "direct", status="FINISHED", files={"weights": Location(tmp_path / "weights")})
+    with mirror.Mirror(lambda: [ended]) as mirrored:
+        pass
+    (name,) = (bucket / "artifacts").files()
+    assert mirrored.complete and name.endswith("/weights")
 
 
 def test_s3_goes_away_for_a_while(config, unbroken, s3, bucket, upload, captioned):
