@@ -5,7 +5,7 @@ import json
 import torch
 
 from infra.storage import Location
-from trainer.model.folder import read_tensors
+from trainer.model.tensors import read_tensors
 
 
 def losses(run):

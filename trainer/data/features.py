@@ -22,7 +22,7 @@ from pipeline.dataset.reader import DataSet
 from trainer.data.encode import BatchEncoder
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import weights_digest
-from trainer.model.folder import read_tensors, write_tensors
+from trainer.model.tensors import read_tensors, write_tensors
 
 
 class FeatureCache:

@@ -52,6 +52,7 @@ def read(image: str | Path | Image.Image) -> Image.Image:
 
 
 def square(picture: Image.Image, settings: dict) -> Image.Image:
+    """The picture at the model's size, resized as preprocess.json says."""
     size, method = settings["size"], Image.Resampling[settings["interpolation"].upper()]
     if settings["resize"] == "squash":
         return picture.resize((size, size), method)

@@ -38,6 +38,7 @@ def use(folder: str) -> str:
 
 
 def write(model: DualEncoder, folder: Path) -> None:
+    """Write a pyfunc model with our packages, the model folder and pinned requirements into an empty folder."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema, TensorSpec
@@ -61,7 +62,10 @@ def write(model: DualEncoder, folder: Path) -> None:
 
 
 class Served:
-    """Each row holds either a `text`, or an `image`: a file's bytes in base64, and never a path or an address."""
+    """The model that MLflow serves.
+
+    Each row holds either a `text`, or an `image`: a file's bytes in base64, and never a path or an address.
+    """
 
     def __init__(self, model: DualEncoder) -> None:
         self.model = model

@@ -27,6 +27,8 @@ TRIAL_TEXTS = ["a", "a photo of the red one .", "the text that goes on and on . 
 
 
 class _Images(nn.Module):
+    """From uint8 pixels [N, H, W, 3] to unit embeddings [N, dim]."""
+
     def __init__(self, model: DualEncoder) -> None:
         super().__init__()
         self.model = model
@@ -36,6 +38,8 @@ class _Images(nn.Module):
 
 
 class _Texts(_Images):
+    """From token ids and their mask, both [N, L], to unit embeddings [N, dim]."""
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:  # type: ignore[override]
         mask = attention_mask.bool()
         return normalize(self.model.text_head(self.model.pool(self.model.text(input_ids, mask), mask)))
@@ -46,6 +50,11 @@ def use(folder: str) -> str:
 
 
 def write(model: DualEncoder, folder: Path) -> None:
+    """Write both graphs, the tokenizer, the preprocessing and embed.py into an empty folder.
+
+    Raises:
+        Failure: A tower cannot be traced, or ONNX Runtime's embeddings are not PyTorch's.
+    """
     if missing := [name for name in PACKAGES if not find_spec(name)]:
         raise UserError(f"This export needs more packages. Install them: pip install {' '.join(missing)}")
     architecture = model.architecture

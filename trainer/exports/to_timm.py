@@ -16,6 +16,7 @@ def use(folder: str) -> str:
 
 
 def write(model: DualEncoder, folder: Path) -> None:
+    """Write the image tower and its preprocessing. Raises UserError if it is not a timm model."""
     from timm.models._hub import save_config_for_hf  # its public caller would write channels-last tensors, and fail
 
     if not isinstance(model.image, TimmTower):

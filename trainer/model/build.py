@@ -1,4 +1,4 @@
-"""A model at the start of training, from its settings. This is the only place that downloads."""
+"""Building the model that a run starts from, out of two encoders or a finished model. It may download them."""
 
 import re
 import textwrap

@@ -59,7 +59,8 @@ def check_sizes(architecture: Architecture, weights: Mapping[str, Tensor]) -> No
             raise UserError(f"Its {kind} head of dim {architecture.dim} is not the one in the weights.")
         if spec.library != "python":  # a user's own class has been trusted, and may not work without memory
             stored = {name: tensor for name, tensor in weights.items() if name.startswith(f"{kind}.")}
-            outline = _outline(spec, builders, len(stored))
+            if (outline := _outline(spec, builders, len(stored))) is None:
+                continue
             if found := misfits(outline.state_dict(prefix=f"{kind}."), stored):
                 raise UserError(f"It does not fit the weights: {found}.")
             if sum(t.nbytes for t in outline.buffers()) > SPARE_BYTES + sum(t.nbytes for t in stored.values()):
@@ -89,8 +90,8 @@ def building() -> Iterator[None]:
         raise UserError(f"No model can be built from it ({type(error).__name__}: {cause}).") from error
 
 
-def _outline(spec: TowerSpec, builders: towers.Builders, tensors: int) -> nn.Module:
-    """The tower on the meta device, where tensors have a shape and no memory."""
+def _outline(spec: TowerSpec, builders: towers.Builders, tensors: int) -> nn.Module | None:
+    """The tower on the meta device, where tensors have a shape and no memory. None if it cannot be made there."""
     for key, value in spec.options.items():  # libraries make lists of this length before they make any layer
         counts = value if isinstance(value, list) else [value]
         if re.search(r"(depth|layer|block|stage)s?$", key) and any(type(n) is int and n > MAX_DEPTH for n in counts):
@@ -104,7 +105,12 @@ def _outline(spec: TowerSpec, builders: towers.Builders, tensors: int) -> nn.Mod
             raise UserError(f"{spec.name} would have far more tensors than the {tensors} in the weights.")
 
     with register_module_parameter_registration_hook(count), torch.device("meta"), building():
-        return towers.rebuild(spec, builders)
+        try:
+            return towers.rebuild(spec, builders)
+        except RuntimeError as error:
+            if re.search(r"meta tensor|'Meta' backend", str(error)):  # a few read a tensor's values as they are made
+                return None
+            raise
 
 
 def _is_colour(values: object) -> bool:

@@ -40,7 +40,12 @@ class ModelOutput(NamedTuple):
 class DualEncoder(nn.Module):
     """An image tower and a text tower, each with a head. Users call `embed_images` and `embed_texts`.
 
-    "Features" are a tower's output, and "embeddings" its head's.
+    "Features" are a tower's output, and "embeddings" its head's. `load_model` and `build_model` make one.
+
+    Args:
+        architecture: What the towers are, and how the heads and the inputs should be.
+        image, text: The towers, as `trainer.model.towers` describes them. Each is run once, to learn its width.
+        tokenizer: The text tower's.
     """
 
     mean: Tensor
@@ -75,13 +80,31 @@ class DualEncoder(nn.Module):
             return ModelOutput(self.image_head(image_features.float()), self.text_head(text_features.float()))
 
     def embed_images(self, images: Iterable[Any]) -> Tensor:
-        """Unit rows, float32 on the CPU, for paths, bytes or Pillow images: any file that pipeline.shard reads."""
+        """Embed pictures. The product of two embeddings is their cosine.
+
+        Args:
+            images: Any number of paths, bytes or Pillow images, or just one: any file that `pipeline.shard` reads,
+                DICOM included. Each is resized and normalised as the model was trained.
+
+        Returns:
+            Rows of length one, [images, dim], float32 on the CPU.
+
+        Raises:
+            ValueError: A file is missing, or is not a picture.
+        """
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             images = [images]
         return self.project(self.image_head, self.features_of_images(list(images)))
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
-        """Unit rows, float32 on the CPU, one for each text."""
+        """Embed texts, in the same space as pictures.
+
+        Args:
+            texts: Any number of strings, or just one. A long one is cut at `architecture.max_tokens`.
+
+        Returns:
+            Rows of length one, [texts, dim], float32 on the CPU.
+        """
         return self.project(self.text_head, self.features_of_texts([texts] if isinstance(texts, str) else list(texts)))
 
     def classify(self, images: Iterable[Any], classes: Sequence[str], prompts: str | Sequence[str] = "photo") -> Tensor:
@@ -126,16 +149,17 @@ class DualEncoder(nn.Module):
         return self.image(((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
 
     def text_features(self, tokens: Tokens) -> Tensor:
+        """The text tower's pooled output [N, width], for the N texts that were tokenised."""
         text: Any = self.text
         states = text.forward_packed(tokens) if getattr(text, "packs", False) else text(tokens.ids, tokens.mask)
         return self.pool(states, tokens.mask).index_select(0, tokens.inverse)
 
     def pool(self, states: Tensor, mask: Tensor) -> Tensor:
-        """A user's tower may have pooled already."""
+        """From states [N, L, width] and their mask [N, L] to [N, width]. States that a tower has pooled pass."""
         return states if states.ndim == 2 else POOLINGS[self.architecture.text_pooling](states, mask)
 
     def train(self, mode: bool = True) -> Self:
-        """Frozen layers stay as they are at inference: no dropout, and no new batch statistics."""
+        """As `nn.Module.train`, but frozen layers stay in eval mode: no dropout, and no new batch statistics."""
         super().train(mode)
         for module in self.modules() if mode else ():
             trains = [parameter.requires_grad for parameter in module.parameters()]

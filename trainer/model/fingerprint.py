@@ -1,4 +1,4 @@
-"""The name that results carry of the model that made them."""
+"""Hashes that identify a model, in results and in the cache's keys."""
 
 import hashlib
 import json
@@ -11,12 +11,13 @@ from trainer.model.dual_encoder import DualEncoder
 
 
 def fingerprint(model: DualEncoder) -> str:
-    """The same wherever the model is stored, and another after any change to its weights or preprocessing."""
+    """A SHA-256 of the architecture, preprocessing, tokenizer and weights. It is the same wherever they are stored."""
     parts = [as_stored(model.architecture), model.tokenize.tokenizer.to_str(), weights_digest(model)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def weights_digest(module: nn.Module) -> str:
+    """A SHA-256 of the names and values in the module's state dict."""
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
         digest.update(name.encode())

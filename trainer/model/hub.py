@@ -15,7 +15,10 @@ SECONDS_TO_ANSWER = 5
 
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
-    """Around a library's load of `name`. With no hub in reach it reads the cache alone, and does not retry."""
+    """Wrap a library's load of `name`, which the setting `key` gave, so that its failure is a UserError.
+
+    With no hub in reach, the library reads its cache alone and does not retry.
+    """
     from huggingface_hub import constants
     from transformers.utils import logging
 
@@ -72,7 +75,7 @@ def transformers_tokenizer(key: str, name: str) -> Any:
 
 
 def _cause(error: BaseException) -> str:
-    """The libraries report some of the hub's refusals as a broken connection."""
+    """The error's cause, in a few words. The libraries report some of the hub's refusals as a broken connection."""
     link: BaseException | None = error
     while link:
         if getattr(getattr(link, "response", None), "status_code", None) in (401, 403, 404):
@@ -83,7 +86,7 @@ def _cause(error: BaseException) -> str:
 
 @cache
 def _answers(endpoint: str) -> bool:
-    """Asked once, since the libraries would retry each of a dozen files for half a minute."""
+    """Whether the hub answers. Asked once, since the libraries would retry each of a dozen files for half a minute."""
     from huggingface_hub import get_session
 
     try:

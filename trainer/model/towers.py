@@ -1,4 +1,4 @@
-"""The encoders, as the dual encoder sees them.
+"""The towers: encoders of timm, of transformers or of the user, behind one interface.
 
 An image tower maps normalised pixels [N, 3, H, W] to [N, width]. A text tower maps (ids, mask), both [N, L], to
 [N, L, width], or to [N, width] if it pools by itself. Either may have `lower_layers(count)`, which names the
@@ -226,7 +226,7 @@ TEXT_TOWERS: Builders = {"transformers": _transformers_text, "python": _plugin}
 
 
 def rebuild(tower: TowerSpec, builders: Builders) -> nn.Module:
-    """The tower's architecture, with no download, ready for its stored weights."""
+    """The tower with random weights and no download. `builders` is IMAGE_TOWERS or TEXT_TOWERS."""
     if tower.library not in builders:
         raise UserError(f"The model has a tower from {tower.library!r}, which this release lacks. Upgrade unireco.")
     return builders[tower.library](tower.name, tower.options)

@@ -38,13 +38,14 @@ LAYOUTS = layouts.LAYOUTS | {"mimic-cxr": mimic, "flickr": flickr}  # with enoug
 
 
 @pytest.mark.parametrize("name", recipes())
-def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, tmp_path):
+def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
     sources = [words[0] for module, words in pages.commands(recipes()[name]) if module == "pipeline.shard"]
     for source in (sources := [source for source in sources if source in LAYOUTS] or ["flickr"]):
         make_dataset(source, LAYOUTS[source](tmp_path / "raw" / source), tmp_path / source, local=True, val=0, test=0)
     changes = {"data": [str(tmp_path / source) for source in sources], "out": str(tmp_path / "run"), "local": True}
     config = config_from(name, changes | {"steps": 2, "batch_size": 4, "log_every": 1, "model.pretrained": False})
-    text, init = (STAND_INS.get(given, given) for given in (config.model.text, config.model.init))
+    stand_ins = STAND_INS | {"google/siglip2-base-patch16-224": str(siglip)}
+    text, init = (stand_ins.get(given, given) for given in (config.model.text, config.model.init))
     config = config.changed({"model.text": text, "model.init": init, "model.text_options": config.model.text_options})
 
     run_job(Job(config, keep_checkpoints=False), track=False)

@@ -24,7 +24,7 @@ from trainer.evaluation.classifiers import linear
 from trainer.evaluation.labels import Labelled
 from trainer.evaluation.tasks.transfer import Learned, Transfer, features_of
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.folder import snapshot
+from trainer.model.tensors import snapshot
 from trainer.training import optimizer as optim
 
 EPOCHS, FEWEST_STEPS = 10, 50
