@@ -1,6 +1,7 @@
 """What a data set holds, from its manifest and index alone."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
@@ -51,3 +52,10 @@ def print_summary(dataset: DataSet) -> None:
         console.say(f"  {count:,} {reason}")
     if manifest["rejected"]:
         console.say(f"Each is listed in {dataset.location / REJECTED}.")
+    print_unused(manifest.get("unused", []))
+
+
+def print_unused(lines: Sequence[str]) -> None:
+    """Print what the source passed over, if anything."""
+    if lines:
+        console.say("\n  ".join(["Passed over:", *lines]))

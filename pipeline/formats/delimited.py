@@ -4,22 +4,16 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TextIO
 
 from pipeline.formats.limits import MAX_ROW_BYTES
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
 
-def bounded_lines(text: TextIO) -> Iterator[str | None]:
-    """Each line, or None in place of one that is too long to hold."""
-    while line := text.readline(MAX_ROW_BYTES):
-        if len(line) < MAX_ROW_BYTES:
-            yield line
-            continue
-        while line and not line.endswith("\n"):
-            line = text.readline(MAX_ROW_BYTES)
-        yield None
+def is_id(cell: str) -> bool:
+    """Whether a cell looks like a file's name or an id, and not like prose or a column's name."""
+    cell = cell.strip()
+    return bool(re.search(r"\.[A-Za-z]\w{1,4}$", cell) or (" " not in cell and re.search(r"\d", cell)))
 
 
 def split_rows(lines: Iterable[str | None], delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
@@ -52,14 +46,8 @@ def _swallowed_rows(lines: list, cells: list[str], delimiter: str) -> bool:
     tabs = len(cells) - 1
     if delimiter != "\t" or len(lines) < 2 or not tabs or any(line.count("\t") != tabs for line in lines):
         return False
-    first, *others = ({at for at, cell in enumerate(line.split("\t")) if _is_name(cell)} for line in lines)
+    first, *others = ({at for at, cell in enumerate(line.split("\t")) if is_id(cell)} for line in lines)
     return not first or all(first & other for other in others)
-
-
-def _is_name(cell: str) -> bool:
-    """Whether a cell looks like a file name or an id, and not like prose."""
-    cell = cell.strip()
-    return bool(re.search(r"\.[A-Za-z]\w{1,4}$", cell) or (" " not in cell and re.search(r"\d", cell)))
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:

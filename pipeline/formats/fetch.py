@@ -122,17 +122,18 @@ def _read_gzipped(tar: Location, members: list[Any]) -> Iterator[tuple[ImageRef,
 def _read_cells(
     file: Location, column: str, row_group: int, members: list[Any]
 ) -> Iterator[tuple[ImageRef, bytes | BadImage]]:
-    wanted = {image.part.row: image for image in members}
+    wanted = defaultdict(list)
+    for image in members:
+        wanted[image.part.row].append(image)
     with open_parquet(file) as parquet:
         batches = parquet.iter_batches(16, row_groups=[row_group], columns=[column], use_threads=False)
         for row, cell in enumerate(cell for batch in batches for cell in batch[0]):
-            if (image := wanted.pop(row, None)) is None:
-                continue
-            value = cell.as_py()
-            data = value.get("bytes") if isinstance(value, dict) else value
-            if data is None and image.part.otherwise:
-                data = _read_directly(ImageRef(image.name, image.part.otherwise))
-            yield image, BadImage("missing file", "its cell is empty") if data is None else data
+            for image in wanted.pop(row, ()):
+                value = (cell if image.part.item is None else cell[image.part.item]).as_py()
+                data = value.get("bytes") if isinstance(value, dict) else value
+                if data is None and image.part.otherwise:
+                    data = _read_directly(ImageRef(image.name, image.part.otherwise))
+                yield image, BadImage("missing file", "its cell is empty") if data is None else data
             if not wanted:
                 return
 

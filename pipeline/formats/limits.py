@@ -9,7 +9,6 @@ MAX_SIDE = 65_500  # JPEG's own limit
 MAX_FILE_BYTES = 512 * 2**20
 MAX_TEXT_CHARACTERS = 100_000
 MAX_ROW_BYTES = 16 * 2**20
-MAX_JSON_DEPTH = 100
 
 
 class BadImage(UserError):

@@ -22,12 +22,16 @@ class Span(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """An image inside a Parquet file. If the cell holds no bytes, the image is the file `otherwise`."""
+    """An image inside a Parquet file. If the cell holds no bytes, the image is the file `otherwise`.
+
+    `item` is the image's place in a cell that holds a list.
+    """
 
     column: str
     row_group: int
     row: int
     otherwise: str | None
+    item: int | None = None
 
 
 class ImageRef(NamedTuple):
@@ -52,6 +56,7 @@ class Document(NamedTuple):
     parse: Callable[[str], Reading]
     uri: str | None = None
     text: str = ""
+    encoding: str = "utf-8"  # of the file
 
 
 @dataclass
@@ -95,3 +100,6 @@ class Contents:
     classes: dict[str, list[str]] = field(default_factory=dict)
     queries: Sequence[QueryRecord] = ()
     notes: Sequence[str] = ()  # what the source decided by itself, for the user to see
+    unused: Sequence[str] = ()  # what it passed over, each with what would use it
+    # The source's own spelling of a group, such as 102.0 for 102. Splits are drawn by it, so that they never move.
+    written_groups: dict[str, str] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from pipeline.formats.fetch import any_remote, fetch, read_ahead
 from pipeline.formats.images import to_jpeg
 from pipeline.formats.limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS, BadImage
 from pipeline.formats.record import ImageRef, Reading, Record, Rejection
+from pipeline.formats.text import decode, wrong_encoding
 from pipeline.sharding.settings import Settings
 
 
@@ -80,11 +81,11 @@ def _read(record: Record, settings: Settings) -> Reading | Rejection:
         try:
             if file.size() > MAX_ROW_BYTES:
                 return Rejection(record.id, "text too long", f"{file.name} has over {MAX_ROW_BYTES:,} bytes")
-            text = file.read_bytes().decode("utf-8-sig")
+            text = decode(file.read_bytes(), document.encoding)
         except FileNotFoundError:
             return Rejection(record.id, "missing file", f"{file.name}: there is no such file")
-        except UnicodeDecodeError:
-            return Rejection(record.id, "unreadable text", f"{file.name} is not UTF-8; save it as UTF-8")
+        except UnicodeError:
+            return Rejection(record.id, "unreadable text", f"{file.name} {wrong_encoding(document.encoding)}")
     if len(text) > MAX_TEXT_CHARACTERS:
         return _too_long(record, text)
     whole, texts = document.parse(text)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, overload
 
 import numpy as np
 import pyarrow as pa
@@ -23,23 +23,31 @@ from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA, DataSet
 from pipeline.dataset.summary import can_train, print_summary
 from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
-from pipeline.formats.tables import fold
+from pipeline.formats.tables import fold, whole_number
 from pipeline.sharding import output
 from pipeline.sharding.class_map import load_class_map
+from pipeline.sharding.dry_run import print_dry_run
 from pipeline.sharding.plan import ShardingPlan, make_plan
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.writer import Receipt, ShardWriter
 from pipeline.sources import make_source
 from pipeline.sources.files import describe, folder_of
+from pipeline.sources.unused import naming_unused
 
 IMAGES_TO_LOOK_FOR = 2000
 
+Place = str | os.PathLike[str] | Location
 
+
+@overload
+def make_dataset(source: str, input: Place, out: Place, *, dry_run: Literal[True], **options: Any) -> None: ...
+@overload
+def make_dataset(source: str, input: Place, out: Place, **options: Any) -> DataSet: ...
 @env.applied()
 def make_dataset(
     source: str,
-    input: str | os.PathLike[str] | Location,
-    out: str | os.PathLike[str] | Location,
+    input: Place,
+    out: Place,
     *,
     local: bool = False,
     size: int = 256,
@@ -51,9 +59,10 @@ def make_dataset(
     dicom: str | None = None,
     exclude_patients: Annotated[Sequence[str | os.PathLike[str] | Location] | None, "DATASET"] = None,
     class_map: Annotated[str | os.PathLike[str] | Location | None, "FILE"] = None,
+    dry_run: bool = False,
     quiet: bool = False,
     **source_options: Any,
-) -> DataSet:
+) -> DataSet | None:
     """Make a data set, as `python -m pipeline.shard` does. Each argument is the flag of that name.
 
     The same call again carries on from the finished shards or, if the data set is complete, checks and opens it.
@@ -73,11 +82,12 @@ def make_dataset(
         exclude_patients: Leave out the groups that these data sets hold.
         class_map: A table with the columns from and to, that renames, merges or drops classes. For open-i also
             chexpert, a model-written map onto those 14 findings.
+        dry_run: Write nothing. Print the columns, splits and classes as they are understood, and three samples.
         quiet: Print only progress.
         source_options: The source's own flags.
 
     Returns:
-        The complete data set.
+        The complete data set, or None after a dry run.
 
     Raises:
         UserError: An argument or the input is wrong, too many samples are rejected, or `out` holds something else.
@@ -96,8 +106,8 @@ def make_dataset(
     if mapping:
         stored["class_map"] = mapping.name
 
-    with output.DataSetDir(folder).claim(stored):
-        if (folder / MANIFEST).is_file():
+    with nullcontext() if dry_run else output.DataSetDir(folder).claim(stored):
+        if not dry_run and (folder / MANIFEST).is_file():
             return _open_complete(folder, quiet)
         inputs = reader.inputs(origin)
         for each in inputs:
@@ -105,17 +115,22 @@ def make_dataset(
                 raise UserError(f"{each} does not exist. {describe(each.parent)}")
 
         with console.progress("Reading the input"):
-            contents = reader.read(origin)
+            contents = reader.read_part(origin) if dry_run else reader.read(origin)
             if mapping:
                 contents = mapping.apply(contents, keep_bare)
             if not quiet:
                 for note in contents.notes:
                     console.say(note)
-            plan = make_plan(contents, settings, {group for other in others for group in other.groups()})
+            plan = make_plan(contents, settings, {group for other in others for group in _spellings(other.groups())})
         if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
             console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
-        _check_plan(plan, origin, settings, max_rejected)
+        with naming_unused(contents.unused):
+            _check_plan(plan, origin, settings, max_rejected)
         _warn_of_lookalikes(plan.classes)
+        if dry_run:
+            if complaint := _too_many(*print_dry_run(plan, settings, contents.unused), max_rejected):
+                raise UserError(f"Of those that were opened, {complaint}")
+            return None
         queries = output.query_files(contents.queries, settings)
 
         with nullcontext() if local else cluster.connect():
@@ -128,9 +143,11 @@ def make_dataset(
         output.write_rejections(folder, rejections)
         if complaint := _too_many(rejections, len(index), max_rejected):
             output.claim(folder, None)
-            raise UserError(f"{complaint} Each is listed in {folder / REJECTED}.")
+            with naming_unused(contents.unused):
+                raise UserError(f"{complaint} Each is listed in {folder / REJECTED}.")
         reasons = _count_reasons(rejections)
         facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": plan.classes}
+        facts |= {"unused": list(contents.unused)} if contents.unused else {}
         output.finish(folder, shards, index, queries, facts | {"settings": stored})
 
     dataset = DataSet(folder)
@@ -141,6 +158,11 @@ def make_dataset(
         if can_train(dataset):
             console.say(f"  {spelled('trainer.run', '--data', folder)}")
     return dataset
+
+
+def _spellings(groups: set[str]) -> set[str]:
+    """A data set may hold the patient 102 as 102.0."""
+    return groups | set(map(whole_number, groups))
 
 
 def _open_complete(folder: Location, quiet: bool) -> DataSet:

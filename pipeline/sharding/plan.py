@@ -67,14 +67,15 @@ def make_plan(contents: Contents, settings: Settings, excluded: Container[str] =
     homes: dict[str, str] = {}
     for entry in entries:
         homes[entry.group] = splits.most_held_out(entry.split, homes.get(entry.group, "train"))
-    train = Counter(entry.group for entry in entries if homes[entry.group] == "train")
+    written = contents.written_groups
+    train = Counter(written.get(entry.group, entry.group) for entry in entries if homes[entry.group] == "train")
     amounts = {"val": settings.val, "test": settings.test}
     drawn = splits.draw(train, {split: amount for split, amount in amounts.items() if split not in own_splits})
 
     members: dict[str, list[_Entry]] = {split: [] for split in SPLITS}
     for entry in entries:
         if entry.split == homes[entry.group]:
-            members[drawn.get(entry.group, entry.split)].append(entry)
+            members[drawn.get(written.get(entry.group, entry.group), entry.split)].append(entry)
         else:
             detail = f"it is in {entry.split}, and its group {entry.group} is also in {homes[entry.group]}"
             rejections.append(Rejection(pickle.loads(entry.record).id, "group in two splits", detail))

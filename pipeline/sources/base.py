@@ -1,13 +1,17 @@
 """The base class of the sources."""
 
+import os
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 from infra.errors import unknown
-from infra.settings import as_stored
+from infra.settings import added, as_stored
 from infra.storage import Location
 from pipeline.formats.record import Contents
+from pipeline.formats.text import UTF8, encoding_named
 
 PathOption = Annotated[Location | None, "PATH"]
 
@@ -17,11 +21,17 @@ class Source(ABC):
     """A layout of raw data. Its fields are its flags, and its docstring's Args are their help.
 
     A field typed `str | list[str]` holds one name as a plain string, however it was given.
+
+    Args:
+        encoding: Of the text files, such as cp1252 or utf-16.
     """
 
     DICOM: ClassVar[str] = "window"
 
+    encoding: Annotated[str, "NAME"] = added(UTF8)
+
     def __post_init__(self) -> None:
+        self.encoding = encoding_named(self.encoding)
         types = get_type_hints(type(self))
         for each in fields(self):
             value, kind = getattr(self, each.name), types[each.name]
@@ -30,14 +40,18 @@ class Source(ABC):
             if Location in get_args(kind):
                 setattr(self, each.name, Location(value))
             elif list[str] in get_args(kind):
-                names = [value] if isinstance(value, str) else list(value)
+                names = [str(value)] if isinstance(value, str | int | os.PathLike) else list(map(str, value))
                 setattr(self, each.name, names[0] if len(names) == 1 and str in get_args(kind) else names)
-            elif get_origin(kind) is Literal and value not in get_args(kind):
-                raise unknown(f"--{each.name}", value, get_args(kind))
+            elif (choices := _choices(kind)) and value not in choices:
+                raise unknown(f"--{each.name}", value, choices)
 
     @abstractmethod
     def read(self, origin: Location) -> Contents:
         """Find the layout at `origin`, or raise a UserError that says what is there instead."""
+
+    def read_part(self, origin: Location) -> Contents:
+        """As `read`, for a dry run. A source whose reading takes long reads only some of each split."""
+        return self.read(origin)
 
     def inputs(self, origin: Location) -> list[Location]:
         """The files or folders that INPUT stands for."""
@@ -51,3 +65,18 @@ class Source(ABC):
     def places(self) -> list[Location]:
         """The files and folders that the options name."""
         return [value for value in vars(self).values() if isinstance(value, Location) and value.exists()]
+
+
+def first_of_each_split(splits: Mapping[str, str | None], count: int) -> list[str]:
+    """The first `count` files of each split, given each file's split."""
+    seen: Counter[str | None] = Counter()
+    first = []
+    for name, split in splits.items():
+        seen[split] += 1
+        first += [name] * (seen[split] <= count)
+    return first
+
+
+def _choices(kind: Any) -> list[str]:
+    """The values of a Literal, which may be optional."""
+    return [value for each in (kind, *get_args(kind)) if get_origin(each) is Literal for value in get_args(each)]

@@ -11,7 +11,8 @@ from pipeline.formats.sentences import read_prose
 from pipeline.formats.tables import Row, open_table, read_rows
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
-from pipeline.sources.files import ImageTree, list_files, matching, not_found
+from pipeline.sources.files import list_files, matching, not_found
+from pipeline.sources.image_tree import ImageTree
 
 # Only this end of a path is the same in every release, and it is unique.
 PATH = re.compile(r"(?:^|/)(?P<id>(?:(?P<folder>[^/]+)/)?(?P<key>(?P<patient>patient\d+)/study\d+/[^/.]+)\.\w+)$")
@@ -63,7 +64,7 @@ class CheXpert(Source):
         records: dict[str, Record] = {}
         # A later table adds what an earlier one lacks: images, labels or reports.
         for kind in ("train", "valid", "test", "plus", "plus labels"):
-            for record in _read_table(tables[kind], films, kind == "plus") if kind in tables else ():
+            for record in _read_table(tables[kind], films, kind == "plus", self.encoding) if kind in tables else ():
                 if isinstance(record, Rejection):
                     yield record
                     continue
@@ -100,8 +101,12 @@ class CheXpert8x200(Source):
             raise not_found("candidate.csv", root, "Give the folder with image-retrieval/ and text-retrieval/.")
         films = _Films(self.images or root, None)
 
-        records = list(_read_table(candidates[0], films, is_plus=False))
-        queries = [query for name in matching(names, r"query\.csv") for query in _read_queries(root / name, films)]
+        records = list(_read_table(candidates[0], films, False, self.encoding))
+        queries = [
+            query
+            for name in matching(names, r"query\.csv")
+            for query in _read_queries(root / name, films, self.encoding)
+        ]
         used = {query.class_id for query in queries}
         for record in records:
             if isinstance(record, Record):
@@ -117,6 +122,9 @@ class _Films(ImageTree):
         if not self.patients:
             raise not_found("CheXpert images", folder, f"{LAYOUT} Give that folder as --images.")
 
+    def are_copies(self, names: list[str]) -> bool:
+        return True  # the small, the full and the Plus release of one film
+
     def key(self, name: str) -> str:
         """Without the extension, since Plus lists its PNG files as .jpg."""
         return path["key"] if (path := PATH.search(name)) else ""
@@ -128,8 +136,8 @@ def _parse(written: str) -> re.Match:
     return path
 
 
-def _read_table(file: Location, films: _Films, is_plus: bool) -> Iterator[Record | Rejection]:
-    table = open_table(file, [*PATH_COLUMNS, *CLASSES])
+def _read_table(file: Location, films: _Films, is_plus: bool, encoding: str) -> Iterator[Record | Rejection]:
+    table = open_table(file, [*PATH_COLUMNS, *CLASSES], encoding)
     path_column, side, direction = table.require(*PATH_COLUMNS), table.find("Frontal/Lateral"), table.find("AP/PA")
     sections = [table.require(name) for name in PLUS_SECTIONS] if is_plus else []
     labels = None if is_plus else LabelColumns(table)
@@ -150,9 +158,9 @@ def _read_table(file: Location, films: _Films, is_plus: bool) -> Iterator[Record
             yield Rejection(where, "malformed row", str(fault))
 
 
-def _read_queries(file: Location, films: _Films) -> Iterator[QueryRecord]:
+def _read_queries(file: Location, films: _Films, encoding: str) -> Iterator[QueryRecord]:
     labels = {label.casefold(): label for label in CLASSES}
-    for row in read_rows(file, ["Variable"], ["Text", "Path"]):
+    for row in read_rows(file, ["Variable"], ["Text", "Path"], encoding):
         if (label := labels.get(row["Variable"].casefold())) is None:
             raise UserError(f"{file} has a query for {row['Variable']!r}, which is no CheXpert label. Mend it.")
         if row["Text"]:

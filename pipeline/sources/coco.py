@@ -8,12 +8,14 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.formats.json_text import parse_json
+from pipeline.formats.limits import BadImage
 from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
-from pipeline.formats.tables import as_text
+from pipeline.formats.tables import as_text, whole_number
+from pipeline.formats.text import read_json
 from pipeline.sharding.splits import split_named
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.files import ImageTree, list_files, matching, not_found, split_of_file
+from pipeline.sources.files import list_files, matching, not_found, split_of_file
+from pipeline.sources.image_tree import ImageTree
 
 KARPATHY = r"dataset(_\w+)?\.json"
 
@@ -44,38 +46,46 @@ class Coco(Source):
                 "Give a folder with one year's files as INPUT, and the photos as --images."
             )
         photos = ImageTree(self.images) if self.images else ImageTree(root, names)
-        records = [record for file in files for record in read_json(file, photos, named_split=len(files) > 1)]
-        return Contents(records, notes=[f"Captions: {', '.join(file.name for file in files)}."])
+        records = [record for file in files for record in read_captions(file, photos, self.encoding, len(files) > 1)]
+        used = ", ".join(file.name for file in files)
+        return Contents(records, notes=[f"Captions: {used}."], unused=photos.unused(used))
 
 
-def read_json(file: Location, photos: ImageTree, named_split: bool = False) -> Iterator[Record | Rejection]:
+def read_captions(
+    file: Location, photos: ImageTree, encoding: str, named_split: bool = False
+) -> Iterator[Record | Rejection]:
     """The records of a COCO or Karpathy file. With `named_split`, a COCO file's name tells its split."""
-    text = file.read_text()
-    try:
-        data = parse_json(text)
-    except ValueError as error:
-        raise UserError(f"{file} cannot be read as JSON ({error}). Download it again.") from None
+    data = read_json(file, encoding)
     if not isinstance(data, dict) or not isinstance(data.get("images"), list):
         found = ", ".join(list(data)[:20]) if isinstance(data, dict) else "none"
         raise UserError(f"{file} has no list `images` (its keys: {found}). For a JSON table, use the source `table`.")
     captions = defaultdict(list)
-    for annotation in data.get("annotations") or []:
-        if isinstance(annotation, dict):
-            captions[as_text(annotation.get("image_id"))].append(as_text(annotation.get("caption")))
+    try:
+        for annotation in data.get("annotations") or []:
+            if isinstance(annotation, dict):
+                captions[_id(annotation.get("image_id"))].append(annotation.get("caption"))
+    except (TypeError, UserError) as error:
+        raise UserError(f"{file} has unusable `annotations` ({error}). Download it again.") from None
 
     split = split_of_file(file.name) if named_split else None
     for number, entry in enumerate(data["images"]):
         try:
             yield _record(entry, captions, photos, split)
+        except BadImage as fault:
+            yield Rejection(f"{file.name}:{number}", fault.reason, fault.detail)
         except (KeyError, TypeError, AttributeError, UserError) as error:
             yield Rejection(f"{file.name}:{number}", "malformed row", f"its entry in `images` is unusable ({error!r})")
 
 
-def _record(entry: Any, captions: dict[str, list[str]], photos: ImageTree, split: str | None) -> Record | Rejection:
+def _record(entry: Any, captions: dict[str, list], photos: ImageTree, split: str | None) -> Record | Rejection:
     if "sentences" not in entry:
         image = photos.find(entry["file_name"])
-        return Record(image.name, [image], captions[as_text(entry["id"])], split=split)
+        return Record(image.name, [image], list(map(as_text, captions[_id(entry["id"])])), split=split)
     image = photos.find(entry["filename"])
     if (split := split_named(entry["split"])) is None:
         return Rejection(image.name, NO_SPLIT, f"its split is {entry['split']!r}")
     return Record(image.name, [image], [as_text(sentence["raw"]) for sentence in entry["sentences"]], split=split)
+
+
+def _id(value: object) -> str:
+    return whole_number(as_text(value))

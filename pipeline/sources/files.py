@@ -2,10 +2,11 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.dataset.manifest import INDEX, MANIFEST
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import ImageRef
 from pipeline.sharding.output import CLAIM
@@ -37,12 +38,18 @@ def folder_of(origin: Location) -> Location:
     return origin.parent if origin.is_file() else origin
 
 
-def list_files(folder: Location) -> list[str]:
-    """The relative names of the files below, sorted, but for hidden ones and a data set that is being written."""
+def list_files(folder: Location, datasets: bool = True) -> list[str]:
+    """The relative names of the files below, sorted, but for hidden ones and a data set that is being written.
+
+    Without `datasets`, the finished data sets below `folder` are left out too.
+    """
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. {describe(folder.parent)}")
     names = list(folder.files()) if folder.is_remote else walk(folder.path)
     outputs = tuple(name.removesuffix(CLAIM) for name in names if name.endswith(f"/{CLAIM}"))
+    if not datasets:
+        indexed = {name.removesuffix(INDEX) for name in names if name.endswith(f"/{INDEX}")}
+        outputs += tuple(indexed & {name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}")})
     return [name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name) and not name.startswith(outputs)]
 
 
@@ -97,25 +104,8 @@ def _bytes(name: str) -> bytes:
         raise BadImage("missing file", f"{name[:100]!a} cannot be a file's name") from None
 
 
-class ImageTree:
-    """The images below a folder, found by the end of their path, since people move and rename what lies above."""
-
-    def __init__(self, folder: Location, names: Iterable[str] | None = None) -> None:
-        self.folder = folder
-        self.names: dict[str, str] = {}
-        self.exact: set[str] = set()  # names that share their key with another
-        for name in sorted(list_files(folder) if names is None else names, key=lambda name: name.count("/")):
-            if is_image_name(name) and self.names.setdefault(self.key(name), name) != name:
-                self.exact.add(name)
-
-    def __contains__(self, name: str) -> bool:
-        return self.key(name) in self.names
-
-    def find(self, name: str, view: str | None = None) -> ImageRef:
-        """The image of this name. If there is none, a reference that the gate will reject as missing."""
-        found = name if name in self.exact else self.names.get(self.key(name))
-        return ImageRef(name, (self.folder / found).uri, view) if found else image_at(self.folder, name, view)
-
-    def key(self, name: str) -> str:
-        """The end of a path by which its image is known."""
-        return base_name(name).lower()
+def two_candidates(names: Sequence[str]) -> BadImage:
+    """The fault of a name that several files have."""
+    more = f" and {len(names) - 2:,} more" if len(names) > 2 else ""
+    cure = "write more of its path, or give the right folder as --images"
+    return BadImage("ambiguous name", f"it could be {names[0]} or {names[1]}{more}; {cure}")

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from infra.nesting import parse_json
 from infra.storage import Location
-from pipeline.formats.json_text import parse_json
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import NO_SPLIT, Contents, Record, Rejection
-from pipeline.formats.tables import TOO_LARGE, as_text, open_table, read_lines
+from pipeline.formats.tables import TOO_LARGE, as_text, open_table
+from pipeline.formats.text import read_lines, read_text
 from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources import coco
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.files import ImageTree, extension, list_files, matching, not_found, split_of_file
+from pipeline.sources.files import extension, list_files, matching, not_found, split_of_file
+from pipeline.sources.image_tree import ImageTree
 
 # Those with the published splits come first.
 CAPTION_FILES = (
@@ -26,6 +28,8 @@ SPLIT_LISTS = r"(flickr\w*\.)?(train|dev|val|test)(images)?\.txt"
 TOKEN_LINE = re.compile(r"(?P<name>[^\t]+?)#\d+(?:[\t ](?P<caption>.*))?")
 # One line of Kaggle's results.csv lacks its second bar.
 BARRED_LINE = re.compile(r"(?P<name>[^|]+)\|\s*\d+\s*\|?(?P<caption>.*)")
+
+Line = tuple[str, list[str], str | None]  # a photo, its captions and its split
 
 
 @dataclass
@@ -47,22 +51,27 @@ class Flickr(Source):
             raise not_found(what, root, "Give the caption file as INPUT.")
         file = origin if origin.is_file() else root / found[0]
         photos = ImageTree(self.images) if self.images else ImageTree(root, names)
-        notes = [f"Captions: {file.name}."]
         if extension(file.name) == "json":
-            return Contents(coco.read_json(file, photos), notes=notes)
+            records = list(coco.read_captions(file, photos, self.encoding))
+        else:
+            records = list(_records(_read_captions(file, self.encoding), photos, self._listed_splits(root, names)))
+        return Contents(records, notes=[f"Captions: {file.name}."], unused=photos.unused(file.name))
 
+    def _listed_splits(self, root: Location, names: list[str]) -> dict[str, str]:
         splits: dict[str, str] = {}
         for name in matching(names, SPLIT_LISTS):
             split = split_of_file(name.lower().replace("images", "")) or "train"
-            for photo in (root / name).read_text().split():
+            for photo in read_text(root / name, self.encoding).split():
                 photo = photo if extension(photo) else f"{photo}.jpg"
                 splits[photo] = most_held_out(split, splits.get(photo, split))
-        return Contents(_records(file, photos, splits), notes=notes)
+        return splits
 
 
-def _records(file: Location, photos: ImageTree, splits: dict[str, str]) -> Iterator[Record | Rejection]:
+def _records(
+    lines: Iterator[Line | Rejection], photos: ImageTree, splits: dict[str, str]
+) -> Iterator[Record | Rejection]:
     captions: dict[str, list[str]] = {}
-    for line in _read_captions(file):
+    for line in lines:
         if isinstance(line, Rejection):
             yield line
             continue
@@ -84,18 +93,18 @@ def _records(file: Location, photos: ImageTree, splits: dict[str, str]) -> Itera
             yield Rejection(name, "missing file", f"{name}: there is no such file")
 
 
-def _read_captions(file: Location) -> Iterator[tuple[str, list[str], str | None] | Rejection]:
-    """Each line's photo, captions and split."""
-    head = [line.strip() for line in islice(read_lines(file), 20) if line]
+def _read_captions(file: Location, encoding: str) -> Iterator[Line | Rejection]:
+    """The lines of a caption file, in whichever layout its first lines have."""
+    head = [line.strip() for line in islice(read_lines(file, encoding), 20) if line]
     for layout in (TOKEN_LINE, BARRED_LINE):
         if 2 * sum(bool(layout.fullmatch(line)) for line in head) >= max(sum(map(bool, head)), 1):
-            return _read_plain_lines(file, layout)
-    return _read_table(file)
+            return _read_plain_lines(file, layout, encoding)
+    return _read_table(file, encoding)
 
 
-def _read_plain_lines(file: Location, layout: re.Pattern) -> Iterator[tuple[str, list[str], None] | Rejection]:
+def _read_plain_lines(file: Location, layout: re.Pattern, encoding: str) -> Iterator[Line | Rejection]:
     """These files know no quoting."""
-    for number, line in enumerate(read_lines(file), 1):
+    for number, line in enumerate(read_lines(file, encoding), 1):
         if line is None:
             yield Rejection(f"{file.name}:{number}", *TOO_LARGE)
         elif match := layout.fullmatch(line.strip()):
@@ -104,9 +113,9 @@ def _read_plain_lines(file: Location, layout: re.Pattern) -> Iterator[tuple[str,
             yield Rejection(f"{file.name}:{number}", "malformed row", f"it starts {line[:60]!r}")
 
 
-def _read_table(file: Location) -> Iterator[tuple[str, list[str], str | None] | Rejection]:
+def _read_table(file: Location, encoding: str) -> Iterator[Line | Rejection]:
     image_names, text_names = ("image", "filename", "image_name"), ("caption", "raw", "comment")
-    table = open_table(file, [*image_names, *text_names, "split"])
+    table = open_table(file, [*image_names, *text_names, "split"], encoding)
     image, text, split = table.require(*image_names), table.require(*text_names), table.find("split")
     for row in table.rows([image, text, split]):
         where = f"{file.name}:{row.number}"

@@ -27,6 +27,7 @@ from pipeline.formats.record import (
 )
 from pipeline.formats.reports import read_report
 from pipeline.formats.tables import open_table
+from pipeline.formats.text import codec
 from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
@@ -79,13 +80,13 @@ class MimicCxr(Source):
         }
         tables = {kind: folder / names[0] for kind, names in found.items() if names}
         self._require_tables(folder, tables)
-        studies = _read_studies(tables.get("split"), images)
+        studies = _read_studies(tables.get("split"), images, self.encoding)
         if not any(dicom_id in images for study in studies.values() for dicom_id in study.dicom_ids):
             raise not_found("MIMIC-CXR images", root, "INPUT should hold files/p10/p10000032/s50414267/*.jpg or *.dcm.")
 
-        views = _read_views(tables["metadata"]) if "metadata" in tables else {}
-        labels = _read_labels(tables[self.labels]) if self.labels in tables else {}
-        reports = {} if self.no_reports else _read_reports(self.reports or root, listing)
+        views = _read_views(tables["metadata"], self.encoding) if "metadata" in tables else {}
+        labels = _read_labels(tables[self.labels], self.encoding) if self.labels in tables else {}
+        reports = {} if self.no_reports else _read_reports(self.reports or root, listing, self.encoding)
 
         def records() -> Iterator[Record | Rejection]:
             for study_id, study in studies.items():
@@ -139,15 +140,15 @@ def _image(
     return ImageRef(base_name(name), (root / name).uri, view or None)
 
 
-def _read_studies(split_table: Location | None, images: dict[str, str]) -> dict[str, _Study]:
+def _read_studies(split_table: Location | None, images: dict[str, str], encoding: str) -> dict[str, _Study]:
     """The studies of the split table, and any others that are in the tree."""
     studies: dict[str, _Study] = {}
     if split_table:
         names = ("dicom_id", "study_id", "subject_id", "split")
-        table = open_table(split_table, names)
+        table = open_table(split_table, names, encoding)
         columns = [table.require(name) for name in names]
         for row in table.sound_rows(columns):
-            dicom_id, study_id, patient, word = map(row.text, columns)
+            dicom_id, study_id, patient, word = map(row.id, columns)
             if (split := split_named(word)) is None:
                 raise UserError(f"{split_table}, line {row.number}: the split is {word[:40]!r}. Download it again.")
             study = studies.setdefault(study_id, _Study(patient, split))
@@ -162,27 +163,29 @@ def _read_studies(split_table: Location | None, images: dict[str, str]) -> dict[
     return studies
 
 
-def _read_views(file: Location) -> dict[str, str]:
-    table = open_table(file, ["dicom_id", "ViewPosition"])
+def _read_views(file: Location, encoding: str) -> dict[str, str]:
+    table = open_table(file, ["dicom_id", "ViewPosition"], encoding)
     dicom_id, view = table.require("dicom_id"), table.require("ViewPosition")
     return {row.text(dicom_id): row.text(view) for row in table.sound_rows([dicom_id, view])}
 
 
-def _read_labels(file: Location) -> dict[str, Labels]:
-    table = open_table(file, ["study_id", *CLASSES])
+def _read_labels(file: Location, encoding: str) -> dict[str, Labels]:
+    table = open_table(file, ["study_id", *CLASSES], encoding)
     study_id, labels = table.require("study_id"), LabelColumns(table)
-    return {row.text(study_id): labels.read(row) for row in table.sound_rows([study_id, *labels.columns.values()])}
+    return {row.id(study_id): labels.read(row) for row in table.sound_rows([study_id, *labels.columns.values()])}
 
 
-def _read_reports(where: Location, listing: Callable[[Location], list[str]]) -> dict[str, Document]:
+def _read_reports(where: Location, listing: Callable[[Location], list[str]], encoding: str) -> dict[str, Document]:
     if where.is_file():
-        reports = _unzip_reports(where)
+        reports = _unzip_reports(where, encoding)
     else:
         paths = {path["study"]: name for name in listing(where) if (path := REPORT_PATH.search(name))}
         zips = matching(listing(where), r".*reports.*\.zip")
-        reports = _unzip_reports(where / zips[0]) if zips else {}
+        reports = _unzip_reports(where / zips[0], encoding) if zips else {}
         reports |= {
-            study: Document(read_report, (where / name).uri) for study, name in paths.items() if study not in reports
+            study: Document(read_report, (where / name).uri, encoding=encoding)
+            for study, name in paths.items()
+            if study not in reports
         }
     if not reports:
         cure = "MIMIC-CXR-JPG has none. Give --reports mimic-cxr-reports.zip from MIMIC-CXR, or --no_reports."
@@ -190,15 +193,15 @@ def _read_reports(where: Location, listing: Callable[[Location], list[str]]) -> 
     return reports
 
 
-def _unzip_reports(file: Location) -> dict[str, Document]:
+def _unzip_reports(file: Location, encoding: str) -> dict[str, Document]:
     reports = {}
     try:
         with open_stream(file) as stream, zipfile.ZipFile(stream) as archive:
             for member in archive.infolist():
                 if path := REPORT_PATH.search(member.filename):
-                    with io.TextIOWrapper(archive.open(member), encoding="utf-8-sig") as report:
+                    with io.TextIOWrapper(archive.open(member), encoding=codec(encoding)) as report:
                         # One character more than the limit is enough for the gate to refuse it.
                         reports[path["study"]] = Document(read_report, text=report.read(MAX_TEXT_CHARACTERS + 1))
-    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError) as error:
         raise UserError(f"{file} is not a sound zip of reports ({error}). Download it again.") from None
     return reports

@@ -12,10 +12,11 @@ from pipeline.formats.fetch import read_ahead
 from pipeline.formats.limits import MAX_ROW_BYTES, BadImage
 from pipeline.formats.record import OTHER_VIEW, Contents, Document, Record, Rejection
 from pipeline.formats.sentences import read_prose
-from pipeline.formats.tables import TOO_LARGE, open_table, read_rows
+from pipeline.formats.tables import TOO_LARGE, open_table, read_rows, whole_number
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import Views, choose_views
-from pipeline.sources.files import ImageTree, list_files, matching, not_found
+from pipeline.sources.files import list_files, matching, not_found
+from pipeline.sources.image_tree import ImageTree
 
 NOT_A_FINDING = "no indexing"
 
@@ -51,13 +52,13 @@ class OpenI(Source):
 
     def _read_tables(self, reports: Location, projections: Location, films: ImageTree) -> Iterator[Record | Rejection]:
         views = defaultdict(list)
-        for image in read_rows(projections, ["uid", "filename", "projection"]):
-            views[image["uid"]].append((image["filename"], image["projection"] or None))
+        for image in read_rows(projections, ["uid", "filename", "projection"], encoding=self.encoding):
+            views[whole_number(image["uid"])].append((image["filename"], image["projection"] or None))
         names = ("uid", "findings", "impression")
-        table = open_table(reports, names)
+        table = open_table(reports, names, self.encoding)
         columns = [*map(table.require, names), table.find("MeSH", "Problems")]
         for row in table.rows(columns):
-            uid, findings, impression, terms = map(row.text, columns)
+            uid, (findings, impression, terms) = row.id(columns[0]), map(row.text, columns[1:])
             if row.fault:
                 yield Rejection(f"{reports.name}:{row.number}", *row.fault)
             else:

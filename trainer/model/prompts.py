@@ -119,6 +119,7 @@ def _sides(line: str) -> list[str]:
 
 
 def _checked(lines: Sequence[str], origin: str) -> list[str]:
+    lines = [line if NAME in line else line.replace("{c}", NAME) for line in lines]  # as CLIP_benchmark writes it
     found = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
     cure = f"Write {NAME} where the class name goes, as in 'a photo of a {NAME}.'"
     if not found:

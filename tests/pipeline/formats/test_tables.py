@@ -69,7 +69,7 @@ def test_a_lone_quote_in_a_tsv_merges_no_rows(tmp_path, captions):
         ("image,caption\na.jpg,one, two", "line 2: malformed row"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        ('[{"image": "a.jpg", "caption": "cut', "not a JSON list"),
+        ('[{"image": "a.jpg", "caption": "cut', "cannot be read as JSON"),
         (b"PK\x03\x04", "workbook"),
         (b"PAR1 and no more", "damaged Parquet"),
     ],

@@ -6,9 +6,9 @@ import pytest
 from layouts import as_tar, pictures, reasons, samples, splits, write
 
 from infra.errors import UserError
+from infra.nesting import MAX_DEPTH
 from infra.storage import Location
 from pipeline.formats import delimited
-from pipeline.formats.limits import MAX_JSON_DEPTH
 from pipeline.formats.tables import open_table
 
 
@@ -39,9 +39,9 @@ def test_json_lines_with_a_new_key_in_each_row(raw):
     assert [row.cells for row in table.rows(["image"])] == [{"image": "a.jpg"}] * count
 
 
-@pytest.mark.parametrize("depth", [MAX_JSON_DEPTH + 1, 5000])
+@pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 5000])
 def test_json_that_nests_too_deeply_is_refused(raw, shard, depth):
-    limit = f"limit of {MAX_JSON_DEPTH} levels"
+    limit = f"limit is {MAX_DEPTH} levels"
     row = f'{{"image": "a.jpg", "text": {nested(depth)}}}'
     files = {
         "captions.json": f'{{"images": {nested(depth)}}}',

@@ -1,0 +1,178 @@
+"""Files that name classes, and classes that a source numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.formats.tables import NotText, as_text, fold, open_table, whole_number
+from pipeline.formats.text import read_json, read_text
+from pipeline.sources.files import extension
+from pipeline.sources.unused import counted
+
+SEPARATOR = re.compile(r"\s*[\t,;:=|]\s*|\s+")
+NUMBERED_LINE = re.compile(r"""["']?(\d{1,6})(?:\.0)?["']? *[\t,;:=|]\s*(.*)""")
+HEADERS = {"name", "names", "class", "classes", "classname", "classnames", "label", "labels", "category", "categories"}
+LONGEST_ID = 255  # of a folder's name
+
+
+class ClassNames(NamedTuple):
+    """The names of each class, by its id, and lines for the user on what was not used."""
+
+    classes: dict[str, list[str]]
+    unused: list[str]
+
+
+def needs_name(class_id: str) -> bool:
+    """Whether a class's id would mean nothing in a prompt: it is a number, or a WordNet id."""
+    return bool(re.fullmatch(r"\d+|n\d{8}", class_id))
+
+
+def own_name(class_id: str) -> list[str]:
+    return [class_id.replace("_", " ")]
+
+
+def numbered_classes(names: Sequence[str]) -> dict[str, list[str]]:
+    """One class for each name, in the same order, so that the Nth is the source's class N.
+
+    A class's id is its name. If the name is blank it is its number, and if two have it, it is `name (number)`.
+    """
+    counts = Counter(name.casefold() for name in names)
+    classes: dict[str, list[str]] = {}
+    taken = set(counts)
+    for number, name in enumerate(names):
+        class_id = name
+        if not name or counts[name.casefold()] > 1:
+            class_id = f"{name} ({number})" if name else str(number)
+            while class_id.casefold() in taken:
+                class_id += f" ({number})"
+            taken.add(class_id.casefold())
+        classes[class_id] = own_name(name or str(number))
+    return classes
+
+
+def names_by_number(file: Location, encoding: str) -> list[str]:
+    """The names of the classes 0, 1, 2…: one a line, or each after its number. A blank line keeps its place."""
+    lines = _lines(file, encoding)
+    numbered = [match for line in lines if (match := NUMBERED_LINE.fullmatch(line))]
+    if not numbered or len(numbered) < sum(map(bool, lines)) - 2:  # a title and a header may stand above
+        return [_unquoted(line) for line in _without_header(lines)]
+    names = {int(match[1]): _unquoted(match[2].rstrip(",;")).replace("\t", ", ") for match in numbered}
+    return [names.get(number, "") for number in range(max(names) + 1)]
+
+
+def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNames:
+    """The names that a file gives to the classes `ids`, which are folders' names or a table's labels.
+
+    Each line starts with an id, followed by its names. For ids that count from 0 or 1, a line may be a name alone.
+
+    Raises:
+        UserError: The file names no class, or leaves out one whose id is no name.
+    """
+    lines = _lines(file, encoding)
+    id_of = {_key(class_id): class_id for class_id in ids} | {class_id.casefold(): class_id for class_id in ids}
+    names: dict[str, list[str]] = {}
+    unmatched = []
+    for line in filter(None, lines):
+        if found := _named(line, id_of):
+            names[found[0]] = found[1]
+        else:
+            unmatched.append(line)
+    if by_position := _by_position(_without_header(lines), ids, named=len(names)):
+        names, unmatched = by_position, []
+
+    unnamed = [class_id for class_id in ids if class_id not in names]
+    if meaningless := list(filter(needs_name, unnamed)) or (not names and unnamed):
+        raise UserError(
+            f"{file} gives no name to {counted(meaningless, 'class', 'classes')}. "
+            f"Give --class_names a file with a line for each, such as `{meaningless[0]} sea lion, seal`."
+        )
+    unused = [f"{counted(unmatched, 'line')} of {file.name}: no class has that id."] if unmatched else []
+    if unnamed:
+        unused.append(f"{counted(unnamed, 'class', 'classes')}: not in {file.name}, so the id is the name.")
+    return ClassNames({class_id: names.get(class_id) or own_name(class_id) for class_id in ids}, unused)
+
+
+def _key(class_id: str) -> str:
+    """Spreadsheets drop leading zeros."""
+    class_id = whole_number(_unquoted(class_id)).casefold()
+    return (class_id.lstrip("0") or "0") if class_id.isdigit() else class_id
+
+
+def _named(line: str, id_of: dict[str, str]) -> tuple[str, list[str]] | None:
+    """The class that a line names, and its names. An id may hold spaces, so the longest is taken."""
+    for cut in reversed(list(SEPARATOR.finditer(line[: LONGEST_ID + 3]))):
+        start = line[: cut.start()]
+        class_id = id_of.get(start.casefold()) or id_of.get(_key(start))
+        if class_id and (names := _synonyms(line[cut.end() :], cut[0].strip())):
+            return class_id, names
+    if line.casefold() in id_of and not needs_name(line):
+        return id_of[line.casefold()], own_name(line)
+    name_first = re.fullmatch(r"(.*\D)[\t,;:=|] ?(\d+)", line)
+    if name_first and (class_id := id_of.get(_key(name_first[2]))) and (names := _synonyms(name_first[1])):
+        return class_id, names
+    return None
+
+
+def _by_position(lines: list[str], ids: Collection[str], named: int) -> dict[str, list[str]]:
+    """If the lines are names alone: the first is that of class 0 or, if the classes count from 1, of class 1."""
+    numbers = {int(class_id): class_id for class_id in ids if class_id.isdecimal() and len(class_id) < 10}
+    if 2 * named >= len(ids) or len(numbers) < len(ids):
+        return {}
+    if len(lines) != len(ids):
+        lines = list(filter(None, lines))
+    first = min(numbers)
+    if first > 1 or sorted(numbers) != list(range(first, first + len(lines))):
+        return {}  # any other count could be off by one
+    return {numbers[number]: names for number, line in enumerate(lines, first) if (names := _synonyms(line))}
+
+
+def _synonyms(text: str, separator: str = "") -> list[str]:
+    names = re.split(f"[,\t{re.escape(separator)}]", _unquoted(text.strip().rstrip(",;")))
+    return [name for name in map(_unquoted, names) if name]
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1].replace('""', '"').strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _without_header(lines: list[str]) -> list[str]:
+    return lines[1:] if lines and fold(lines[0]) in HEADERS else lines
+
+
+def _lines(file: Location, encoding: str) -> list[str]:
+    """A file's entries as lines, whether it is text, JSON or a workbook, without the blank ones at its end."""
+    if not file.is_file():
+        raise UserError(f"There is no file {file}. Check --class_names.")
+    if extension(file.name) == "xlsx":
+        table = open_table(file, [], numbers=["0"])
+        rows = {row.number: "\t".join(map(row.text, table.columns)) for row in table.sound_rows(table.columns)}
+        lines = [rows.get(number, "") for number in range(1, max(rows, default=0) + 1)]
+    elif extension(file.name) == "json":
+        try:
+            lines = list(_json_lines(read_json(file, encoding)))
+        except NotText as error:
+            raise UserError(f"{file} is no list of names, or mapping from ids to names: {error}.") from None
+    else:
+        lines = read_text(file, encoding).split("\n")
+    lines = [line.strip() for line in lines]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines
+
+
+def _json_lines(document: Any) -> Iterator[str]:
+    """A list of names, or a mapping from an id to its names or, as in a model's label2id, from a name to its number."""
+    if isinstance(document, dict):
+        document = document.get("id2label", document)
+    if not isinstance(document, dict):
+        yield from map(as_text, document if isinstance(document, list) else [document])
+        return
+    for key, value in document.items():
+        names = list(map(as_text, value if isinstance(value, list) else [value]))
+        if isinstance(value, int) and not key.isdigit():
+            key, names = str(value), [key]
+        yield "\t".join([key, *names])

@@ -1,0 +1,186 @@
+"""What the folders above each image mean: a split, a class, a patient, or nothing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from pipeline.formats.tables import fold
+from pipeline.sharding.splits import split_named
+
+# Folders that only hold files. Those of the second set may also be classes, so they count only if they stand alone.
+IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
+PLAIN_FOLDERS = IMAGE_FOLDERS | {
+    *("photos", "pictures", "pics", "data", "dataset", "files", "dicom", "dicoms", "jpg", "jpeg", "png"),
+    *("raw", "all", "unlabeled", "unlabelled"),
+}
+MASK_FOLDERS = re.compile(r".*(masks?|segmentations?|segmentationclass|segmentationobject)|labels?|annotations?")
+# A numbered part of a download: images_001, part-0007, batch 2.
+PART = re.compile(
+    r"(images?|imgs?|part|shard|chunk|batch|fold|folder|dir|archive|vol|volume|data)\d+|.*(part|batch)\d+"
+)
+PATIENT = re.compile(r"(patient|pat|subject|sub|case|study)(id)?\d+")
+BESIDE_A_SPLIT = {"set", "data", "dataset", "images", "image", "imgs", "img", "split", "folder", "dir"}
+
+Parts = tuple[str, ...]
+
+
+@dataclass
+class Layout:
+    """The meaning of each folder that holds images, by its relative name.
+
+    Attributes:
+        splits: Its split, or None if it is in none. Empty if there are no splits.
+        labels: The folder in its path that may be its class or its group, or None.
+        split_folders: The names of the folders that are splits, with their splits.
+        wrappers: The folders that were looked through.
+    """
+
+    splits: dict[str, str | None] = field(default_factory=dict)
+    labels: dict[str, str | None] = field(default_factory=dict)
+    split_folders: dict[str, str] = field(default_factory=dict)
+    wrappers: dict[str, None] = field(default_factory=dict)
+
+
+def read_layout(folders: Iterable[str]) -> Layout:
+    """Read [WRAPPER/][SPLIT/][WRAPPER/][CLASS/] or CLASS/SPLIT/ from the names of the folders that hold images."""
+    layout = Layout()
+    paths = _unwrapped({folder: tuple(filter(None, folder.split("/"))) for folder in folders}, layout, ())
+    layout.split_folders, level = _top_splits(paths.values()), 0
+    if not layout.split_folders:
+        layout.split_folders, level = _splits_inside_classes(paths.values()), 1
+
+    parts: dict[str | None, dict[str, Parts]] = defaultdict(dict)
+    for folder, path in paths.items():
+        own = path[level] if len(path) > level and path[level] in layout.split_folders else None
+        parts[own][folder] = path[:level] + path[level + 1 :] if own else path
+        if layout.split_folders:
+            layout.splits[folder] = layout.split_folders[own] if own else None
+    if layout.split_folders:
+        layout.labels = dict.fromkeys(parts.pop(None, {}))
+
+    # A folder that is one class among several in some split is that class in every split, whatever it is called.
+    tops = [_tops(part.values()) for part in parts.values()]
+    known = {top for own in tops if len(own) > 1 and not all(map(_is_plain, own)) for top in own}
+    for part in parts.values():
+        for folder, path in _unwrapped(part, layout, known).items():
+            is_label = path and fold(path[0]) not in IMAGE_FOLDERS and (path[0] in known or not _is_plain(path[0]))
+            layout.labels[folder] = path[0] if is_label else None
+    return layout
+
+
+def mask_folders(folders: Collection[str]) -> set[str]:
+    """The folders of masks: those such as cat/masks, where there is also a cat/images."""
+    paths = {folder: folder.split("/") for folder in folders}
+    with_images = {
+        tuple(path[:at]) for path in paths.values() for at, name in enumerate(path) if fold(name) in IMAGE_FOLDERS
+    }
+    return {
+        folder
+        for folder, path in paths.items()
+        if any(tuple(path[:at]) in with_images and MASK_FOLDERS.fullmatch(fold(name)) for at, name in enumerate(path))
+    }
+
+
+def are_parts(names: Collection[str]) -> bool:
+    return all(PART.fullmatch(fold(name)) for name in names)
+
+
+def are_patients(names: Collection[str]) -> bool:
+    return all(PATIENT.fullmatch(fold(name)) for name in names)
+
+
+def may_be_shards(names: Collection[str]) -> bool:
+    """Whether these are named as img2dataset's shards are, or by the start of a hash. Classes may be, too."""
+    is_padded = all(map(str.isdecimal, names)) and min(map(len, names)) > 2 and min(names).startswith("0")
+    is_hashed = all(re.fullmatch(r"[0-9a-f]{2,3}", name) for name in names) and not all(map(str.isalpha, names))
+    return len(set(map(len, names))) == 1 and (is_padded or (is_hashed and not all(map(str.isdecimal, names))))
+
+
+def _is_plain(name: str) -> bool:
+    """Whether a folder's name says only that it holds images, or those of a split: `images`, `test_images`."""
+    words = _words(name)
+    has_split = len(words) > 1 and any(map(split_named, words))
+    return fold(name) in PLAIN_FOLDERS or (has_split and all(split_named(w) or w in BESIDE_A_SPLIT for w in words))
+
+
+def _tops(paths: Iterable[Parts]) -> set[str]:
+    return {path[0] for path in paths if path}
+
+
+def _unwrapped(paths: dict[str, Parts], layout: Layout, known: Collection[str]) -> dict[str, Parts]:
+    """The paths without the folders at their start that only wrap others: a lone one, or the parts of a download."""
+    while True:
+        tops = _tops(paths.values())
+        below = {folder: path[1:] for folder, path in paths.items()}
+        if not tops or not all(below[folder] for folder, path in paths.items() if path):
+            return paths
+        (first, *others), inner = sorted(tops), _tops(below.values())
+        if not others:
+            is_split = not layout.split_folders and _splits_among(tops) and not _splits_among(inner)
+            is_repeated = first in layout.split_folders or first in inner
+            wraps = (
+                first not in known and not is_split and (is_repeated or _is_plain(first) or _leads_on(below.values()))
+            )
+        else:
+            wraps = are_parts(tops)
+        if not wraps:
+            return paths
+        layout.wrappers |= dict.fromkeys(sorted(tops))
+        paths = below
+
+
+def _leads_on(paths: Collection[Parts]) -> bool:
+    """Whether these paths hold a split, or part into several folders that are not all plain."""
+    for level in range(max(map(len, paths))):
+        names = {path[level] for path in paths if len(path) > level}
+        if len(names) > 1:
+            return bool(_splits_among(names)) or not all(map(_is_plain, names))
+        if _splits_among(names):
+            return True
+    return False
+
+
+def _top_splits(paths: Collection[Parts]) -> dict[str, str]:
+    """The top folders that are splits. Among classes, `train` is a vehicle and `test` may be anything."""
+    tops = _tops(paths)
+    splits = _splits_among(tops)
+    is_nested = any(len(path) > 1 and path[0] in splits for path in paths)
+    return splits if len(splits) == len(tops) or len(splits) > 1 or is_nested else {}
+
+
+def _splits_inside_classes(paths: Collection[Parts]) -> dict[str, str]:
+    """The second folders, if each top folder has splits inside: cat/train, cat/test, dog/train, dog/test."""
+    splits = _splits_among({path[1] for path in paths if len(path) > 1})
+    with_splits = {path[0] for path in paths if len(path) > 1 and path[1] in splits}
+    return splits if len(set(splits.values())) > 1 and with_splits == _tops(paths) else {}
+
+
+def _splits_among(names: Iterable[str]) -> dict[str, str]:
+    """The splits that sibling folders are named after.
+
+    `seg_train` is one beside `seg_test`, and `training_set` or `val2017` always is, but `bullet_train` is a class. Such
+    names count only for a split that no folder is plainly named after, so `train_extra` is not added to `train`.
+    """
+    names = sorted(names)
+    plain = {name: split for name in names if (split := split_named(name))}
+    by_rest: dict[Parts, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        words = _words(name)
+        if found := [split for word in words if (split := split_named(word))]:
+            rest = tuple(word for word in words if not split_named(word) and word not in BESIDE_A_SPLIT)
+            if len(found) == 1 or set(found) == {"train", "val"}:
+                by_rest[rest][name] = "train" if len(found) > 1 else found[0]
+    loose = {
+        name: split
+        for rest, own in by_rest.items()
+        for name, split in own.items()
+        if split not in plain.values() and (not rest or len(set(own.values())) > 1)
+    }
+    return {name: split for name in names if (split := plain.get(name) or loose.get(name))}
+
+
+def _words(name: str) -> list[str]:
+    """The words of a name such as seg_train, TrainingSet, trainval or val2017, in lower case and without numbers."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+", re.sub(r"\b(train|test|val)(val|set|data|images)\b", r"\1 \2", spaced))

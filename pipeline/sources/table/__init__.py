@@ -1,0 +1,92 @@
+"""The source `table`: any table that names or embeds images."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from infra.settings import added
+from infra.storage import Location
+from pipeline.formats.record import Contents
+from pipeline.sources.base import PathOption, Source, first_of_each_split
+from pipeline.sources.files import list_files, matching, not_found, split_of_file
+from pipeline.sources.table.reading import TableReading
+from pipeline.sources.table.split_lists import in_listed_splits, read_split_lists
+
+# The tables of a folder are those of the first of these kinds that it has. Excel keeps ~$NAME beside an open file.
+TABLE_FILES = (r".*\.parquet", r".*\.(csv|tsv|jsonl|ndjson)(\.gz)?", r"(?!~\$).*\.xlsx", r".*\.json(\.gz)?")
+TABLES_TO_PREVIEW, ROWS_TO_PREVIEW = 2, 20_000
+CURES = {
+    "image": "named by no row",
+    "table": "give one as INPUT to read it",
+    "list of class names": "--class_map renames classes",
+    "split list": "--split_lists takes the splits from such files",
+    **dict.fromkeys(("tar", "archive", "other file")),
+}
+
+Names = Annotated[str | list[str] | None, "COLUMN"]
+
+
+@dataclass
+class Table(Source):
+    """A CSV, TSV, JSON, JSON Lines, Parquet or .xlsx file, or a folder of them. Usual column names are found unasked.
+
+    Give a column by its name, or by its number from 0. If the table has no header, give them all by number.
+
+    Args:
+        images: The folder below which the images are. Default: the table's.
+        image_column: An image's path, URI, name or id, a list of them, or Parquet's embedded bytes.
+        text_column: Texts, or lists of texts; '' for none. Findings and impression are joined into one report.
+        label_column: Labels; '' for none. Several columns of yes and no are classes named by their headers.
+        group_column: The patient, or whatever must stay in one split; '' for none.
+        split_column: train, val or test; '' for none.
+        id_column: Rows with the same id become one sample. Default: the image.
+        label_separators: The characters that separate the labels in a cell; '' for none.
+        ignore_labels: Labels that mean nothing, such as todo.
+        split_lists: Files that each list the images of one split, such as train_val_list.txt and test_list.txt.
+        sheet: The sheet of a workbook. Default: those named after splits, or else the one with the best header.
+    """
+
+    images: PathOption = None
+    image_column: Names = None
+    text_column: Names = None
+    label_column: Names = None
+    group_column: str | None = None
+    split_column: str | None = None
+    id_column: str | None = None
+    label_separators: str = "|;,"
+    ignore_labels: Annotated[list[str] | None, "LABEL"] = None
+    split_lists: Annotated[list[str] | None, "FILE"] = added(None)
+    sheet: str | None = added(None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.split_lists = [Location(file).uri for file in self.split_lists or []] or None
+
+    def read(self, origin: Location) -> Contents:
+        return self._read(origin, None)
+
+    def read_part(self, origin: Location) -> Contents:
+        return self._read(origin, ROWS_TO_PREVIEW)
+
+    def _read(self, origin: Location, most: int | None) -> Contents:
+        root = origin.parent if origin.is_file() else origin
+        if origin.is_file():
+            tables: dict[str, str | None] = {origin.name: None}
+        else:
+            names = list_files(origin, datasets=False)
+            found = next(filter(None, (matching(names, pattern) for pattern in TABLE_FILES)), None)
+            if not found:
+                raise not_found("CSV, TSV, JSON, Parquet or .xlsx file", origin, "Give the table as INPUT.")
+            tables = {name: split_of_file(name) for name in sorted(found)}
+
+        reading = TableReading(self, root, most)
+        for name in first_of_each_split(tables, TABLES_TO_PREVIEW) if most else tables:
+            reading.add(name, tables[name])
+        contents = reading.contents()
+        lists = [Location(file) for file in self.split_lists or []]
+        if lists:
+            contents.records = in_listed_splits(contents.records, read_split_lists(lists, self.encoding))
+        if most:
+            contents.notes = [*contents.notes, f"Read at most {most:,} rows of the first tables of each split."]
+        read = {*((root / name).uri for name in tables), *(file.uri for file in lists)}
+        contents.unused = [*contents.unused, *reading.unused_files(read, CURES | {"image": None} if most else CURES)]
+        return contents

@@ -1,0 +1,142 @@
+"""One table's rows as records."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, repeat
+
+from infra.storage import Location
+from pipeline.formats.limits import BadImage
+from pipeline.formats.record import Cell, Document, ImageRef, Record, Rejection
+from pipeline.formats.sentences import read_prose
+from pipeline.formats.tables import NotText, ParquetTable, Row, TableFile, as_text, whole_number
+from pipeline.sharding.splits import SPELLINGS, split_named
+from pipeline.sources.class_names import numbered_classes
+from pipeline.sources.finder import ImageFinder
+from pipeline.sources.table.columns import Roles, other_columns
+from pipeline.sources.table.labels import BadLabel, LabelReader, written
+from pipeline.sources.table.values import composed, paths_in, texts_in
+
+ROWS_TO_FIND_SPLITS = 200
+
+
+class RowReader:
+    """Makes a record of each row of a table.
+
+    Args:
+        table: The table.
+        roles: Its columns, by what they hold.
+        name: What its rows are called in ids and messages, before their numbers.
+        root: The folder from which the names of its images start.
+        as_report: Whether the text columns are the sections of one report.
+        most: The number of rows to read, or None for all.
+
+    Attributes:
+        classes: The names of the classes that the table's schema numbers, by id.
+        spellings: How the rows write those groups and ids that they write with a point, by the whole number.
+    """
+
+    def __init__(
+        self, table: TableFile, roles: Roles, name: str, root: Location, as_report: bool, most: int | None
+    ) -> None:
+        self.table, self.roles, self.name, self.root = table, roles, name, root
+        self.as_report, self.most = as_report, most
+        self.classes: dict[str, list[str]] = {}
+        self.spellings: dict[str, str] = {}
+        self.label_ids: dict[str, list[str] | None] = dict.fromkeys(roles["label"])
+        self.embedded: set[str] = set()
+        self.embedded_lists: set[str] = set()
+        if isinstance(table, ParquetTable):
+            self.embedded = set(filter(table.embeds_images, roles["image"]))
+            self.embedded_lists = set(filter(table.holds_lists, self.embedded))
+            for column in roles["label"]:
+                classes = numbered_classes(table.class_names(column) or [])
+                self.classes |= classes
+                self.label_ids[column] = list(classes) or None
+
+    def survey(self) -> tuple[set[str], dict[str, Counter[str]]]:
+        """The paths that the table names, and how often each label column has each value."""
+        paths: set[str] = set()
+        files = [column for column in self.roles["image"] if column not in self.embedded]
+        counts: dict[str, Counter[str]] = {column: Counter() for column, ids in self.label_ids.items() if not ids}
+        for row in self._rows([*files, *counts]) if files or counts else ():
+            for column in counts if not row.fault else ():
+                counts[column][written(row.cells.get(column))] += 1
+            with suppress(NotText):
+                paths.update(path for column in files for path in paths_in(row.cells.get(column)))
+        return paths, counts
+
+    def unused_splits(self) -> list[str]:
+        """A line for the user on each column that is not used, and whose first rows all name splits."""
+        others = [] if self.roles["split"] else other_columns(self.table, self.roles)
+        found: dict[str, set[str | None]] = {}
+        for row in islice(self._rows(others), ROWS_TO_FIND_SPLITS) if others else ():
+            for column, cell in row.cells.items():
+                if cell and not row.split:
+                    found.setdefault(column, set()).add(split_named(cell) if isinstance(cell, str) else None)
+        columns = [column for column, splits in found.items() if None not in splits]
+        return [f"The column {column!r}, which names splits: --split_column takes it." for column in columns]
+
+    def records(self, finder: ImageFinder, labels: LabelReader, split: str | None) -> Iterator[Record | Rejection]:
+        """A record or a rejection for each row. `split` is that of the rows that tell none."""
+        places: Iterator[tuple[int, int]] = repeat((0, 0))
+        if isinstance(self.table, ParquetTable):
+            places = ((group, row) for group, size in enumerate(self.table.group_sizes) for row in range(size))
+        columns = [column for columns in self.roles.values() for column in columns]
+        for row, place in zip(self._rows(columns), places, strict=False):
+            where = f"{self.name}:{row.number}"
+            if row.fault:
+                yield Rejection(where, *row.fault)
+                continue
+            try:
+                images = [image for column in self.roles["image"] for image in self._images(row, column, place, finder)]
+                yield self._record(row, images, labels, row.split or split)
+            except BadImage as fault:
+                yield Rejection(where, fault.reason, fault.detail)
+            except BadLabel as fault:
+                yield Rejection(where, "malformed row", str(fault))
+            except NotText as fault:
+                yield Rejection(where, "cell holds an object", f"{fault}; choose another column, or '' for none")
+
+    def _rows(self, columns: list[str]) -> Iterator[Row]:
+        return islice(self.table.rows(columns), self.most)
+
+    def _record(self, row: Row, images: list[ImageRef], labels: LabelReader, split: str | None) -> Record | Rejection:
+        sample_id = self._id(self._text(row, "id")) or (images[0].name if images else f"{self.name}:{row.number}")
+        if word := self._text(row, "split"):
+            split = split_named(word)
+            if split is None:
+                return Rejection(sample_id, "unknown split", f"{word!r} is none of {', '.join(SPELLINGS)}")
+        record = Record(sample_id, images, group=self._id(composed(self._text(row, "group"))) or None, split=split)
+        texts = [text for column in self.roles["text"] for text in texts_in(row.cells.get(column))]
+        if not self.as_report:
+            record.texts = texts
+        elif any(texts):
+            record.document = Document(read_prose, text="\n\n".join(texts))
+        record.classes, record.uncertain = labels.read(row, self.label_ids)
+        return record
+
+    def _text(self, row: Row, role: str) -> str:
+        return row.text(self.roles[role][0]) if self.roles[role] else ""
+
+    def _id(self, text: str) -> str:
+        if (number := whole_number(text)) != text:
+            self.spellings[number] = text
+        return number
+
+    def _images(self, row: Row, column: str, place: tuple[int, int], finder: ImageFinder) -> list[ImageRef]:
+        value = row.cells.get(column)
+        if column not in self.embedded:
+            return [self._named_from_root(finder.find(path)) for path in paths_in(value) if path]
+        images = []
+        for item, cell in enumerate(value or []) if column in self.embedded_lists else [(None, value)]:
+            path, otherwise = as_text(cell.get("path") if isinstance(cell, dict) else None), None
+            with suppress(BadImage):  # the path only matters if the cell turns out to hold no bytes
+                otherwise = finder.find(path).uri
+            name = path or f"{self.name}:{row.number}" + (f".{item}" if item else "")
+            images.append(ImageRef(name, self.table.file.uri, part=Cell(column, *place, otherwise, item)))
+        return images
+
+    def _named_from_root(self, image: ImageRef) -> ImageRef:
+        top = f"{self.root.uri}/"
+        return image._replace(name=image.uri.removeprefix(top)) if image.uri.startswith(top) else image

@@ -1,0 +1,52 @@
+"""Text files that list the images of each split, as NIH ChestX-ray14's do."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline.formats.record import NO_SPLIT, Record, Rejection
+from pipeline.formats.text import read_text
+from pipeline.sharding.splits import most_held_out
+from pipeline.sources.files import is_image_name, split_of_file
+
+
+def read_split_lists(files: Sequence[Location], encoding: str) -> dict[str, str]:
+    """The split of each path, name or id that the files list, one a line. A file's name tells its split."""
+    splits: dict[str, str] = {}
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"There is no file {file}. Check --split_lists.")
+        name = file.name.lower().replace("images", "")
+        split = "train" if re.search(r"train[_-]?val", name) else split_of_file(name)  # val is then drawn from it
+        if split is None:
+            raise UserError(f"The name of {file} tells no split. Rename it, as in train_list.txt or test_list.txt.")
+        for line in read_text(file, encoding).split("\n"):
+            if key := _key(line.strip(' \t\xa0",;').replace("\\", "/")):
+                splits[key] = most_held_out(split, splits.get(key, split))
+    return splits
+
+
+def in_listed_splits(samples: Iterable[Record | Rejection], splits: dict[str, str]) -> Iterator[Record | Rejection]:
+    """The samples, each in the split that lists its id or one of its images. Any other is rejected."""
+    for sample in samples:
+        if isinstance(sample, Rejection):
+            yield sample
+            continue
+        found = [
+            split for name in (sample.id, *(image.name for image in sample.images)) if (split := _find(name, splits))
+        ]
+        sample.split = reduce(most_held_out, found) if found else None
+        yield sample if found else Rejection(sample.id, NO_SPLIT, "none of the --split_lists has it")
+
+
+def _key(name: str) -> str:
+    return (posixpath.splitext(name)[0] if is_image_name(name) else name).casefold().removeprefix("./")
+
+
+def _find(name: str, splits: dict[str, str]) -> str | None:
+    """The split that lists the longest end of this path."""
+    parts = _key(name).split("/")
+    return next(filter(None, (splits.get("/".join(parts[start:])) for start in range(len(parts)))), None)

@@ -1,0 +1,103 @@
+"""The items of a cell: its texts, labels or paths, however the list of them is written."""
+
+import ast
+import re
+import unicodedata
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from infra.nesting import parse_json
+from pipeline.formats.limits import MAX_TEXT_CHARACTERS
+from pipeline.formats.tables import as_text
+from pipeline.sources.files import IMAGE_EXTENSIONS, is_image_name
+
+QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# NumPy prints a list with no commas, and Python would read its strings as one.
+NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{QUOTED}|-?\d++\.?)\s*+){{2,}}+\]")
+BETWEEN_PATHS = re.compile(rf"(\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))}))(?: *[,;|\n]\s*| +)", re.IGNORECASE)
+# The keys under which an object holds what a cell is read for.
+TEXT_KEYS = ("caption", "text", "raw", "sentence")
+LABEL_KEYS = ("label", "name", "class", "category")
+PATH_KEYS = ("path", "file_name", "filename")
+ANSWERING = ("gpt", "assistant")
+
+
+def composed(name: str) -> str:
+    """An accent is typed as part of its letter or after it, and that must not make two classes or two patients."""
+    return unicodedata.normalize("NFC", name)
+
+
+def as_list(value: object) -> list | None:
+    """The items of a cell that is a list or an object, or holds one as JSON, Python or NumPy writes it."""
+    if isinstance(value, str):
+        value = _parsed(value.strip())
+    if isinstance(value, dict):
+        return [value]
+    return value if isinstance(value, list) else None
+
+
+def texts_in(value: object) -> list[str]:
+    """A cell's texts. Of a conversation, as LLaVA and OpenAI write one, these are the answers.
+
+    Raises:
+        NotText: It holds an object with no text.
+    """
+    items = as_list(value)
+    if items is None or (isinstance(value, str) and any(isinstance(item, int | float) for item in items)):
+        return [as_text(value)]  # a caption such as "[1]" is no list
+    return [text for item in items for text in _texts_of(item)]
+
+
+def captions_of(facts: object) -> list[str]:
+    """The captions in a JSON object that describes an image, such as img2dataset's."""
+    found = (
+        next(filter(None, map(facts.get, ("captions", "caption", "text"))), None) if isinstance(facts, dict) else None
+    )
+    return [] if found is None else _texts_of(found)
+
+
+def labels_in(items: list) -> list[str]:
+    """The labels in a cell's list. Raises NotText for an object with no label."""
+    return [composed(as_text(_under(item, LABEL_KEYS))) for item in items]
+
+
+def paths_in(value: object) -> list[str]:
+    """A cell's paths: one, a list, or several with separators between. Raises NotText for an object with no path."""
+    items = as_list(value)
+    if items is not None:
+        return [as_text(_under(item, PATH_KEYS)) for item in items]
+    text = as_text(value)
+    paths = BETWEEN_PATHS.sub("\\1\0", text).rstrip("\0").split("\0")
+    return paths if "\0" not in text and all(map(is_image_name, paths)) else [text]
+
+
+def _texts_of(item: Any) -> list[str]:
+    if isinstance(item, list):
+        return [text for inner in item for text in _texts_of(inner)]
+    if isinstance(item, dict) and (speaker := item.get("from") or item.get("role")):
+        return _texts_of(item.get("value", item.get("content"))) if speaker in ANSWERING else []
+    return [as_text(_under(item, TEXT_KEYS))]
+
+
+def _under(item: Any, keys: Sequence[str]) -> Any:
+    """What an object holds under the first of `keys` that it has. Anything else is given back."""
+    return next((item[key] for key in keys if key in item), item) if isinstance(item, dict) else item
+
+
+def _parsed(text: str) -> object:
+    if text[:1] + text[-1:] not in ("[]", "{}", "()") or len(text) > MAX_TEXT_CHARACTERS:
+        return None
+    if NUMPY_LIST.fullmatch(text):
+        text = f"[{','.join(re.findall(QUOTED + r'|-?[0-9]+', text))}]"
+    for parse in (parse_json, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(value, tuple | set) and value and all(isinstance(item, str) for item in value):
+            return sorted(value) if isinstance(value, set) else list(value)
+        is_data = isinstance(value, dict) or (isinstance(value, list) and ... not in value)
+        return value if is_data else None
+    return None

@@ -1,0 +1,91 @@
+"""Tell the user which files beside the images were not used, and what would use them."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+from infra.errors import UserError
+from pipeline.sources.files import base_name, extension, is_image_name, split_of_file
+
+NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|citation|copying|changelog|notice|sha\d*sums?|md5sums?|dicomdir|thumbs\.db|desktop\.ini).*"
+    r"|~\$.*|.*_stats\.json|.*\.(md|log|out|py|ipynb|sh|pdf|html|ya?ml)"
+)
+# Each kind of file: the pattern of its name, and what is said of it unless the source knows better.
+KINDS = {
+    "list of class names": (
+        r".*(class.?(names|index|es)|label.?(map|names)|to.?name|synset|words|categories).*\.(txt|json|csv)|.*\.names",
+        "`folder` and `webdataset` take one as --class_names",
+    ),
+    "COCO file": (
+        r"(captions_|instances_|dataset_(coco|flickr)).*\.json|.*\.coco\.json",
+        "the source `coco` reads captions",
+    ),
+    "table": (r".*\.(csv|tsv|jsonl?|ndjson|parquet|xlsx?|txt)(\.gz)?", "the source `table` reads one"),
+    "tar": (r".*\.(tar|tar\.gz|tgz)", "the source `webdataset` reads tars"),
+    "archive": (r".*\.(zip|7z|rar)", "unpack it first"),
+    "other file": (r".*", "no source reads that kind"),
+}
+CURES = {kind: cure for kind, (_, cure) in KINDS.items()} | {
+    "image": "nothing names it",
+    "sidecar": "`folder --sidecars EXTENSION` takes such files as captions",
+    "split list": "`table --split_lists` takes splits from such lists",
+}
+PLURALS = {"list of class names": "lists of class names"}
+CAPTION_EXTENSIONS = ("txt", "caption", "captions", "cap", "text", "tags", "json")
+
+
+def unused_files(
+    names: Iterable[str], used: Collection[str], cures: Mapping[str, str | None] | None = None
+) -> list[str]:
+    """A line for each kind of file that was not used, with its count, an example and what would use it.
+
+    Args:
+        names: The relative names of the files that are there.
+        used: Those of them that were used.
+        cures: The source's own advice for a kind of file, or None to say nothing of that kind.
+    """
+    names = [name for name in names if not base_name(name).startswith(".")]
+    stems = {_stem(name) for name in names if is_image_name(name) or (name in used and not extension(name))}
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if name not in used and not NOT_DATA.fullmatch(base_name(name).lower()):
+            found.setdefault(_kind(name, stems), []).append(name)
+    advice = CURES | dict(cures or {})
+    return [
+        f"{counted(files, kind, PLURALS.get(kind))}: {advice[kind]}." for kind, files in found.items() if advice[kind]
+    ]
+
+
+@contextmanager
+def naming_unused(unused: Sequence[str]) -> Iterator[None]:
+    """Add what was passed over to a UserError, since it is often why no sample has a text or a class."""
+    try:
+        yield
+    except UserError as error:
+        if not unused:
+            raise
+        raise UserError("\n  ".join([f"{error}\nPassed over:", *unused])) from None
+
+
+def counted(names: Collection[str], what: str, plural: str | None = None) -> str:
+    """Such as `3 tables (a.csv, b.csv, …)`."""
+    examples = ", ".join(name[:100] for name in islice(names, 2)) + ", …" * (len(names) > 2)
+    return f"{len(names):,} {what if len(names) == 1 else plural or what + 's'} ({examples})"
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(base_name(name))[0]
+
+
+def _kind(name: str, image_stems: Collection[str]) -> str:
+    base = base_name(name).lower()
+    if is_image_name(name):
+        return "image"
+    if _stem(name) in image_stems or _stem(_stem(name)) in image_stems:
+        return "sidecar" if extension(name) in CAPTION_EXTENSIONS else "other file"
+    if re.fullmatch(r"([a-z]+_)*(list|ids|images|split)\.txt|[a-z]+\.txt", base) and split_of_file(base):
+        return "split list"
+    return next(kind for kind, (pattern, _) in KINDS.items() if re.fullmatch(pattern, base, re.DOTALL))
