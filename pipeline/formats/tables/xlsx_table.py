@@ -78,7 +78,8 @@ def _read_sheets(file: Location, only: str | None) -> dict[str, Cells]:
 
 def _read_sheet(sheet: Any) -> Cells:
     sheet.reset_dimensions()  # some programs state a wrong size, and openpyxl would stop there
-    merged, above = _merged_down(sheet), {}
+    merged = _merged_down(sheet)
+    above: dict[int, tuple[int, str]] = {}  # the last row and the text of each merged cell that is open, by position
     rows, count = [], 0
     for number, row in enumerate(sheet.iter_rows(), 1):
         count += len(row)

@@ -150,8 +150,8 @@ class Folder(Source):
         """Texts and labels from the metadata files. The files that are read are added to `used`."""
         if self.sidecars:
             raise UserError(f"{root / next(iter(tables))} gives the texts, so there is no use for --sidecars. Drop it.")
-        columns = {"text_column": self.text_column, "label_column": self.label_column}
-        reading = TableReading(Table(self.encoding, image_column=next(iter(tables.values())), **columns), root)
+        table = Table(self.encoding, None, next(iter(tables.values())), self.text_column, self.label_column)
+        reading = TableReading(table, root)
         for name in tables:
             reading.add(name, layout.splits.get(dirname(name)))
         used.update(tables)

@@ -76,7 +76,7 @@ class WebDataset(Source):
         numbers_classes = bool(names) or kind == "multilabel"
         reader = TarReader(self.text_field, self.label_field, numbers_classes, kind == "retrieval", self.encoding)
         chosen = list(tars) if whole else first_of_each_split(splits, 1)
-        verify_own_tars(tars[name] for name in chosen)
+        verify_own_tars([tars[name] for name in chosen])
         found: dict[str, TarContents] = {}
         with console.progress("Listing tars", len(chosen)) as report:
             listed = read_ahead(lambda name: reader.read(name, tars[name], splits[name]), chosen, remote=root.is_remote)

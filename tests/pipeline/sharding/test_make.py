@@ -225,7 +225,7 @@ def test_ray_writes_the_same_bytes(raw, shard):
 def test_a_wrong_image_folder_fails_and_a_corrected_rerun_works(tmp_path, raw, shard):
     table = layouts.table(raw)
     with pytest.raises(UserError, match=r"missing file: 4 of the 4.*holds .*raw/"):
-        shard("table", table, tmp_path / "out", images=tmp_path)
+        shard("table", table, tmp_path / "out", images=tmp_path / "elsewhere")
     write(tmp_path / "few", pictures("0.jpg"))
     with pytest.raises(UserError, match=r"3 of 4 samples are rejected \(missing file: 3\)"):
         shard("table", table, tmp_path / "out", images=tmp_path / "few", shard_size=1)
