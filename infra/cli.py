@@ -143,6 +143,7 @@ class Parser(ArgumentParser):
         """argparse gives a flag every word after it. Join each to its own value, so that positionals may follow."""
         words, free, spare, singles = list(argv), 0, 0, []
         starts = [place for place, word in enumerate(argv) if word.startswith("--")]
+        greedy: dict[int, int] = {}  # where the words of each flag that takes several end, by where it starts
         for start, end in zip([-1, *starts], [*starts, len(argv)], strict=True):
             following = argv[start + 1 : end]
             count = 0 if start < 0 or "=" in argv[start] else self._count_of(argv[start])
@@ -153,9 +154,15 @@ class Parser(ArgumentParser):
                 singles.append(start)
                 spare += len(following) - 1
             free += len(following[count:]) if isinstance(count, int) else 0
+            greedy |= {} if isinstance(count, int) else {start: end}
         if free + spare == self._positional_count:
             for start in reversed(singles):
                 words[start : start + 2] = ["=".join(words[start : start + 2])]
+        elif singles and 0 < self._positional_count - free < greedy[singles[-1]] - singles[-1] - 1:
+            # As in `INPUT --label_column A B OUT`: its last words stay, and the flags that take several go to the end.
+            greedy[singles[-1]] -= self._positional_count - free
+            moved = {place for start, end in greedy.items() for place in range(start, end)}
+            words = [words[place] for place in sorted(range(len(words)), key=moved.__contains__)]
         return words
 
     def _count_of(self, word: str) -> int | str:

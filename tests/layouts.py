@@ -80,6 +80,14 @@ def samples(dataset):
     return {sample.id: sample for sample in map(dataset.read, dataset.rows("all"))}
 
 
+def texts(dataset):
+    return {name: sample.texts for name, sample in samples(dataset).items()}
+
+
+def classes(dataset):
+    return {name: sample.classes for name, sample in samples(dataset).items()}
+
+
 def splits(dataset):
     return dict(zip(dataset.index["id"].to_pylist(), dataset.index["split"].to_pylist(), strict=True))
 

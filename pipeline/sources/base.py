@@ -13,6 +13,8 @@ from infra.storage import Location
 from pipeline.formats.record import Contents
 from pipeline.formats.text import UTF8, encoding_named
 
+FILES_IN_A_DRY_RUN = 2  # of each split
+
 PathOption = Annotated[Location | None, "PATH"]
 
 
@@ -67,13 +69,13 @@ class Source(ABC):
         return [value for value in vars(self).values() if isinstance(value, Location) and value.exists()]
 
 
-def first_of_each_split(splits: Mapping[str, str | None], count: int) -> list[str]:
-    """The first `count` files of each split, given each file's split."""
+def first_of_each_split(splits: Mapping[str, str | None]) -> list[str]:
+    """The files that a dry run reads, given each file's split."""
     seen: Counter[str | None] = Counter()
     first = []
     for name, split in splits.items():
         seen[split] += 1
-        first += [name] * (seen[split] <= count)
+        first += [name] * (seen[split] <= FILES_IN_A_DRY_RUN)
     return first
 
 

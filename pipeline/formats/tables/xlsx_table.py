@@ -12,8 +12,8 @@ from infra.storage import Location
 from pipeline.formats.fetch import open_stream
 from pipeline.formats.limits import MAX_FILE_BYTES
 from pipeline.formats.tables.base import Row, TableFile
-from pipeline.formats.tables.cells import as_text
-from pipeline.formats.tables.grid import ROWS_TO_FIND_HEADER, Header, rows_below
+from pipeline.formats.tables.cells import as_text, fold
+from pipeline.formats.tables.grid import ROWS_TO_FIND_HEADER, Columns, Header, rows_below
 from pipeline.sharding.splits import split_named
 
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**14  # Excel's own limits
@@ -33,9 +33,13 @@ class XlsxTable(TableFile):
         heads = {name: cells[:ROWS_TO_FIND_HEADER] for name, cells in self.sheets.items()}
         by_split = [name for name in heads if split_named(name)]
         chosen = by_split if len(by_split) > 1 else [header.choose(heads, "")[0]] if heads else []
-        self.headers = {name: header.choose({name: heads[name]}, name)[1] for name in chosen}
-        first, *others = [columns.names for columns in self.headers.values()] or [[]]
-        self.columns = first + list(dict.fromkeys(name for names in others for name in names if name not in first))
+        self.headers: dict[str, Columns] = {}
+        self.columns = []
+        for name in chosen:
+            known = {fold(column): column for column in self.columns}  # each sheet may spell a column in its own way
+            found = header.choose({name: heads[name]}, name)[1]
+            self.headers[name] = found._replace(names=[known.get(fold(column), column) for column in found.names])
+            self.columns += [column for column in found.names if fold(column) not in known]
         self.unused = [
             f"The sheet {name!r} of {file.name}, with {len(cells):,} rows: --sheet chooses one."
             for name, cells in self.sheets.items()

@@ -13,7 +13,7 @@ from pipeline.sources.table.split_lists import in_listed_splits, read_split_list
 
 # The tables of a folder are those of the first of these kinds that it has. Excel keeps ~$NAME beside an open file.
 TABLE_FILES = (r".*\.parquet", r".*\.(csv|tsv|jsonl|ndjson)(\.gz)?", r"(?!~\$).*\.xlsx", r".*\.json(\.gz)?")
-TABLES_TO_PREVIEW, ROWS_TO_PREVIEW = 2, 20_000
+ROWS_IN_A_DRY_RUN = 20_000  # of each table
 CURES = {
     "image": "named by no row",
     "table": "give one as INPUT to read it",
@@ -65,7 +65,7 @@ class Table(Source):
         return self._read(origin, None)
 
     def read_part(self, origin: Location) -> Contents:
-        return self._read(origin, ROWS_TO_PREVIEW)
+        return self._read(origin, ROWS_IN_A_DRY_RUN)
 
     def _read(self, origin: Location, most: int | None) -> Contents:
         root = origin.parent if origin.is_file() else origin
@@ -79,14 +79,14 @@ class Table(Source):
             tables = {name: split_of_file(name) for name in sorted(found)}
 
         reading = TableReading(self, root, most)
-        for name in first_of_each_split(tables, TABLES_TO_PREVIEW) if most else tables:
-            reading.add(name, tables[name])
+        counts = [reading.add(name, tables[name]) for name in (first_of_each_split(tables) if most else tables)]
+        is_part = most in counts or len(counts) < len(tables)
         contents = reading.contents()
         lists = [Location(file) for file in self.split_lists or []]
         if lists:
             contents.records = in_listed_splits(contents.records, read_split_lists(lists, self.encoding))
-        if most:
-            contents.notes = [*contents.notes, f"Read at most {most:,} rows of the first tables of each split."]
+        if is_part:
+            contents.notes = [*contents.notes, f"Read only the first {sum(counts):,} rows, so the counts are theirs."]
         read = {*((root / name).uri for name in tables), *(file.uri for file in lists)}
-        contents.unused = [*contents.unused, *reading.unused_files(read, CURES | {"image": None} if most else CURES)]
+        contents.unused = [*contents.unused, *reading.unused_files(read, CURES | {"image": None} if is_part else CURES)]
         return contents

@@ -38,8 +38,8 @@ class TableReading:
         self.finders: dict[Location, ImageFinder] = {}
         self.found = Contents([])
 
-    def add(self, name: str, split: str | None) -> None:
-        """Read the table of this relative name. `split` is that of its rows that tell none."""
+    def add(self, name: str, split: str | None) -> int:
+        """Read the table of this relative name, and return its number of rows. `split` is for rows that tell none."""
         source, file = self.source, self.root / name
         expected, numbers = columns.expected_names(self.given), columns.numbers_given(self.given)
         table = open_table(file, expected, source.encoding, numbers=numbers, sheet=source.sheet)
@@ -65,6 +65,7 @@ class TableReading:
         self.found.notes = [*self.found.notes, *notes]
         unused_splits = [] if split or source.split_lists or source.split_column == "" else reader.unused_splits()
         self.found.unused = [*self.found.unused, *table.unused, *unused_splits]
+        return len(rows)
 
     def contents(self) -> Contents:
         """The samples of all the tables."""

@@ -75,7 +75,8 @@ class WebDataset(Source):
         kind = (root / "dataset_type.txt").read_text().strip() if (root / "dataset_type.txt").is_file() else None
         numbers_classes = bool(names) or kind == "multilabel"
         reader = TarReader(self.text_field, self.label_field, numbers_classes, kind == "retrieval", self.encoding)
-        chosen = list(tars) if whole else first_of_each_split(splits, 1)
+        chosen = list(tars) if whole else first_of_each_split(splits)
+        whole = len(chosen) == len(tars)
         verify_own_tars([tars[name] for name in chosen])
         found: dict[str, TarContents] = {}
         with console.progress("Listing tars", len(chosen)) as report:

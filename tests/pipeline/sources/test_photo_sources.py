@@ -3,17 +3,9 @@ import json
 import layouts
 import numpy as np
 import pytest
-from layouts import as_csv, as_tar, dicom, picture, pictures, reasons, samples, splits, stock, write
+from layouts import as_csv, as_tar, classes, dicom, picture, pictures, reasons, samples, splits, stock, texts, write
 
 from infra.errors import UserError
-
-
-def texts(dataset):
-    return {name: sample.texts for name, sample in samples(dataset).items()}
-
-
-def classes(dataset):
-    return {name: sample.classes for name, sample in samples(dataset).items()}
 
 
 def test_flickr8k(raw, shard):

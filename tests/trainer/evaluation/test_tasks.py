@@ -216,6 +216,12 @@ def test_histograms_as_data_and_as_a_figure(model, labelled, tmp_path):
     assert Image.open(tmp_path / "figure.png").width > 1000
 
 
+def test_clip_benchmarks_templates(labelled, tmp_path):
+    (tmp_path / "templates.txt").write_text("a picture of one {c}.\nmy {c}, up close.\n")
+    found = prompts_for(DataSet(labelled), str(tmp_path / "templates.txt")).templates
+    assert [prompt(template, ["cat"]) for template in found] == ["a picture of one cat.", "my cat, up close."]
+
+
 def test_prompts_keep_braces_and_join_names(labelled, films, tmp_path):
     assert prompt("{x} {} {0}", ["a {}", "b", "c"]) == "{x} a {}, b and c {0}"
     assert prompts_for(DataSet(labelled), None).templates == TEMPLATES["photo"]
