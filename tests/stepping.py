@@ -6,6 +6,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
+from infra.errors import Failure
 from trainer.data.batches import RawBatches
 from trainer.data.features import FeatureCache
 from trainer.data.triplets import Triplets
@@ -13,7 +14,7 @@ from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
 from trainer.training.distributed import World
 from trainer.training.head_init import init_heads_by_cca
-from trainer.training.step import Diverged, Trainer
+from trainer.training.step import Trainer
 
 # Label 7 is in both halves and in three of the four quarters.
 LABELS = torch.tensor([7, 1, 2, 7, 3, 3, 7, 4])
@@ -93,5 +94,5 @@ def _diverge(job, world):
         model.image_head.register_forward_hook(lambda _, __, out: out * torch.nan if next(steps) == 3 else out)
     try:
         run_worker(job, torch.device("cpu"), world, lambda: False, model=model)
-    except Diverged as error:
+    except Failure as error:
         return str(error)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import shutil
 
 from PIL import Image, ImageDraw
 
@@ -44,11 +45,11 @@ def make_set(out, *, shard_size=10, **contents):
     return out
 
 
-def write_text_encoder(folder):
+def write_text_encoder(folder, words=WORDS):
     import torch
     from transformers import BertConfig, BertModel, BertTokenizer
 
-    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
     BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
@@ -91,6 +92,17 @@ def write_siglip(folder):
     SiglipImageProcessor(size={"height": 32, "width": 32}, resample=2).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": true, "pad_token": "<pad>"}')
+    return folder
+
+
+def write_other_encoder(folder, text_encoder, kind, layers=2):
+    """An encoder of this transformers type, as narrow as `text_encoder` and with its tokenizer."""
+    from transformers import AutoConfig, AutoModel
+
+    shutil.copytree(text_encoder, folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers, "num_attention_heads": 2}
+    config = AutoConfig.for_model(kind, vocab_size=128, max_position_embeddings=64, **sizes)
+    AutoModel.from_config(config).save_pretrained(folder)
     return folder
 
 

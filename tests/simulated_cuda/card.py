@@ -24,7 +24,7 @@ class Work:
 class Card:
     def __init__(self):
         self.index = 0  # of the current device
-        self.capacity = 80 * 2**30
+        self.capacity = 16 * 2**30
         self.allocated = self.peak = 0
         self.generator = torch.Generator()
         self.syncs_raise = False

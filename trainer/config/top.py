@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 from infra.errors import UserError
+from infra.settings import added
 from trainer.config.checks import ConfigGroup
 from trainer.config.dotted import flatten, override
 from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelConfig, OptimConfig, ValConfig
@@ -20,6 +21,7 @@ MACHINE_KEYS = (
     "cpus_per_worker",
     "gpus_per_worker",
     "micro_batch",
+    "sync_batch_norm",
     "activation_checkpointing",
     "compile",
     "wait",
@@ -46,7 +48,9 @@ class Config(ConfigGroup):
         loaders: Processes that decode pictures, for each worker. Default: none on a CPU, up to 8 on a GPU.
         cpus_per_worker: Default: an even share of a node, at most 12.
         gpus_per_worker: Default: 1 if there are GPUs.
-        micro_batch: The most samples that a worker encodes at once. The gradient stays the full batch's.
+        micro_batch: The most samples that a worker encodes at once, or auto for the most that fit the GPU. The gradient
+            stays the full batch's.
+        sync_batch_norm: On several GPUs, batch norm takes its statistics from all. With false, each takes its own.
         activation_checkpointing: Save memory by computing each layer again in the backward pass.
         compile: Use torch.compile, with CUDA graphs on a GPU.
         wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.
@@ -74,13 +78,14 @@ class Config(ConfigGroup):
     loaders: int | None = None
     cpus_per_worker: float | None = None
     gpus_per_worker: float | None = None
-    micro_batch: int | None = None
+    micro_batch: int | Literal["auto"] | None = None
     activation_checkpointing: bool = False
     compile: bool = False
     wait: float | None = None
     max_minutes: float | None = None
     log_every: int = 10
     checkpoint_every: int | None = None
+    sync_batch_norm: bool = added(True)
 
     def __post_init__(self) -> None:
         self.data = DataConfig.list_of(self.data)
@@ -93,7 +98,9 @@ class Config(ConfigGroup):
 
         self._check_choices()
         self._check_range(2, math.inf, "batch_size")
-        self._check_range(1, math.inf, "steps", "micro_batch", "log_every", "checkpoint_every")
+        self._check_range(1, math.inf, "steps", "log_every", "checkpoint_every")
+        if self.micro_batch != "auto":
+            self._check_range(1, math.inf, "micro_batch")
         self._check_range(0, math.inf, "loaders")
         self._check_range(0, 2**64 - 1, "seed")  # what torch takes
         self._check_range(0, math.inf, "epochs", "max_minutes", above=True)
@@ -105,6 +112,11 @@ class Config(ConfigGroup):
                 f"{self.workers} workers cannot share a batch of {self.batch_size} evenly. "
                 "Make batch_size a multiple of workers."
             )
+
+    def samples_at_once(self) -> int:
+        """How many samples a worker encodes at once. With `micro_batch auto` it is the most that may be chosen."""
+        share = self.batch_size // self.workers
+        return min(self.micro_batch, share) if isinstance(self.micro_batch, int) else share
 
     def resources(self) -> Resources:
         return Resources(self.local, self.workers, self.cpus_per_worker, self.gpus_per_worker, self.wait)

@@ -97,7 +97,7 @@ class RawBatches:
         croppers = [partial(augmentation.box, own) for own in draws]
         pictures = decode([triplet.jpeg for triplet in triplets], self.preprocess, self.device, croppers)
 
-        texts, size = [triplet.text for triplet in triplets], config.micro_batch or len(triplets)
+        texts, size = [triplet.text for triplet in triplets], config.samples_at_once()
         few_shapes = config.compile or self.device.type == "cuda"
         rest = [torch.tensor([triplet.label for triplet in triplets]), torch.from_numpy(draws)]
         for start in range(0, len(texts), size):

@@ -26,8 +26,8 @@ from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CONFIG
 from trainer.runs import lineage
 from trainer.runs.log import Line
+from trainer.training.batch_norm import live_batch_norms
 from trainer.training.distributed import World
-from trainer.training.grad_cache import live_batch_norms
 
 
 @env.applied()
@@ -132,12 +132,16 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
     warn_if_fleeting(job.run.location, "The run folder", "Give --out on a shared mount or in an object store.")
     if not job.validator.names:
         console.warn("No val split has texts or two classes to tell apart, so the run will not be scored.")
-    at_once = min(config.micro_batch or config.batch_size, config.batch_size // config.workers)
-    shared = at_once * (config.workers if on_gpu else 1)
+    shared = config.samples_at_once() * (config.workers if on_gpu and config.sync_batch_norm else 1)
     if shared < config.batch_size and live_batch_norms(model):
         console.warn(
             f"Batch norm takes its statistics from {shared} samples at a time, not the batch's {config.batch_size}, "
             "so results depend on workers and micro_batch. model.frozen_batch_norm keeps its stored ones."
+        )
+    elif config.micro_batch == "auto" and on_gpu and live_batch_norms(model):
+        console.warn(
+            "If micro_batch auto divides the batch, batch norm takes its statistics from each part, so results depend "
+            "on the GPU's memory. model.frozen_batch_norm keeps its stored ones."
         )
 
 

@@ -10,11 +10,22 @@ class ProgressPrinter:
     def __init__(self, job: Job, report: console.Report) -> None:
         self.job, self.report = job, report
         self._warned: set[str] = set()
+        self._micro_batch = 0.0
 
     def __call__(self, line: Line) -> None:
         config, step = self.job.config, line["step"]
         if (score := line.get(config.val.metric)) is not None:
             console.say(f"Step {step:,}: {config.val.metric} {score:.1f}")
+        if line.get("micro_batch", self._micro_batch) != self._micro_batch:
+            self._micro_batch = line["micro_batch"]
+            console.say(
+                f"micro_batch auto chose {self._micro_batch:,} of a worker's {config.samples_at_once():,} samples."
+            )
+        if step == self.job.steps and line.get("skipped_steps", 0) > step / 10:
+            console.warn(
+                f"{line['skipped_steps']:,} of {step:,} steps were skipped, since the gradient overflowed fp16. "
+                "With precision bf16 or fp32 none are."
+            )
         if "loss" in line:
             self.report(step, f"loss {line['loss']:.3g}, {line['samples_per_second']:,.0f} samples/s")
         if line.get("texts_cut", 0) >= 0.25:

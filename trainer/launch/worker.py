@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ from trainer.runs.writer import BackgroundWriter
 from trainer.training.distributed import World
 from trainer.training.head_init import init_heads_by_cca
 from trainer.training.loop import Callback, TrainState, fit
+from trainer.training.micro_batch import choose_micro_batch
 from trainer.training.step import Trainer
 
 
@@ -54,8 +56,9 @@ def run_worker(
         if not start and config.model.head_init == "cca":
             init_heads_by_cca(_features(config, model), job.mix, config, world)
         with world.sync_failures():
+            triplets = _triplets(job, model, world, start)
             trainer = _trainer(job, model, start, world)
-            batches = stack.enter_context(closing(_batches(job, trainer.model, world, start)))
+            batches = stack.enter_context(closing(_batches(job, model, triplets, start)))
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
             callbacks = _callbacks(job, trainer, writer, start, on_line) if first else []
         fit(trainer, batches, TrainState(start, job.steps), callbacks, world, should_stop)
@@ -73,10 +76,18 @@ def _trainer(job: Job, model: DualEncoder, start: int, world: World) -> Trainer:
     return trainer
 
 
-def _batches(job: Job, model: DualEncoder, world: World, start: int) -> Generator[Batch, None, None]:
+def _triplets(job: Job, model: DualEncoder, world: World, start: int) -> Triplets:
+    """This rank's triplets. In their config, a `micro_batch` of auto has become a number."""
+    config = job.config
+    triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
+    if config.micro_batch == "auto" and start < job.steps and not can_cache(config, job.mix):
+        triplets.config = replace(config, micro_batch=choose_micro_batch(model, triplets, start, world))
+    return triplets
+
+
+def _batches(job: Job, model: DualEncoder, triplets: Triplets, start: int) -> Generator[Batch, None, None]:
     """This rank's batches after step `start`, on the model's device."""
     config, indices, device = job.config, range(start, job.steps), model.device
-    triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
     if can_cache(config, job.mix):
         return load(CachedBatches(triplets, _features(config, model)), indices, 0, device)
     if (loaders := _loaders(config, device)) or device.type == "cuda":

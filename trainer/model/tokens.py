@@ -1,5 +1,6 @@
-"""From texts to tensors that spend nothing on repeats and next to nothing on padding."""
+"""Tokenizing a batch of texts: a repeated text is kept once, and short texts are packed several to a row."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-ROW_MULTIPLE = 4
+ROW_STEP = 4
+ROW_GROWTH = 2.5
 
 
 class Tokens(NamedTuple):
@@ -34,14 +36,18 @@ class TextTokenizer:
         tokenizer.enable_truncation(max_tokens)
 
     def __call__(self, texts: Sequence[str], few_shapes: bool = False) -> Tokens:
-        """With `few_shapes`, sizes are rounded up so that a compiled model meets only a few."""
+        """The tokens of N texts.
+
+        With `few_shapes`, T is N, L is `max_tokens` and R is rounded up, so that a run meets only a few shapes. Each
+        new shape costs torch.compile a compilation, and cuDNN's attention a plan.
+        """
         numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
         encodings = self.tokenizer.encode_batch_fast(list(numbers))
         lengths = [max(len(encoding), 1) for encoding in encodings]  # a text of no tokens is read as token 0
         count, width = (len(texts), self.max_tokens) if few_shapes else (len(numbers), max(lengths))
         starts, rows = _pack(lengths, width)
         if few_shapes:
-            rows += -rows % ROW_MULTIPLE
+            rows = round_rows(rows, count)
 
         ids, target = np.zeros((2, count, width), np.int64)
         mask = np.zeros((count, width), bool)
@@ -55,6 +61,18 @@ class TextTokenizer:
         inverse = np.array([numbers[text] for text in texts])
         cut = np.array([bool(encoding.overflowing) for encoding in encodings])[inverse].sum()
         return Tokens(*map(torch.as_tensor, (ids, mask, source.reshape(rows, width), target, inverse, cut)))
+
+
+def round_rows(rows: int, texts: int) -> int:
+    """The next of a few row counts that holds `rows`, for a batch of this many texts.
+
+    The total length of N texts varies by a share that falls as 1/√N, and so do the steps between the counts. On
+    Flickr8k's captions and Open-i's sentences, the batches of a run then take at most three.
+    """
+    rounded = ROW_STEP
+    while rounded < rows:
+        rounded += max(ROW_STEP, round(rounded * ROW_GROWTH / math.sqrt(texts)))
+    return min(rounded, texts)
 
 
 def attention_bias(tokens: Tokens, causal: bool) -> Tensor:

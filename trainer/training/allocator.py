@@ -7,9 +7,9 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def reuse_freed_memory() -> None:
-    """glibc gives each large block back to the kernel, which clears it again for the next step's activations.
+    """Make glibc keep freed memory, so that the process stays at its peak size.
 
-    After this call the process stays at its peak size instead.
+    Otherwise it gives each large block back to the kernel, which clears it again for the next step's activations.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,7 +1,9 @@
-"""The training processes, and all that passes between them. With one process every method is a no-op."""
+"""The training processes, and all that passes between them."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from traceback import format_exc
 from typing import Any
 
 import torch
@@ -12,12 +14,24 @@ from infra.errors import Failure
 
 
 class World:
+    """The workers of a run, as one of them sees them. All call its methods in the same order.
+
+    Tensors go through torch's default process group. Plain values go through the key-value store with which that group
+    was set up, so that agreeing on one never waits for a GPU. A gloo group would do that too, but it listens on the
+    address of the host's name, which on Debian is 127.0.1.1 and which no other node can reach.
+
+    Args:
+        size: The number of workers. With more than one, the default process group must exist.
+    """
+
     def __init__(self, size: int = 1) -> None:
-        """With a size above 1, every rank makes this at the same point, inside a process group."""
-        self.size = size
-        self.rank = dist.get_rank() if size > 1 else 0
-        # Flags go over CPU sockets, so that agreeing on one never waits for a GPU.
-        self._flags: Any = dist.new_group(backend="gloo") if size > 1 else None
+        self.size, self.rank = size, 0
+        if size > 1:
+            self.rank = dist.get_rank()
+            # Private, as Ray makes the group, and torch has no public way to its store in all releases that we support.
+            self._store = dist.PrefixStore("unireco", dist.distributed_c10d._get_default_store())
+        self._round = 0
+        self._failure: Failure | None = None  # one that every rank has been told of
 
     def local_rows(self, batch_size: int) -> slice:
         """This rank's rows of a global batch."""
@@ -28,33 +42,61 @@ class World:
         """All ranks' rows, in rank order."""
         if self.size == 1:
             return mine
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(everyone, mine)
-        return torch.cat(everyone)
+        everyone = mine.new_empty(self.size, *mine.shape)
+        dist.all_gather(list(everyone), mine)
+        return everyone.flatten(0, 1)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor by its sum over the ranks, in one exchange."""
+        """Replace each tensor by its sum over the ranks, in one exchange. None may have gaps in its memory."""
         if self.size == 1:
             return
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        dist.all_reduce(flat)
-        for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(total.view(tensor.shape))
+        # In memory order, or each channels-last gradient would be copied on its own, there and back.
+        flats = [tensor.as_strided([tensor.numel()], [1]) for tensor in tensors]
+        if len(flats) == 1:
+            dist.all_reduce(flats[0])
+            return
+        joined = torch.cat(flats)
+        dist.all_reduce(joined)
+        torch._foreach_copy_(flats, joined.split([len(flat) for flat in flats]))
+
+    def all_gather_values(self, mine: Any) -> list[Any]:
+        """All ranks' values, in rank order. A value is anything that JSON holds.
+
+        Raises:
+            Failure: Another rank failed inside `sync_failures`, before it got here.
+        """
+        if self.size == 1:
+            return [mine]
+        messages = self._exchange({"value": mine})
+        if failed := next((message for message in messages if "failure" in message), None):
+            self._failure = _kinds(Failure).get(failed["failure"], Failure)(*failed["args"])
+            raise self._failure
+        return [message["value"] for message in messages]
 
     @contextmanager
     def sync_failures(self) -> Iterator[None]:
-        """A Failure in the block on any rank is raised on all, so that none is left waiting for the others."""
-        if self.size == 1:
-            yield
-            return
-        mine = None
+        """An error in the block on any rank is raised on all, so that none is left waiting for the others.
+
+        The others raise the same Failure, or one with the traceback of a bug. Nothing is sent once a worker is lost.
+        """
         try:
             yield
-        except Failure as failure:
-            mine = failure
-        failed = torch.tensor(int(mine is not None))
-        dist.all_reduce(failed, group=self._flags)
-        if failed:
-            failures: list[Failure | None] = [None] * self.size
-            dist.all_gather_object(failures, mine, group=self._flags)
-            raise next(failure for failure in failures if failure)
+        except Exception as error:
+            if self.size > 1 and error is not self._failure and not isinstance(error, dist.DistError):
+                failure = error if isinstance(error, Failure) else Failure(f"Worker {self.rank}: {format_exc()}")
+                # Not as a pickle, since whoever reaches the store's port can write to it.
+                self._exchange({"failure": type(failure).__name__, "args": list(map(str, failure.args))})
+            raise
+        self.all_gather_values(None)
+
+    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        self._round += 1
+        self._store.set(f"{self._round}/{self.rank}", json.dumps(message))
+        messages = self._store.multi_get([f"{self._round}/{rank}" for rank in range(self.size)])  # it waits for all
+        self._store.delete_key(f"{self._round - 1}/{self.rank}")  # all have read it, or they would not be here
+        return [json.loads(each) for each in messages]
+
+
+def _kinds(base: type[Failure]) -> dict[str, type[Failure]]:
+    """A class and all its subclasses, by name."""
+    return {base.__name__: base} | {name: kind for each in base.__subclasses__() for name, kind in _kinds(each).items()}

@@ -20,24 +20,24 @@ from trainer.data.augment import AUGMENTATIONS
 from trainer.data.batches import Batch, FeatureMicroBatch, MicroBatch
 from trainer.losses import Loss
 from trainer.model.devices import autocast, choose_dtype
-from trainer.model.dual_encoder import DualEncoder, ModelOutput, batch_norms
+from trainer.model.dual_encoder import DualEncoder, ModelOutput
+from trainer.training.batch_norm import live_batch_norms, share_statistics
 from trainer.training.distributed import World
 
 
 class StepOutput(NamedTuple):
-    """What a step saw, still on the device. All of it is about the global batch."""
+    """The losses, embeddings and labels of the global batch, still on the device."""
 
     losses: dict[str, Tensor]  # "loss", and its parts as "loss/NAME"
     embeddings: ModelOutput
     labels: Tensor
 
 
-def live_batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [norm for norm in batch_norms(model) if norm.training]
-
-
 class GradCache:
-    """Calling it leaves the gradient, times the scaler's scale, in each parameter's `grad`."""
+    """Computes a batch's gradient in parts, after Gao et al. 2021 (arXiv:2101.06983).
+
+    Calling it leaves the gradient, times the scaler's scale, in each parameter's `grad`.
+    """
 
     def __init__(self, model: DualEncoder, loss: nn.Module, config: Config, world: World) -> None:
         self.model, self.loss, self.config, self.world = model.train(), loss, config, world
@@ -46,21 +46,24 @@ class GradCache:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.parameters = [p for module in (model, loss) for p in module.parameters() if p.requires_grad]
 
-        if device.type == "cuda" and world.size > 1:
-            from timm.layers import convert_sync_batchnorm
-
-            model.image = convert_sync_batchnorm(model.image)
-            model.train()
         if config.activation_checkpointing:
             _checkpoint_activations(model)
-        self.statistics = [buffer for norm in live_batch_norms(model) for buffer in norm.buffers()]
+        norms = live_batch_norms(model)
+        shares = config.sync_batch_norm and device.type == "cuda" and world.size > 1  # a CPU lacks the kernels
+        shared = live_batch_norms(model.image) if shares else []
+        for norm in shared:
+            share_statistics(norm, world)
+        self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        self.own_statistics = [
+            b for norm in norms if norm not in shared for b in norm.buffers() if b.is_floating_point()
+        ]
 
         self.augment: Callable = AUGMENTATIONS[config.inputs.augment].finish
         self.forward: Callable[..., ModelOutput] = model
         if config.compile:
             # A CUDA graph reuses its output's memory, so it cannot run twice in a step, as micro-batches need.
             # Nor can it hold the exchanges of synchronised batch norm.
-            graphs = device.type == "cuda" and not config.micro_batch and not (self.statistics and world.size > 1)
+            graphs = device.type == "cuda" and not config.micro_batch and not shared
             mode = "reduce-overhead" if graphs else None
             self.forward = torch.compile(model, mode=mode)
 
@@ -86,7 +89,7 @@ class GradCache:
         for number, part in others:
             self._backward(self._encode(step, number, part), gradients[number])
 
-        losses = {name: value.detach().clone() for name, value in losses.items()}
+        losses = {name: value.detach() for name, value in losses.items()}
         self._synchronise(list(losses.values()))
         return StepOutput(losses, ModelOutput(*embeddings.detach().unbind(1)), labels)
 
@@ -124,13 +127,14 @@ class GradCache:
         """Sum the gradients and losses, and average the running statistics, so that every rank holds one model."""
         if self.world.size == 1:
             return
-        means = [buffer.div_(self.world.size) for buffer in self.statistics if buffer.is_floating_point()]
+        if self.own_statistics:
+            torch._foreach_div_(self.own_statistics, self.world.size)
         gradients = []
         for parameter in self.parameters:
             if parameter.grad is None:  # a layer that this rank skipped, and another may not have
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        self.world.all_reduce([*gradients, *means, *losses])
+        self.world.all_reduce([*gradients, *self.own_statistics, *losses])
 
     @contextmanager
     def _statistics_unchanged(self) -> Iterator[None]:

@@ -10,19 +10,26 @@ from torch import Tensor, nn
 from trainer.config import OptimConfig
 
 OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
+STATE_SIZES = {"adamw": 2, "adam": 2, "sgd": 1}  # of an optimizer's state, in copies of the weights
 
 
 def make_optimizer(
     config: OptimConfig, encoders: Iterable[nn.Parameter], heads: Iterable[nn.Parameter]
 ) -> torch.optim.Optimizer:
-    """Only matrices decay: norms, biases and τ have fewer than two dimensions."""
+    """A fused optimizer for the parameters that train. Only matrices decay: norms, biases and τ do not."""
     groups = []
     for parameters, lr in ((encoders, config.lr), (heads, config.lr if config.head_lr is None else config.head_lr)):
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         for decays in (True, False):
             if members := [parameter for parameter in trained if (parameter.ndim >= 2) == decays]:
                 groups.append({"params": members, "lr": lr, "peak": lr, "weight_decay": config.weight_decay * decays})
-    return OPTIMIZERS[config.name](groups, fused=True)  # type: ignore[operator]
+    optimizer = OPTIMIZERS[config.name](groups, fused=True)  # type: ignore[operator]
+    if config.name == "sgd":
+        # Fused SGD leaves new memory as it is for the first step to fill, and the fp16 scaler may skip that step.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def warmup_steps(config: OptimConfig, steps: int) -> int:
@@ -38,6 +45,7 @@ def schedule(config: OptimConfig, step: int, steps: int) -> float:
 
 
 def set_rate(optimizer: torch.optim.Optimizer, share: float) -> None:
+    """Set each group's learning rate to this share of its peak."""
     for group in optimizer.param_groups:
         group["lr"] = share * group["peak"]
 
@@ -54,6 +62,7 @@ def state_of(optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Param
 def restore(
     optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], state: Mapping[str, Tensor]
 ) -> None:
+    """Load what `state_of` gave."""
     for full_name, value in state.items():
         name, _, key = full_name.rpartition("/")
         parameter = parameters[name]

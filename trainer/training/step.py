@@ -1,12 +1,13 @@
-"""A model that learns a step at a time. A step never waits for the device; only `measure` and `check` do."""
+"""One training step: the gradient, clipping, the update, and the checks on them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from infra.errors import Failure
+from infra.errors import Failure, UserError
 from trainer.config import Config
 from trainer.data.batches import Batch, MicroBatch
 from trainer.losses import Loss, make_loss, normalize
@@ -18,13 +19,23 @@ from trainer.training.distributed import World
 from trainer.training.grad_cache import GradCache, StepOutput
 
 MEASURED_SAMPLES = 1024  # of a batch, for the logged cosines
+MIN_LOSS_SCALE = 1e-4  # fairseq's: below it, gradients overflow whatever the scale
 
 
 class Diverged(Failure):
-    """The loss or its gradient is no longer a number."""
+    """The loss, its gradient or the weights are not finite, so the run cannot learn."""
 
 
 class Trainer:
+    """A model with its loss and optimizer. `train_step` never waits for the device; the other methods do.
+
+    Args:
+        model: On the device on which it is to train.
+        config: The run's settings.
+        steps: The length of the run, for the schedule.
+        world: The workers, each of which has a Trainer.
+    """
+
     def __init__(self, model: DualEncoder, config: Config, steps: int, world: World) -> None:
         self.model, self.config, self.steps = model, config, steps
         if model.device.type == "cpu":
@@ -36,35 +47,86 @@ class Trainer:
             encoders=[*model.image.parameters(), *model.text.parameters()],
             heads=[*model.image_head.parameters(), *model.text_head.parameters(), *self.loss.parameters()],
         )
-        self.first_bad_step = torch.zeros((), dtype=torch.int64, device=model.device)
+        self.world, self.skipped_steps = world, 0
+        self.unchecked: dict[int, tuple[Tensor, Tensor]] = {}  # each step's loss and gradient norm, on the device
         self.last: tuple[int, Batch, StepOutput, Tensor] | None = None
 
     def train_step(self, step: int, batch: Batch) -> None:
+        """Take step number `step`, counted from 1, on this worker's slice of the batch."""
         scaler, parameters = self.grad_cache.scaler, self.grad_cache.parameters
         self.optimizer.zero_grad()
-        outcome = self.grad_cache(step, batch)
-        scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        if self.config.optim.clip:
-            nn.utils.clip_grads_with_norm_(parameters, self.config.optim.clip, norm)
-        optim.set_rate(self.optimizer, optim.schedule(self.config.optim, step, self.steps))
-        scaler.step(self.optimizer)
-        scaler.update()
-
-        # In fp16 an infinite gradient only means that the scaler skipped the step.
-        finite = (outcome.losses["loss"] + (0 if scaler.is_enabled() else norm)).isfinite()
-        self.first_bad_step.masked_fill_(~finite & (self.first_bad_step == 0), step)
+        with self._explaining_errors(batch):
+            outcome = self.grad_cache(step, batch)
+            scaler.unscale_(self.optimizer)
+            norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            if self.config.optim.clip:
+                nn.utils.clip_grads_with_norm_(parameters, self.config.optim.clip, norm)
+            optim.set_rate(self.optimizer, optim.schedule(self.config.optim, step, self.steps))
+            scaler.step(self.optimizer)
+            scaler.update()
+        if self.world.rank == 0:  # only it checks, since all have the same values
+            self.unchecked[step] = outcome.losses["loss"], norm
         self.last = step, batch, outcome, norm
 
     def check(self) -> None:
-        if step := int(self.first_bad_step):
+        """Raise Diverged if a step so far was not finite, or if fp16 has kept the run from learning."""
+        if not self.last:
+            return
+        step, scaler = self.last[0], self.grad_cache.scaler
+        cure = "Start a new run with a lower optim.lr or optim.head_lr, or with precision fp32."
+        if bad := self._read_unchecked():
             raise Diverged(
-                f"The loss or its gradient was not finite at step {step}. No checkpoint was written after that. "
-                "Start a new run with a lower optim.lr or optim.head_lr, or with precision fp32."
+                f"The loss or its gradient was not finite at step {bad}. No checkpoint was written after that. {cure}"
+            )
+        if not nn.utils.get_total_norm(self.grad_cache.parameters).isfinite():  # no loss has seen the last update
+            raise Diverged(f"The weights were not finite after step {step}, and were not saved. {cure}")
+        if self.skipped_steps == self.steps:
+            raise Diverged(
+                f"The run learned nothing: the gradient overflowed fp16 at each of its {step} steps, and they were "
+                "skipped while the loss scale came down. Start a new run with more steps, or precision bf16 or fp32."
+            )
+        if scaler.get_scale() < MIN_LOSS_SCALE:
+            raise Diverged(
+                f"By step {step} the gradient overflowed fp16 at any loss scale, so every step is skipped. "
+                "Start a new run with precision bf16 or fp32."
             )
 
+    def _read_unchecked(self) -> int | None:
+        """Count the steps that the fp16 scaler skipped since the last check. Returns the first that diverged."""
+        if not self.unchecked:
+            return None
+        finite = torch.stack([value for pair in self.unchecked.values() for value in pair]).isfinite().view(-1, 2)
+        for step, (loss, gradient) in zip(self.unchecked, finite.tolist(), strict=True):
+            if not loss or not (gradient or self.grad_cache.scaler.is_enabled()):
+                return step
+            self.skipped_steps += not gradient
+        self.unchecked.clear()
+        return None
+
+    @contextmanager
+    def _explaining_errors(self, batch: Batch) -> Iterator[None]:
+        """Turn the errors of torch that the size of a micro-batch causes into messages with a cure."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            size = _micro_batch(batch)
+            cure = f"Set micro_batch to {(size + 1) // 2}" if size > 1 else "Set activation_checkpointing"
+            if size > 1 and self.config.micro_batch != "auto":
+                cure += ", or to auto for the largest that fits"
+            raise Failure(
+                f"The GPU ran out of memory with a micro_batch of {size}. {cure}. The gradient stays the whole batch's."
+            ) from None
+        except (ValueError, RuntimeError) as error:  # torch.compile wraps the first in the second
+            if "Expected more than 1 value per channel" not in str(error):
+                raise
+            raise UserError(
+                f"Batch norm cannot take statistics from one sample, and a worker's {len(batch.labels)} in parts of "
+                f"{_micro_batch(batch)} leave a part of one. Choose another micro_batch, batch_size or workers, or set "
+                "model.frozen_batch_norm."
+            ) from None
+
     def measure(self) -> dict[str, float]:
-        """The last step, for the log."""
+        """The last step's line of the log: its losses, gradient norm, cosines and rates. Call `check` first."""
         assert self.last
         step, batch, outcome, norm = self.last
         values = outcome.losses | {"gradient_norm": norm} | self._cosines(outcome)
@@ -72,6 +134,10 @@ class Trainer:
             values["texts_cut"] = torch.stack(cut).sum() / len(batch.labels)
         numbers = dict(zip(values, torch.stack([value.float() for value in values.values()]).tolist(), strict=True))
         numbers["lr"] = self.config.optim.lr * optim.schedule(self.config.optim, step, self.steps)
+        if (scaler := self.grad_cache.scaler).is_enabled():
+            numbers |= {"skipped_steps": self.skipped_steps, "loss_scale": scaler.get_scale()}
+        if self.config.micro_batch == "auto":
+            numbers["micro_batch"] = _micro_batch(batch)
         return numbers | (self.loss.in_effect(len(outcome.labels)) if isinstance(self.loss, Loss) else {})
 
     def _cosines(self, outcome: StepOutput) -> dict[str, Tensor]:
@@ -88,20 +154,27 @@ class Trainer:
         }
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """All that a checkpoint needs besides the model: tensors, and plain values."""
+        """All that a checkpoint needs besides the model: tensors, and plain values. Call `check` first."""
         moments = optim.state_of(self.optimizer, self._named_parameters())
         tensors = {f"optimiser/{name}": tensor for name, tensor in moments.items()}
         tensors |= {f"loss/{name}": tensor for name, tensor in self.loss.state_dict().items()}
-        return tensors, {"scaler": self.grad_cache.scaler.state_dict()}
+        return tensors, {"scaler": self.grad_cache.scaler.state_dict(), "skipped_steps": self.skipped_steps}
 
     def restore(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
+        """Load what `state` gave."""
+
         def under(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
         load_weights(self.loss, under("loss/"), "the checkpoint")
         optim.restore(self.optimizer, self._named_parameters(), under("optimiser/"))
+        self.skipped_steps = values.get("skipped_steps", 0)
         if values["scaler"]:
             self.grad_cache.scaler.load_state_dict(values["scaler"])
 
     def _named_parameters(self) -> dict[str, nn.Parameter]:
         return dict([*self.model.named_parameters(), *self.loss.named_parameters("loss")])
+
+
+def _micro_batch(batch: Batch) -> int:
+    return len(batch.micro_batches[0][0])
