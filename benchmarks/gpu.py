@@ -7,6 +7,7 @@ It needs pytest, hypothesis and what the training loop imports, but no network, 
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,8 +19,14 @@ import torch
 from infra import console
 
 ROOT = Path(__file__).parents[1]
-TESTS = "pytest -q -m gpu tests/trainer/training/test_gpu.py tests/trainer/inference tests/trainer/model/test_folder.py"
 BENCHMARKS = ["benchmarks.augment", "benchmarks.loss_memory", "benchmarks.train paper", "benchmarks.train small"]
+
+
+def tests() -> str:
+    """The tests marked `gpu`. Only the files that can hold one are named, since others import Ray or MLflow."""
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    named = (file.relative_to(ROOT) for file in files if re.search("cuda|simulated|real_card", file.read_text()))
+    return f"pytest -q -m gpu {' '.join(map(str, named))}"
 
 
 def run(command: str, deadline: float) -> str:
@@ -42,12 +49,13 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=9.5, help="after which the rest is left undone")
     deadline = time.monotonic() + 60 * parser.parse_args().minutes
     has_gpu = torch.cuda.is_available()
-    outcomes = {command: run(command, deadline) for command in [TESTS, *(BENCHMARKS if has_gpu else [])]}
+    outcomes = {"pytest -m gpu": run(tests(), deadline)}
+    outcomes |= {command: run(command, deadline) for command in (BENCHMARKS if has_gpu else [])}
     console.say()
     if has_gpu:
         console.table(["python -m", "outcome"], list(outcomes.items()))
     else:
-        console.say("There is no GPU here: the GPU tests were skipped, and no benchmark was run.")
+        console.say("There is no GPU here: the tests ran on a simulated one, and no benchmark was run.")
     sys.exit(set(outcomes.values()) != {"done"})
 
 

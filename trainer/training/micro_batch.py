@@ -89,7 +89,8 @@ class _Probe:
     def _step(self, size: int) -> None:
         device = self.model.device
         held = [torch.empty(self.reserved, dtype=torch.uint8, device=device)]
-        ((pixels, draws, _),), labels = self.batch.to(device)
+        batch = self.batch.to(device)
+        (pixels, draws), labels = batch.micro_batches[0][:2], batch.labels
         held.append(self.batch.to(device).micro_batches[0][0])  # the next batch arrives while this one is still there
         part = MicroBatch(pixels[:size], draws[:size], self._most_tokens(size).to(device))
         # From the second part on, the gradients are held beside the activations. A third would show nothing new.
