@@ -18,6 +18,7 @@ from open_clip_train.metrics import get_clip_metrics
 from torch import Tensor
 
 from infra import console
+from trainer.evaluation.ranking import ranks
 from trainer.evaluation.scores import Scores
 from trainer.evaluation.tasks.retrieval import recall
 from trainer.losses import normalize
@@ -28,7 +29,8 @@ NOISE = 6  # so that recall is neither 0 nor 100
 
 def unireco(images: Tensor, texts: Tensor) -> float:
     numbers = np.arange(len(images))
-    scores = Scores([str(number) for number in numbers], recall(images, texts, np.stack([numbers, numbers], 1)))
+    pairs = np.stack([numbers, numbers], 1)
+    scores = Scores([str(number) for number in numbers], recall(*ranks(images, texts, pairs), pairs))
     scores.intervals()
     return scores.metrics()["text_to_image/recall_1"]
 

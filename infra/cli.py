@@ -73,7 +73,8 @@ class _Help(DefaultHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         default = action.default
         is_plain = default is not None and default is not False and default not in (argparse.SUPPRESS, "default")
-        return (action.help or "") + (f" Default: {'true' if default is True else default}." if is_plain else "")
+        words = " ".join(map(str, default)) if isinstance(default, tuple) else "true" if default is True else default
+        return (action.help or "") + (f" Default: {words}." if is_plain else "")
 
 
 class Parser(ArgumentParser):
@@ -188,7 +189,7 @@ def _reading(kind: Any, nullable: bool) -> tuple[dict[str, Any], Any]:
         options = {"type": dict[str, Any] | str} if is_dataclass(item) else _reading(item, nullable)[0]
         return options | {"nargs": "+"}, "one or several" if str in kinds else "several"
     if bool in kinds:
-        return {"type": kind, "nargs": "?", "const": True, "metavar": "BOOL"}, "switch"
+        return {"type": kind, "nargs": "?", "const": True, "metavar": "true|false"}, "switch"
     # With no type, a word stays as it was typed: YAML would read '' and null as None.
     options = {"type": kind} if nullable or {int, float} & set(kinds) else {}
     if len(kinds) == 1 and get_origin(kinds[0]) is Literal:

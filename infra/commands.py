@@ -24,6 +24,7 @@ COMMANDS = {
     "check": Command("pipeline.check", "Verify a data set, and write a page that shows it"),
     "train": Command("trainer.run", "Train a dual encoder, or carry on a run; with no flags, the demo"),
     "evaluate": Command("trainer.evaluate", "Score a model on a data set"),
+    "predict": Command("trainer.predict", "Score each picture for each class, into a CSV"),
     "embed": Command("trainer.embed", "Write a data set's image embeddings as Parquet"),
     "search": Command("trainer.search", "Find the samples nearest to a text or an image"),
     "export": Command("trainer.export", "Write a model in another library's form"),

@@ -22,6 +22,17 @@ figure img { flex: 1; min-width: 0; height: 11rem; object-fit: contain; }
 figcaption { max-height: 13rem; overflow-y: auto; font-size: .87em; }
 figcaption p { margin: .4rem 0 0; }
 img { max-width: 100%; }
+.scrolls { overflow-x: auto; }
+.warning { padding: .4rem .7rem; border-left: 3px solid #d55e00; background: var(--faint); }
+.cards.wide { grid-template-columns: repeat(auto-fill, minmax(min(20rem, 100%), 1fr)); }
+.chart { flex: 1; min-width: 0; max-height: 13rem; font-size: 9px; text-anchor: middle; fill: currentColor; }
+.chart .frame { fill: none; stroke: var(--line); }
+.chart .line { fill: none; stroke: var(--accent); stroke-width: 1.5; }
+.chart circle { fill: #d55e00; }
+.matrix td { text-align: center; padding: .25rem .45rem; white-space: nowrap; }
+.matrix th { vertical-align: bottom; padding: .25rem .45rem; }
+.matrix th span { writing-mode: vertical-rl; rotate: 180deg; max-height: 10rem; }
+details { margin: 1.2rem 0; }
 """
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # Every page of every release begins so, and by this a command knows a page that it may overwrite.
@@ -76,7 +87,7 @@ def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> Html:
         styles = ({"class_": "number"} if is_number else {} for is_number in numeric)
         return tag("tr", *(tag(cell_tag, _format(cell), **style) for cell, style in zip(cells, styles, strict=True)))
 
-    return tag("table", line("th", header), *(line("td", row) for row in rows))
+    return tag("div", tag("table", line("th", header), *(line("td", row) for row in rows)), class_="scrolls")
 
 
 def render(title: str, *body: object) -> str:

@@ -1,13 +1,15 @@
-"""Embed the first image of each sample of a data set, into a folder of Parquet files."""
+"""Embed the pictures of a data set, a row for each sample, into a folder of Parquet files."""
 
 from infra import cli
 
 
 def main(argv: list[str]) -> None:
     from trainer.inference.embeddings import embed
+    from trainer.inference.workers import WorkerOptions
 
     parser = cli.Parser("trainer.embed", __doc__)
     parser.add_flags(embed)
+    parser.add_flags(WorkerOptions)
     embed(**parser.given(argv))
 
 

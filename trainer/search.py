@@ -1,4 +1,4 @@
-"""Find the samples of a data set whose first image is nearest to a text or an image."""
+"""Find the samples of a data set whose pictures are nearest to a text or an image."""
 
 from infra import cli
 

@@ -199,8 +199,8 @@ class Mirror:
             self._heard = time.monotonic()
 
 
-def add_to_run(run_id: str, metrics: Mapping[str, float], files: Location | None, folder_name: str) -> None:
-    """Add later scores, and `files` as the folder `folder_name`, to a run if the store has it. It never raises."""
+def add_to_run(run_id: str, metrics: Mapping[str, float], files: Sequence[Location], folder_name: str) -> None:
+    """Add later scores to a run, and files to a folder of its artifacts, if the store has the run. It never raises."""
     store = Store.from_environment()
     if store.file and not store.file.exists():
         return
@@ -209,8 +209,8 @@ def add_to_run(run_id: str, metrics: Mapping[str, float], files: Location | None
         if found := _find(client, experiment, run_id):
             step = found.data.metrics.get("step", 0)
             client.log_batch(found.info.run_id, metrics=_metrics({"step": step, **metrics})[1:])
-            if files:
-                _upload(client, found.info.run_id, files, folder_name)
+            for file in files:
+                _upload(client, found.info.run_id, file, f"{folder_name}/{file.name}")
     except Exception as error:
         cure = f"{failures.cause(error)}. Wait for it to be back."
         if not failures.will_pass(error):

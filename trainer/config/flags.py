@@ -14,7 +14,7 @@ from infra.storage import Location
 from trainer.config import Config, demo_dataset, flatten, override
 from trainer.config.yaml_text import MAX_CONFIG_BYTES, check_limits, parse_yaml
 
-DATA_KEYS = ("data", "val.data")
+LIST_KEYS = ("data", "val.data", "val.classes")  # their groups read them, as one value or as several
 
 
 def recipes() -> dict[str, str]:
@@ -86,7 +86,7 @@ def typed(values: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(f"The key {key[:60]}… cannot be read: {TooDeep()}.")
         if value is None and any(other.startswith(f"{key}.") for other in known):
             continue  # a group with nothing under it
-        if key in DATA_KEYS:
+        if key in LIST_KEYS:
             checked[key] = value
         elif any(key.startswith(f"{other}.") for other in known if other.endswith("options")):
             checked[key] = parse_yaml(value, key) if isinstance(value, str) else value

@@ -220,6 +220,8 @@ class ValConfig(ConfigGroup):
         every: Steps between validations; 0 for the end only. Default: a quarter of the run.
         max_samples: The most samples scored in each data set.
         at_start: Also score a new model before its first step. With model.init or CCA heads it always is.
+        classes: The classes that zero-shot scores, by id or name. Default: all.
+        min_positives: Leave classes with fewer positives in the val split out of the mean AUC.
     """
 
     prefix = "val."
@@ -229,9 +231,14 @@ class ValConfig(ConfigGroup):
     every: int | None = None
     max_samples: int = 5000
     at_start: bool = False
+    classes: list[str] | None = added(None)
+    min_positives: int = added(1)
 
     def __post_init__(self) -> None:
         self.data = None if self.data is None else DataConfig.list_of(self.data)
+        if self.classes is not None:
+            self.classes = list(map(str, self.classes if isinstance(self.classes, list | tuple) else [self.classes]))
+        self._check_range(1, math.inf, "min_positives")
         self._check_range(0, math.inf, "every")
         self._check_range(2, math.inf, "max_samples")
 

@@ -47,10 +47,12 @@ class BatchEncoder:
         else:
             loaded = load_in_threads(batches, indices, self.loaders or 1, device)
         with closing(loaded):
-            for pixels in loaded:
-                with self.model.inference(), autocast(device, self.dtype):
-                    features = self.model.image_features(pixels)
-                yield features.float().cpu()
+            yield from map(self.pixels, loaded)
+
+    def pixels(self, pixels: Tensor) -> Tensor:
+        """The features of one batch of squares, uint8 [N, 1 or 3, size, size]."""
+        with self.model.inference(), autocast(self.model.device, self.dtype):
+            return self.model.image_features(pixels.to(self.model.device)).float().cpu()
 
     def texts(self, texts: Sequence[str]) -> Iterator[Tensor]:
         for start in range(0, len(texts), TEXTS_AT_ONCE):

@@ -1,45 +1,32 @@
-"""What `trainer.evaluate` does around a task: open the inputs, keep the results, and tell the user and MLflow."""
+"""What `trainer.evaluate` does around a task: open the inputs, store the results, and tell the user and MLflow."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from infra import console, home
-from infra.output_dir import OutputDir
+from infra.commands import spelled
+from infra.errors import unknown
 from infra.storage import Location
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
 from trainer.evaluation import backbone
+from trainer.evaluation.classifiers.stored import CLASSIFIER, ClassifierOrigin, save_classifier
+from trainer.evaluation.folder import FORMAT, PREDICTIONS, REPORT, EvaluationFolder
 from trainer.evaluation.leaks import trained_on
+from trainer.evaluation.reports.page import render_report
+from trainer.evaluation.reports.summary import Summary
 from trainer.evaluation.scores import RESAMPLES
-from trainer.evaluation.task import Split, Task
-from trainer.evaluation.tasks.finetune import Finetune
-from trainer.evaluation.tasks.precision import Precision
-from trainer.evaluation.tasks.probe import Probe
-from trainer.evaluation.tasks.retrieval import Retrieval
-from trainer.evaluation.tasks.similarity import Similarity
-from trainer.evaluation.tasks.zero_shot import ZeroShot
+from trainer.evaluation.subgroups import Subgroups
+from trainer.evaluation.task import Split, Task, Unsupported, Views
+from trainer.evaluation.tasks import TASKS
+from trainer.model.devices import Precisions, choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
 from trainer.runs import lineage
 from trainer.runs.folder import RunFolder
-
-FORMAT = 1
-RESULTS = "results.json"  # written first: it shows the folder to be ours
-RESULT_KEYS = {"protocol": dict, "metrics": dict, "intervals": dict, "dataset": str}
-MOST_LINES, MOST_CLASSES = 60, 20
-
-TASKS: dict[str, Callable[..., Task]] = {
-    "retrieval": Retrieval,
-    "precision": Precision,
-    "zero-shot": ZeroShot,
-    "probe": Probe,
-    "finetune": Finetune,
-    "similarity": Similarity,
-}
 
 Place = str | os.PathLike[str]
 
@@ -50,48 +37,114 @@ def evaluate(
     dataset: Place,
     *,
     split: str = "test",
+    views: Views = "first",
+    by: Annotated[str | None, "COLUMN"] = None,
     out: Place | None = None,
+    precision: Precisions = "auto",
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Each argument is the flag of that name. Returns what results.json holds."""
-    folder = home.output(out) if out else None
-    bare = {name: options.pop(name) for name in backbone.OPTIONS if name in options}
-    job = TASKS[task](Split.of(DataSet(dataset), split), **options)
-    if backbone.is_backbone(str(model)):
-        job.drop_texts()
-    encoder = backbone.open_any(str(model), trust_code, bare)
+    """Score a model on a data set, as `python -m trainer.evaluate` does.
 
-    protocol = _protocol(task, encoder, job)
+    Args:
+        task: What to score.
+        model: A model folder, or anything that model.init takes. For probe, finetune, precision and similarity, also
+            a timm name for a bare backbone.
+        dataset: A folder that pipeline.shard wrote.
+        split: train, val, test or all.
+        views: Score a sample by its first image, or by the mean of all its images.
+        by: Also score each value of this kept column, with its gap to the commonest value.
+        out: The folder for the results. Default: one in UNIRECO_HOME/evaluations.
+        precision: What the towers compute in. auto is fp32 on a CPU.
+        trust_code: Import the module:Class towers that the model names.
+        options: The task's own flags, and those of BackboneOptions.
+
+    Returns:
+        What results.json holds.
+
+    Raises:
+        UserError: The data cannot support the task, or `out` holds something else.
+    """
+    if task not in TASKS:
+        raise unknown("task", task, TASKS)
+    location = home.output(out) if out else None
+    bare = {name: options.pop(name) for name in backbone.OPTIONS if name in options}
+    job = TASKS[task](Split.of(DataSet(dataset), split, views=views), **options)
+    subgroups = Subgroups(job, by) if by else None
+    if backbone.is_backbone(str(model)):
+        _drop_texts(job)
+    encoder = backbone.open_any(str(model), trust_code, bare).to(choose_device())
+    cache = FeatureCache(encoder, keep=True, precision=precision)
+
+    protocol = _protocol(task, encoder, job, precision) | ({"by": by} if by else {})
     digest = hashlib.sha256(json.dumps(protocol).encode()).hexdigest()
     label = f"{job.split.dataset.name}-{split}-{task}-{digest[:8]}"
-    folder = folder or home.home() / "evaluations" / label
-    run = RunFolder.of_model(Location(model))
-    overlap = trained_on(lineage.of_model(str(model)), job.split.dataset, job.groups())
-    output_dir = OutputDir(folder, "an evaluation", RESULTS, RESULT_KEYS, FORMAT)
-    with output_dir.claim() as results:
-        if complete := results is not None:
-            output_dir.require_same(results["protocol"], protocol)
-            results["trained_on"] = overlap
-        else:
-            scores = job.run(FeatureCache(encoder, keep=True))
-            results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
-            results |= {"metrics": scores.metrics(), "intervals": scores.intervals(), "protocol": protocol}
-            results |= {"trained_on": overlap, **scores.details}
-            (folder / RESULTS).write_json(results)
-        job.draw(results, folder)
+    folder = EvaluationFolder(location or home.home() / "evaluations" / label, protocol)
+    history = lineage.of_model(str(model))
+    overlap = trained_on(history, job.split.dataset, job.groups())
+    warnings = [*job.warnings(), *_unseen_training(task, job, history)]
+    for warning in warnings:  # before the work, which may take hours
+        console.warn(warning)
 
-    _print(results)
-    if run:
+    with folder.claim() as stored:
+        results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
+        results = (stored or results) | {"trained_on": overlap}
+        if not stored:
+            results = _compute(job, subgroups, cache, folder, results, warnings, bare)
+
+    Summary.of(job, results).print()
+    if run := RunFolder.of_model(Location(model)):
         earlier = "" if Location(model) == run.model else f"{Location(model).name}/"
         prefix = f"{earlier}{job.split.dataset.name}/{split}/{task}"
         metrics = {f"{prefix}/{name}": value for name, value in results["metrics"].items()}
-        mirror.add_to_run(run.record["id"], metrics, folder, f"evaluations/{label}")
-    console.say(f"{folder} was already complete." if complete else f"Wrote {folder}: {', '.join(folder.files())}")
+        mirror.add_to_run(run.record["id"], metrics, folder.shareable(), f"evaluations/{label}")
+    _say_where(folder.location, str(model), was_complete=bool(stored))
     return results
 
 
-def _protocol(task: str, model: DualEncoder, job: Task) -> dict[str, Any]:
+def _compute(
+    job: Task,
+    subgroups: Subgroups | None,
+    cache: FeatureCache,
+    folder: EvaluationFolder,
+    results: dict[str, Any],
+    warnings: list[str],
+    bare: dict[str, Any],
+) -> dict[str, Any]:
+    """Run the task, write its files, and return `results` with the scores added."""
+    scores = job.run(cache, folder.saved_work)
+    predictions = job.predictions(cache, scores)
+    results = results | {"metrics": scores.metrics(), "intervals": scores.intervals(), "protocol": folder.protocol}
+    results |= {"chance_levels": job.chance(), "positives": job.positives(), **scores.details, **predictions.details}
+    if subgroups:
+        results["subgroups"] = subgroups.score(scores)
+
+    folder.begin()
+    predictions.write_csv(folder.location / PREDICTIONS)
+    for name, content in predictions.files.items():
+        (folder.location / name).write_bytes(content)
+    if predictions.classifier:
+        dataset = job.split.dataset
+        size, identity = dataset.manifest["settings"]["size"], folder.protocol["model_fingerprint"]
+        origin = ClassifierOrigin(identity, bare, job.split.views, size, dataset.dicom)
+        save_classifier(folder.location, predictions.classifier, origin)
+    report = render_report(Summary.of(job, results), warnings, results, predictions, job.split.dataset)
+    (folder.location / REPORT).write_text(report)
+    folder.finish(results)
+    return results
+
+
+def _drop_texts(job: Task) -> None:
+    if not job.takes_backbone:
+        *others, last = (name for name, kind in TASKS.items() if kind.takes_backbone)
+        raise Unsupported(
+            "This task needs a text encoder, and MODEL names a bare image backbone. "
+            f"Give a model folder, or choose {', '.join(others)} or {last}."
+        )
+    job.drop_texts()
+
+
+def _protocol(task: str, model: DualEncoder, job: Task, precision: str) -> dict[str, Any]:
     protocol = {
         "task": task,
         "model_fingerprint": fingerprint(model),
@@ -103,32 +156,30 @@ def _protocol(task: str, model: DualEncoder, job: Task) -> dict[str, Any]:
         "intervals": f"95%, the percentiles of {RESAMPLES:,} resamples",
         "resampled": "the groups",
     }
-    return json.loads(json.dumps(protocol | job.protocol()))  # as it will be read back
+    if job.split.views == "all":
+        protocol["views"] = "the mean of all of a sample's images, wherever the first is named"
+    if precision != "auto":
+        protocol["precision"] = precision
+    return json.loads(json.dumps(protocol | job.describe()))  # as it will be read back
 
 
-def _print(results: dict[str, Any]) -> None:
-    protocol, metrics = results["protocol"], results["metrics"]
-    console.say(
-        f"{protocol['task']} on {Location(results['dataset']).name} ({protocol['split']}): "
-        f"{protocol['samples']:,} samples in {protocol['groups']:,} groups"
-    )
-    names = list(metrics)
-    if len(names) > MOST_LINES:
-        names = [name for name in names if name.count("/") < 2]
-    rows = [(name, metrics[name], "{:.1f} to {:.1f}".format(*results["intervals"][name])) for name in names]
-    console.table(("metric", "%", "95% interval"), rows)
-    if len(names) < len(metrics):
-        console.say(f"The scores by class are in {RESULTS}.")
-    for way, chance in results.get("chance", {}).items():
-        console.say(f"A random order scores {chance:.1f} in {way}.")
-    undefined = protocol.get("undefined", [])
-    if undefined:
-        console.say(f"Undefined on this split, and left out: {_some(undefined)}.")
-    for fraction, choice in results.get("selection", {}).items():
-        if missed := sorted(set(choice["not_learned"]).difference(undefined)):
-            console.say(f"Scored, although {fraction} has nothing to learn them from: {_some(missed)}.")
+def _unseen_training(task: str, job: Task, history: lineage.Lineage) -> list[str]:
+    """A warning if the task reads only the image backbone, and the model's run left that as it was."""
+    if not (job.ignores_head() and history.trainings and history.trainings[-1].froze_image_encoder):
+        return []
+    cure = "Add --features embedding to score" if hasattr(job, "features") else "probe --features embedding scores"
+    return [
+        f"This run froze the image encoder, and {task} drops the head that it trained. So these are the scores of "
+        f"the encoder that the run began with. {cure} what it learned."
+    ]
 
 
-def _some(classes: list[str]) -> str:
-    more = f" and {len(classes) - MOST_CLASSES:,} more" if len(classes) > MOST_CLASSES else ""
-    return ", ".join(classes[:MOST_CLASSES]) + more
+def _say_where(folder: Location, model: str, was_complete: bool) -> None:
+    files = folder.files()
+    console.say(f"{folder} was already complete." if was_complete else f"Wrote {folder}: {', '.join(files)}")
+    if REPORT not in files:
+        console.say(f"It has no {REPORT}. For that and each sample's scores, give a new folder as --out.")
+    if CLASSIFIER in files:
+        console.say(
+            f"Use its classifier:  {spelled('trainer.predict', model, 'PICTURES', 'OUT.csv', '--classifier', folder)}"
+        )

@@ -1,4 +1,8 @@
-"""Metrics as functions of how often each item counts. Once each gives the score, and resampling gives its interval."""
+"""Metrics, and their bootstrap intervals.
+
+A metric is written as a Measure: a function from each item's weight to percentages by name. Weights of one give the
+score. A bootstrap resample, or a subgroup, is only another set of weights.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,11 +18,19 @@ Measure = Callable[[np.ndarray], dict[str, float]]
 
 @dataclass
 class Scores:
-    """`measure(weights)` gives percentages, and NaN for what is undefined. `groups` names each item's group."""
+    """What a task measured.
+
+    Attributes:
+        groups: Each item's group. An item is a scored sample or, in `precision`, a query.
+        measure: Gives the metrics for the items' weights, with NaN for any that is undefined.
+        details: More keys of results.json.
+        items: Each item's own results, in the form that the task's `predictions` reads.
+    """
 
     groups: Sequence[str]
     measure: Measure
-    details: dict[str, Any] = field(default_factory=dict)  # what else the task found, for results.json
+    details: dict[str, Any] = field(default_factory=dict)
+    items: Any = None
 
     def metrics(self) -> dict[str, float]:
         measured = self.measure(np.ones(len(self.groups)))
@@ -53,21 +65,46 @@ def accuracy(scores: np.ndarray, targets: np.ndarray, classes: Sequence[str]) ->
     return measure
 
 
-def auc(scores: np.ndarray, targets: np.ndarray, classes: Sequence[str]) -> Measure:
-    """The area under each class's ROC curve, and the mean of those that exist. Targets are 1, 0, or -1 to ignore."""
-    levels = [np.unique(column, return_inverse=True)[1] for column in scores.T]
+def auc(
+    scores: np.ndarray, targets: np.ndarray, classes: Sequence[str], counted: Sequence[str] | None = None
+) -> Measure:
+    """The area under each class's ROC curve, and the mean of those that exist.
 
-    def area(level: np.ndarray, target: np.ndarray, weights: np.ndarray) -> float:
-        positives, negatives = (np.bincount(level, weights * (target == value)) for value in (1, 0))
-        beaten = negatives.cumsum() - negatives / 2  # a tie counts half
-        return percent((positives * beaten).sum(), positives.sum() * negatives.sum())
+    Args:
+        scores: [samples, classes].
+        targets: [samples, classes] of 1, 0, or -1 to ignore.
+        classes: Their names.
+        counted: The classes in the mean. Default: all.
+    """
+    # Each score's rank among its class's distinct scores, as a cell of one [classes, samples] table.
+    cells = np.stack([np.unique(own, return_inverse=True)[1] + at * len(own) for at, own in enumerate(scores.T)])
+    sides = [(cells[side], np.nonzero(side)[1]) for side in ((targets == 1).T, (targets == 0).T)]
+    in_mean = [f"auc/{name}" for name in (classes if counted is None else counted)]
 
     def measure(weights: np.ndarray) -> dict[str, float]:
-        by_class = {f"auc/{name}": area(levels[at], targets[:, at], weights) for at, name in enumerate(classes)}
-        defined = [value for value in by_class.values() if not math.isnan(value)]
-        return {"auc": math.fsum(defined) / len(defined) if defined else math.nan} | by_class
+        positives, negatives = (np.bincount(own, weights[at], cells.size).reshape(cells.shape) for own, at in sides)
+        beaten = negatives.cumsum(1) - negatives / 2  # a tie counts half
+        areas = map(percent, (positives * beaten).sum(1), positives.sum(1) * negatives.sum(1))
+        by_class = {f"auc/{name}": area for name, area in zip(classes, areas, strict=True)}
+        return {"auc": defined_mean([by_class[name] for name in in_mean])} | by_class
 
     return measure
+
+
+def defined_mean(values: Sequence[float]) -> float:
+    """The mean of the values that are not NaN. It is NaN if all are."""
+    defined = [value for value in values if not math.isnan(value)]
+    return math.fsum(defined) / len(defined) if defined else math.nan
+
+
+def mean_of(measures: Sequence[Measure]) -> Measure:
+    """The mean of several measures of the same items and metrics."""
+
+    def measure(weights: np.ndarray) -> dict[str, float]:
+        each = [one(weights) for one in measures]
+        return {name: defined_mean([own[name] for own in each]) for name in each[0]}
+
+    return measure if len(measures) > 1 else measures[0]
 
 
 def prefixed(measures: dict[str, Measure]) -> Measure:

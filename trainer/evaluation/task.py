@@ -1,18 +1,27 @@
-"""What the tasks share: the samples that they score, and the shape of a task."""
+"""The base class of the evaluation tasks, and the samples that they score."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from infra.errors import UserError
-from infra.storage import Location
 from pipeline.dataset.reader import SPLITS, DataSet
 from trainer.data.features import FeatureCache
+from trainer.evaluation.reports.predictions import Predictions
+from trainer.evaluation.saved_work import SavedWork
 from trainer.evaluation.scores import Scores
+from trainer.losses import normalize
+from trainer.model.dual_encoder import DualEncoder
+
+Views = Literal["first", "all"]
+Space = Literal["backbone", "embedding"]
+SPACES = {"backbone": "the image backbone's output, before the head", "embedding": "the shared space, after the head"}
+ROWS_AT_ONCE = 1024  # evaluate and predict both pass these to the head at once, so that they round alike
 
 
 class Unsupported(UserError):
@@ -21,72 +30,143 @@ class Unsupported(UserError):
 
 @dataclass
 class Split:
-    """Some samples of a data set. Tasks ask for the features of them all, so that they share one entry of the cache."""
+    """Some samples of a data set. A "place" is a sample's position among them, and a "row" its number in the set.
+
+    Attributes:
+        dataset: The data set.
+        name: "train", "val", "test" or "all".
+        rows: The samples' numbers.
+        views: Whether a sample is seen by its first image, or by the mean of all its images.
+    """
 
     dataset: DataSet
     name: str
     rows: np.ndarray
+    views: Views = "first"
 
     @classmethod
-    def of(cls, dataset: DataSet, name: str, cure: str = "Choose one with --split.") -> Self:
+    def of(cls, dataset: DataSet, name: str, cure: str = "Choose one with --split.", views: Views = "first") -> Self:
+        """A whole split. Raises Unsupported, ending in `cure`, if it is empty."""
         rows = dataset.rows(name)
         if not len(rows):
             present = " and ".join(split for split in SPLITS if dataset.manifest["samples"][split])
             raise Unsupported(f"{dataset.location} has no {name} split, only {present}. {cure}")
-        return cls(dataset, name, rows)
+        return cls(dataset, name, rows, views)
 
     def __str__(self) -> str:
         return f"{self.dataset.location} ({self.name})"
 
+    def part(self, places: np.ndarray | slice) -> Self:
+        return replace(self, rows=self.rows[places])
+
     def column(self, name: str) -> list[Any]:
+        """A column of the data set's index, for these samples."""
         return self.dataset.index[name].take(self.rows).to_pylist()
 
     def groups(self, places: np.ndarray) -> list[str]:
-        return self.dataset.index["group"].take(self.rows[places]).to_pylist()
+        return self.part(places).column("group")
 
     @cached_property
     def texts(self) -> list[list[str]]:
         self.dataset.prefetch(self.rows)
         return [self.dataset.read(row).texts for row in self.rows]
 
+    def encode(self, cache: FeatureCache) -> Tensor:
+        """The image tower's output, with a row for each image that `views` takes."""
+        return cache.images(self.dataset, self.rows, every=self.views == "all")
 
+    def vectors(self, model: DualEncoder, images: Tensor, space: Space = "embedding") -> Tensor:
+        """A row for each sample, from what `encode` gave. In the space "embedding" each has a norm of one."""
+        vectors = in_space(model, images, space)
+        if self.views == "first":
+            return vectors
+        counts = self.dataset.column("images")[self.rows]
+        sums = torch.from_numpy(np.add.reduceat(vectors.numpy(), np.cumsum(counts) - counts))
+        return normalize(sums) if space == "embedding" else sums / torch.from_numpy(counts)[:, None]
+
+
+def in_space(model: DualEncoder, images: Tensor, space: Space) -> Tensor:
+    """The image tower's outputs as they are, or as unit embeddings."""
+    if space == "backbone":
+        return images
+    return torch.cat([model.project(model.image_head, part) for part in images.split(ROWS_AT_ONCE)])
+
+
+@dataclass
 class Task(ABC):
-    """Making a task checks that the data supports it, and needs no model. So a mistake is refused at once."""
+    """One way to score a model. Its fields after `split` are its flags, and its docstring's Args are their help.
 
-    def __init__(self, split: Split, places: np.ndarray) -> None:
-        self.split = split
-        self.places = places  # of the samples that count, within the split
+    `__post_init__` checks that the data supports the task, and sets `places`: the samples of the split that are
+    scored. It needs no model, so a mistake is refused before one is loaded.
+    """
 
-    def drop_texts(self) -> None:
-        """Make do with a model that has no text encoder."""
-        raise Unsupported(
-            "This task needs a text encoder, and MODEL names a bare image backbone. "
-            "Give a model folder, or choose probe, finetune, precision or similarity."
-        )
+    takes_backbone: ClassVar[bool] = False  # MODEL may be a bare image backbone
+
+    split: Split
+
+    @abstractmethod
+    def __post_init__(self) -> None:
+        self.places: np.ndarray
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The protocol: all that decides the score, besides the model and the data.
+
+        Its digest names the default folder, so a new option adds a key only when it is set.
+        """
+
+    @abstractmethod
+    def run(self, cache: FeatureCache, saved: SavedWork) -> Scores:
+        """Score the model of `cache`. A task that trains keeps its progress in `saved`."""
+
+    @abstractmethod
+    def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
+        """Each sample's scores and the worst errors, from what `run` returned."""
+
+    def drop_texts(self) -> None:  # noqa: B027 (not every task has texts to drop)
+        """Leave out what needs a text encoder, since MODEL is a bare backbone."""
 
     def groups(self) -> set[str]:
-        """The patients whom the score depends on."""
+        """The groups (patients) that the score depends on."""
         return set(self.split.groups(self.places))
 
-    @abstractmethod
-    def protocol(self) -> dict[str, Any]:
-        """All that decides the score, besides the model and the data."""
+    def chance(self) -> dict[str, float]:
+        """What random scores would give, by metric."""
+        return {}
 
-    @abstractmethod
-    def run(self, features: FeatureCache) -> Scores: ...
+    def positives(self) -> dict[str, float | list[int]]:
+        """How many right answers each metric rests on. For a mean over classes, the fewest and the most."""
+        return {}
 
-    def draw(self, results: dict[str, Any], out: Location) -> None:  # noqa: B027 (most tasks draw nothing)
-        """Write any figures."""
+    def left_out(self) -> set[str]:
+        """The metrics that no mean includes. A long table omits them."""
+        return set()
+
+    def notes(self, results: dict[str, Any]) -> list[str]:
+        """What a reader of the table needs to know, given the content of results.json."""
+        return []
+
+    def warnings(self) -> list[str]:
+        """Why the scores may mislead."""
+        return []
+
+    def ignores_head(self) -> bool:
+        """Whether the scores depend on the image backbone alone."""
+        return False
 
 
+@dataclass
 class FrozenTask(Task):
-    """A task that trains nothing, and so can validate a run. `names` are its main metrics."""
+    """A task that trains nothing, and so can validate a run."""
 
-    names: list[str]
-
-    def run(self, features: FeatureCache) -> Scores:
-        return self.score(features, features.images(self.split.dataset, self.split.rows))
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Its main metrics, which validation logs."""
 
     @abstractmethod
-    def score(self, features: FeatureCache, images: Tensor) -> Scores:
-        """`images` are the features of the whole split."""
+    def score(self, cache: FeatureCache, images: Tensor) -> Scores:
+        """Score the model of `cache`. `images` is `split.encode(cache)`, which several tasks can share."""
+
+    def run(self, cache: FeatureCache, saved: SavedWork) -> Scores:
+        return self.score(cache, self.split.encode(cache))

@@ -6,10 +6,11 @@ from statistics import fmean
 
 import numpy as np
 
-from infra.errors import UserError
+from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
-from trainer.config import Config, DataConfig
+from trainer.config import Config, DataConfig, ValConfig
 from trainer.data.features import FeatureCache
+from trainer.evaluation.labels import has_class
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
 from trainer.evaluation.tasks.precision import Precision
 from trainer.evaluation.tasks.retrieval import Retrieval
@@ -22,11 +23,21 @@ IN_SCORE = ("mean_recall", "zero_shot/accuracy", "zero_shot/auc")
 
 
 class Validator:
-    """Every task that each val split supports. `names` are the metrics that `score` gives; there may be none."""
+    """Scores a model on the val splits of a run, by every task that each supports.
+
+    Attributes:
+        tasks: The tasks, by the data set's name.
+        names: The metrics that `score` gives. There may be none.
+
+    Raises:
+        UserError: A key under `val` asks for what the data cannot give.
+    """
 
     def __init__(self, config: Config) -> None:
         entries = config.data if config.val.data is None else config.val.data
-        found = {entry.name: _tasks(entry, config.val.max_samples) for entry in entries}
+        splits = [_val_split(entry, config.val.max_samples) for entry in entries]
+        _require_known(config.val.classes or [], [split.dataset for split in splits])
+        found = {entry.name: _tasks(split, entry, config.val) for entry, split in zip(entries, splits, strict=True)}
         self.tasks = {name: tasks for name, tasks in found.items() if tasks}
 
         names = [f"{name}/val/{metric}" for name, tasks in self.tasks.items() for t in tasks for metric in t.names]
@@ -44,12 +55,17 @@ class Validator:
                 known += " Precision is scored for a data entry with queries: '{path: FOLDER, queries: TABLE}'."
             raise UserError(f"val.metric {config.val.metric!r} is not a score of this run. {known}")
 
+    def warnings(self) -> list[str]:
+        """Where val/score, which picks the best model, rests on rare classes."""
+        found = [task.rare_classes() for own in self.tasks.values() for task in own if isinstance(task, ZeroShot)]
+        return [f"{rare} It is part of val/score: set val.min_positives or val.classes." for rare in found if rare]
+
     def score(self, features: FeatureCache) -> dict[str, float]:
+        """The value of each of `names`, for the model of `features`."""
         scores: dict[str, float] = {}
         means = []
         for name, tasks in self.tasks.items():
-            split = tasks[0].split
-            images = features.images(split.dataset, split.rows)
+            images = tasks[0].split.encode(features)
             own: dict[str, float] = {}
             for task in tasks:
                 metrics = task.score(features, images).metrics()
@@ -86,18 +102,40 @@ class Validation(Callback):
             state.seconds_validating += time.monotonic() - began
 
 
-def _tasks(entry: DataConfig, max_samples: int) -> list[FrozenTask]:
+def zero_shot_for(split: Split, entry: DataConfig, val: ValConfig) -> ZeroShot:
+    """Zero-shot on those of `val.classes` that the data set has. Raises Unsupported if it can score none of them."""
+    classes = [name for name in val.classes or [] if has_class(split.dataset, name)]
+    if val.classes and not classes:
+        raise Unsupported(f"{split.dataset.name} has none of val.classes.")
+    prompts = tuple(entry.prompts) if isinstance(entry.prompts, list) else entry.prompts
+    return ZeroShot(split, prompts, classes=classes, min_positives=val.min_positives)
+
+
+def _tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
+    tasks: list[FrozenTask] = []
+    with suppress(Unsupported):
+        tasks.append(Retrieval(split))
+    try:
+        tasks.append(zero_shot_for(split, entry, val))
+    except Unsupported as error:
+        # A set that zero-shot cannot score is passed over, unless the user chose among its classes.
+        chosen = any(has_class(split.dataset, name) for name in val.classes) if val.classes else val.min_positives > 1
+        if chosen and split.dataset.classes and len(split.rows):
+            raise UserError(f"{str(error).rpartition('. ')[0]}. Change val.classes or val.min_positives.") from None
+    if entry.queries:
+        tasks.append(Precision(split, entry.queries))
+    return tasks
+
+
+def _val_split(entry: DataConfig, max_samples: int) -> Split:
     dataset = DataSet(entry.path)
     rows = dataset.rows("val")
     if len(rows) > max_samples:  # the same ones for every seed, so that runs compare
         rows = np.sort(np.random.default_rng(0).choice(rows, max_samples, replace=False))
-    split = Split(dataset, "val", rows)
+    return Split(dataset, "val", rows)
 
-    tasks: list[FrozenTask] = []
-    with suppress(Unsupported):
-        tasks.append(Retrieval(split))
-    with suppress(Unsupported):
-        tasks.append(ZeroShot(split, entry.prompts))
-    if entry.queries:
-        tasks.append(Precision(split, entry.queries))
-    return tasks
+
+def _require_known(classes: list[str], datasets: list[DataSet]) -> None:
+    for name in classes:
+        if not any(has_class(dataset, name) for dataset in datasets):
+            raise unknown("class in val.classes", name, [known for dataset in datasets for known in dataset.classes])

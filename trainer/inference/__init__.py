@@ -1,1 +1,1 @@
-"""A finished model at work on a data set: embedding it, and searching it."""
+"""A finished model at work on pictures: predicting their classes, embedding them, and searching them."""

@@ -17,13 +17,13 @@ from pipeline.formats.images import load_image, to_jpeg
 from trainer.data.features import FeatureCache
 from trainer.evaluation.hubness import Hubness
 from trainer.evaluation.ranking import require_finite
-from trainer.evaluation.task import Split
+from trainer.evaluation.task import Split, Views
 from trainer.inference.embeddings import stored_embeddings
 from trainer.model.build import open_model
 from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
 
-THUMBNAIL = 256
+THUMBNAIL, MOST_VIEWS = 256, 3
 TITLE = "Nearest to "
 
 
@@ -41,6 +41,7 @@ def search(
     image: str | None = None,
     top: int = 10,
     split: str = "all",
+    views: Views = "first",
     out: Annotated[str | None, "PAGE.html"] = None,
     embeddings: Annotated[str | None, "DIR"] = None,
     hubness: bool = False,
@@ -55,6 +56,7 @@ def search(
         image: Instead of --text, a picture or a DICOM file to look for.
         top: How many samples to list.
         split: train, val, test or all.
+        views: Compare with a sample's first image, or with the mean of all its images.
         out: Also write the pictures to this self-contained page.
         embeddings: What trainer.embed wrote for this model and data. Default: compute them.
         hubness: With --text, lower the score of pictures that lie near to many texts of the train split.
@@ -69,7 +71,7 @@ def search(
     if hubness and text is None:
         raise UserError("--hubness corrects a search by --text. Leave it out with --image.")
     file = home.output(out) if out else None
-    samples = Split.of(DataSet(dataset), split)
+    samples = Split.of(DataSet(dataset), split, views=views)
     hubs = Hubness(samples.dataset) if hubness else None
     # Decoded as the data set's own pictures were.
     decoding = {key: samples.dataset.manifest["settings"][key] for key in ("size", "dicom")}
@@ -102,7 +104,7 @@ def _nearest(
     if stored:
         parts = stored_embeddings(stored, model, samples)
     else:
-        parts = iter([features.image_embeddings(samples.dataset, samples.rows)])
+        parts = iter([samples.vectors(model, samples.encode(features))])
     bias = hubs.of_images(features) if hubs else lambda part: 0
     scores = torch.cat([part @ wanted[0] - bias(part) for part in parts])
     require_finite(scores[:, None])
@@ -121,10 +123,11 @@ def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str
     dataset.prefetch([hit.row for hit in hits])
     for rank, hit in enumerate(hits, 1):
         sample = dataset.read(hit.row)
-        picture = page.picture(to_jpeg(sample.images[0], size=THUMBNAIL, dicom=dataset.dicom), hit.id)
+        searched = sample.images[: MOST_VIEWS if samples.views == "all" else 1]
+        pictures = [page.picture(to_jpeg(jpeg, size=THUMBNAIL, dicom=dataset.dicom), hit.id) for jpeg in searched]
         heading = page.tag("p", page.tag("b", f"{rank}."), f" {'corrected ' * hubness}cosine {hit.score:.3f}")
         names = ", ".join(dataset.classes[class_id][0] for class_id in sample.classes or [])
         classes = [page.tag("p", page.tag("i", names))] if names else []
-        cards.append(page.card([picture], heading, page.note(hit.id), *classes, *sample.texts))
+        cards.append(page.card(pictures, heading, page.note(hit.id), *classes, *sample.texts))
     scope = f"The nearest {len(hits):,} of {len(samples.rows):,} samples in {dataset.name} ({samples.name})."
     return page.render(f"{TITLE}“{name}”", page.note(f"{scope} Only their pictures were searched."), page.cards(cards))

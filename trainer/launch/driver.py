@@ -130,6 +130,8 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
     for warning in job.warnings:
         console.warn(warning)
     warn_if_fleeting(job.run.location, "The run folder", "Give --out on a shared mount or in an object store.")
+    for warning in job.validator.warnings():
+        console.warn(warning)
     if not job.validator.names:
         console.warn("No val split has texts or two classes to tell apart, so the run will not be scored.")
     shared = config.samples_at_once() * (config.workers if on_gpu and config.sync_batch_norm else 1)

@@ -1,9 +1,12 @@
 """Which device a model runs on, and in which precision."""
 
+from typing import Literal
+
 import torch
 
 from infra.errors import UserError
 
+Precisions = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -1,12 +1,12 @@
 """A comparison's tables: for the terminal, and as Markdown, HTML and CSV."""
 
-import csv
 import io
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from infra import console, page
+from infra.spreadsheet import write_rows
 from trainer.evaluation.validation import IN_SCORE
 from tune.reports.estimates import CONFIDENCE, ComparisonRow, Estimate
 from tune.study.heldout import on_split, split_of
@@ -52,15 +52,14 @@ def html(rows: Sequence[ComparisonRow], metric: str) -> list[page.Html]:
 
 def csv_text(rows: Sequence[ComparisonRow]) -> str:
     """A line for each row, split and metric, with unrounded numbers."""
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(CSV_COLUMNS.split(","))
+    lines: list[list] = [CSV_COLUMNS.split(",")]
     for row in rows:
         for name, estimate in row.metrics.items():
             cells = [row.loss, label("", row.settings), split_of(name), on_split(name, ""), len(row.by_seed(name))]
             gap = estimate.difference
             paired = [row.against, gap.pairs, gap.mean, *(gap.interval or ("", "")), gap.verdict] if gap else [""] * 6
-            writer.writerow(map(_no_formula, [*cells, estimate.mean, estimate.standard_error, *paired]))
+            lines.append([*cells, estimate.mean, estimate.standard_error, *paired])
+    write_rows(file := io.StringIO(), lines)
     return file.getvalue()
 
 
@@ -113,8 +112,3 @@ def _difference(estimate: Estimate | None) -> str:
         return ""
     interval = " ({:+.2f} to {:+.2f})".format(*gap.interval) if gap.interval else ""
     return f"{gap.mean:+.2f}{interval}, {gap.verdict}"
-
-
-def _no_formula(cell: object) -> object:
-    """A spreadsheet would run a text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

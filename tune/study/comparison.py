@@ -127,7 +127,8 @@ def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) ->
     """A run's scores on test, which are computed once."""
     file = folder.location / "test" / f"{run.record['id']}.json"
     if not file.exists():
-        scores = heldout.score(sweep_report.features_of(run), test_data or driver.scored_entries(run.config()))
+        config = run.config()
+        scores = heldout.score(sweep_report.features_of(run), test_data or driver.scored_entries(config), config.val)
         file.write_json({"format": FORMAT, "metrics": scores})
     return file.read_json()["metrics"]
 
@@ -148,7 +149,7 @@ def _finish(groups: Sequence[SeedGroup], rows: Sequence[ComparisonRow], mirrored
     for group, row in zip(groups, rows, strict=True):
         for seed, run in group.runs.items() if mirrored.complete else ():
             tested = {name: value for name, value in row.scores[seed].items() if heldout.split_of(name) == "test"}
-            mirror.add_to_run(run.record["id"], tested, None, "")
+            mirror.add_to_run(run.record["id"], tested, [], "")
     results = folder.results_file.read_json()
     tables.show(rows, results["metric"])
     console.say(f"\nWrote {folder.location}: table.md, table.csv, report.html, results.json")

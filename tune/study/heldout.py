@@ -6,26 +6,25 @@ from contextlib import suppress
 from functools import partial
 
 from pipeline.dataset.reader import DataSet
-from trainer.config import DataConfig
+from trainer.config import DataConfig, ValConfig
 from trainer.data.features import FeatureCache
 from trainer.evaluation.task import Split, Unsupported
 from trainer.evaluation.tasks.precision import Precision
 from trainer.evaluation.tasks.retrieval import Retrieval
-from trainer.evaluation.tasks.zero_shot import ZeroShot
-from trainer.evaluation.validation import Validator
+from trainer.evaluation.validation import Validator, zero_shot_for
 
 _NAME = re.compile(r"(?P<data>.+?/)??(?P<split>val|test)/(?P<metric>score|(?!val/|test/).+)")
 
 
 class _Tester(Validator):
-    def __init__(self, entries: Sequence[DataConfig]) -> None:
+    def __init__(self, entries: Sequence[DataConfig], val: ValConfig) -> None:
         self.tasks = {}
         for entry in entries:
             dataset = DataSet(entry.path)
             split = Split(dataset, "test", dataset.rows("test"))
             for make in (
                 Retrieval,
-                partial(ZeroShot, prompts=entry.prompts),
+                partial(zero_shot_for, entry=entry, val=val),
                 partial(Precision, queries=entry.queries),
             ):
                 with suppress(Unsupported):
@@ -33,9 +32,9 @@ class _Tester(Validator):
                     self.tasks.setdefault(entry.name, []).append(task)
 
 
-def score(features: FeatureCache, entries: Sequence[DataConfig]) -> dict[str, float]:
+def score(features: FeatureCache, entries: Sequence[DataConfig], val: ValConfig) -> dict[str, float]:
     """`test/score` and `<data set>/test/<metric>`. A set without a test split adds nothing."""
-    return {on_split(name, "test"): value for name, value in _Tester(entries).score(features).items()}
+    return {on_split(name, "test"): value for name, value in _Tester(entries, val).score(features).items()}
 
 
 def fingerprints(entries: Sequence[DataConfig]) -> list[str]:

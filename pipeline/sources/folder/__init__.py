@@ -58,7 +58,7 @@ class Folder(Source):
     def read(self, origin: Location) -> Contents:
         root = origin / imagenet.KAGGLE_ROOT if (origin / imagenet.KAGGLE_ROOT).is_dir() else origin
         names = list_files(root, datasets=False)
-        images = _images(root, names)
+        images = images_among(root, names)
         if not images:
             raise not_found("images", root, "For a table or tars, use the source `table` or `webdataset`.")
         masks = mask_folders(set(map(dirname, images)))
@@ -179,7 +179,7 @@ class Folder(Source):
         return replace(contents, records=records + bare, classes=named.classes, notes=notes, unused=unused)
 
 
-def _images(root: Location, names: Collection[str]) -> list[str]:
+def images_among(root: Location, names: Collection[str]) -> list[str]:
     """The images, known by their extension or, as DICOM files often have none or a number, by their first bytes."""
 
     def starts_as_dicom(name: str) -> bool:

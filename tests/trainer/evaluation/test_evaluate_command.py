@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import fields
 
 import layouts
 import pytest
@@ -12,8 +13,8 @@ from infra.tracking.store import Store
 from pipeline import DataSet, make_dataset
 from trainer import train
 from trainer.data.encode import ImageBatches
-from trainer.evaluate import TASKS, main
-from trainer.evaluation import command
+from trainer.evaluate import main
+from trainer.evaluation.tasks import TASKS
 from trainer.runs.folder import RunFolder
 
 
@@ -86,12 +87,12 @@ def test_a_missing_split_and_a_lone_class(evaluate, model, table_set):
             evaluate(task, model, dataset)
 
 
-@pytest.mark.parametrize("task", command.TASKS)
+@pytest.mark.parametrize("task", TASKS)
 def test_every_task_has_help(task, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([task, "--help"])
     shown = capsys.readouterr().out
-    assert all(f"--{flag}" in shown for flag in TASKS[task][1])
+    assert all(f"--{flag.name}" in shown for flag in fields(TASKS[task]))
 
 
 def test_results_are_never_overwritten_by_others(model, labelled, trained, tmp_path, capsys):
@@ -99,7 +100,12 @@ def test_results_are_never_overwritten_by_others(model, labelled, trained, tmp_p
         main(["similarity", str(model), str(labelled), "--out", str(out), *flags])
 
     run(tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} == {"results.json", "similarity.png"}
+    assert {file.name for file in tmp_path.iterdir()} == {
+        "results.json",
+        "similarity.png",
+        "predictions.csv",
+        "report.html",
+    }
     written = (tmp_path / "results.json").read_text()
     run(tmp_path)
     assert "already complete" in capsys.readouterr().out
@@ -132,7 +138,10 @@ def test_scores_and_files_join_the_models_mlflow_run(trained, labelled, home, ca
     [folder] = (home / "evaluations").glob("labelled-test-zero-shot-*")
     results = json.loads((folder / "results.json").read_text())
     assert run.data.metrics["labelled/test/zero-shot/zero_shot/accuracy"] == results["metrics"]["zero_shot/accuracy"]
-    assert client.list_artifacts(run.info.run_id, f"evaluations/{folder.name}")[0].path.endswith("results.json")
+    assert [file.path for file in client.list_artifacts(run.info.run_id, f"evaluations/{folder.name}")] == [
+        f"evaluations/{folder.name}/results.json"
+    ]
+    assert (folder / "predictions.csv").exists() and (folder / "report.html").exists()
     assert results["trained_on"] == {"captioned": 0, "labelled": 0}
 
 

@@ -12,13 +12,17 @@ from sklearn.metrics.pairwise import cosine_similarity
 from infra.errors import UserError
 from trainer.evaluation import ranking, scores
 from trainer.evaluation.classifiers import linear
-from trainer.evaluation.tasks import similarity
+from trainer.evaluation.classifiers.draws import draw
+from trainer.evaluation.tasks import retrieval, similarity
 from trainer.evaluation.tasks.finetune import SUPCON_TAU, supcon
 from trainer.evaluation.tasks.precision import shares_of_hits
-from trainer.evaluation.tasks.retrieval import pair_up, recall
-from trainer.evaluation.tasks.transfer import draw
+from trainer.evaluation.tasks.retrieval import pair_up
 
 seeds = st.integers(0, 2**31)
+
+
+def recall(images, texts, pairs):
+    return retrieval.recall(*ranking.ranks(images, texts, pairs), pairs)
 
 
 def vectors(rng, count, width=8):
@@ -119,7 +123,8 @@ def test_histograms_count_each_pair_once(monkeypatch):
     monkeypatch.setattr(ranking, "TILE_ENTRIES", 70)
     images = ranking.exact(vectors(np.random.default_rng(0), 20))
     tags = [["a", "b"] if number < 4 else [f"c{number % 3}"] for number in range(19)] + [[]]
-    counts, measure = similarity.compare(images, tags, images, tags)
+    counts, sums = similarity.compare(images, tags, images, tags)
+    measure = similarity.means(sums)
 
     pairs = [(i, k, bool({*tags[i]} & {*tags[k]})) for i in range(20) for k in range(i)]
     for kind, wanted in (("positive", True), ("negative", False)):

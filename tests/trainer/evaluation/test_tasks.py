@@ -253,4 +253,4 @@ def test_a_bar_makes_a_pair_only_between_two_templates(films):
 def test_training_draws_no_negation_and_validates_on_the_pairs(tiny_config, films):
     job = Job(tiny_config(data=[{"path": films, "prompts": "chest-pairs"}]))
     assert job.mix.members[0].templates[:2] == ["{}", "There is {}."]
-    assert job.validator.tasks["films"][0].protocol()["prompts"] == sorted(TEMPLATES["chest-pairs"])
+    assert job.validator.tasks["films"][0].describe()["prompts"] == sorted(TEMPLATES["chest-pairs"])

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainer.evaluation.labels import IGNORED
 from trainer.evaluation.ranking import require_finite
 
+IGNORED = -1  # a target that is neither positive nor negative
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 ITERATIONS = 200
 
@@ -25,21 +24,11 @@ def classification_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def new_classifier(width: int, classes: int) -> nn.Linear:
-    """It starts at zero, so that even a short training at a low rate is not lost in random weights."""
+    """A linear layer of zeros, so that even a short training at a low rate is not lost in random weights."""
     layer = nn.Linear(width, classes)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
-
-
-def predict(layer: nn.Linear, features: Tensor) -> np.ndarray:
-    """Logits on the CPU. Equal features give equal logits, wherever they stand."""
-    require_finite(features)
-    distinct, places = features.unique(dim=0, return_inverse=True)
-    with torch.no_grad():
-        logits = layer(distinct.to(layer.weight.device)).cpu()[places]
-    require_finite(logits)
-    return logits.numpy()
 
 
 def fit(layer: nn.Linear, inputs: Tensor, targets: Tensor, penalty: float) -> None:
@@ -61,7 +50,11 @@ def fit(layer: nn.Linear, inputs: Tensor, targets: Tensor, penalty: float) -> No
 def best_fit(
     features: Tensor, targets: Tensor, classes: int, judge: Callable[[nn.Linear], float]
 ) -> tuple[nn.Linear, dict[str, Any]]:
-    """The classifier of the penalty that `judge` scores highest, the strongest among equals; and that choice."""
+    """Fit at each of PENALTIES, and keep the layer that `judge` scores highest. A tie goes to the strongest penalty.
+
+    Returns:
+        The layer, which takes `features` unscaled, and a record of its `penalty` and its `val` score.
+    """
     require_finite(features)
     centre = features.mean(0)
     scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)  # one grid of penalties then suits any backbone

@@ -1,21 +1,21 @@
 """Fine-tuning the image backbone on labels. From a bare backbone, `ce` and `supcon` are UniCL's two baselines."""
 
 import copy
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from infra.errors import UserError, unknown
+from infra.errors import UserError
 from trainer.config import ModelConfig
 from trainer.data.features import FeatureCache
-from trainer.evaluation.classifiers.training import Schedule, train, train_classifier
-from trainer.evaluation.labels import Labelled
-from trainer.evaluation.task import Split
-from trainer.evaluation.tasks.transfer import Learned, Transfer, features_of
+from trainer.evaluation.classifiers.training import Lesson, train
+from trainer.evaluation.tasks.classification import Fitted
+from trainer.evaluation.tasks.transfer import Learned, Transfer
 from trainer.losses import normalize
 from trainer.model.build import freeze
+from trainer.model.tensors import snapshot
 
 LR = 1e-4
 SUPCON_TAU, SUPCON_DIM = 0.1, 128
@@ -25,45 +25,57 @@ METHODS = {
 }
 
 
+@dataclass(kw_only=True)
 class Finetune(Transfer):
-    """Each fraction of the labels trains its own copy of the backbone."""
+    """Train a copy of the image backbone to classify. The model folder is not changed.
 
-    def __init__(
-        self,
-        split: Split,
-        loss: str = "ce",
-        frozen_image_layers: int = 0,
-        frozen_batch_norm: bool = False,
-        **options: Any,
-    ) -> None:
-        if loss not in METHODS:
-            raise unknown("--loss", loss, METHODS)
-        self.loss, self.schedule = loss, Schedule.take(options, split.dataset, LR)
-        if loss == "supcon" and self.schedule.augment == "none":
+    Args:
+        loss: ce trains a classifier. supcon contrasts two crops of each image by label, and then probes.
+        head_lr: The learning rate of the new layers. Default: --lr.
+        frozen_image_layers: Keep the stem and this many stages as they are.
+        frozen_batch_norm: Keep every batch norm as it is.
+    """
+
+    loss: Literal["ce", "supcon"] = "ce"
+    head_lr: float | None = None
+    frozen_image_layers: int = 0
+    frozen_batch_norm: bool = False
+
+    def __post_init__(self) -> None:
+        self.schedule = self.make_schedule(LR)
+        if self.loss == "supcon" and self.schedule.augment == "none":
             raise UserError("supcon contrasts two views of each image. Give --augment crop or convirt.")
-        self.frozen = ModelConfig(frozen_image_layers=frozen_image_layers, frozen_batch_norm=frozen_batch_norm)
-        super().__init__(split, **options)
+        self.frozen = ModelConfig(
+            frozen_image_layers=self.frozen_image_layers, frozen_batch_norm=self.frozen_batch_norm
+        )
+        super().__post_init__()
 
-    def protocol(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         method = {"loss": self.loss, "method": METHODS[self.loss]} | asdict(self.schedule)
-        method["frozen_image_layers"] = self.frozen.frozen_image_layers
-        method["frozen_batch_norm"] = self.frozen.frozen_batch_norm
-        return method | super().protocol()
+        method |= {"frozen_image_layers": self.frozen_image_layers, "frozen_batch_norm": self.frozen_batch_norm}
+        return method | super().describe()
 
-    def learn(self, features: FeatureCache, labelled: Labelled) -> Learned:
+    def learn(self, cache: FeatureCache, lesson: Lesson) -> Learned:
         torch.manual_seed(self.seed)
-        model = copy.deepcopy(features.model)
+        model = copy.deepcopy(cache.model)
         freeze(model, self.frozen)
-        changing = FeatureCache(model, keep=False)
+        changing = FeatureCache(model, keep=False, precision=cache.precision)
         if self.loss == "ce":
-            return train_classifier(self, changing, labelled, self.schedule)
+            fitted, choice = self.train_linear(changing, lesson, self.schedule)
+        else:
+            fitted, choice = self._contrast(changing, lesson)
+        return Fitted(replace(fitted.classifier, tower=snapshot(model.image.state_dict())), changing), choice
 
-        width = model.image_width
+    def _contrast(self, cache: FeatureCache, lesson: Lesson) -> Learned:
+        model, samples, width = cache.model, lesson.samples, cache.model.image_width
         head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, SUPCON_DIM)).to(model.device)
-        steps = train(self, model, labelled, self.schedule, head, lambda x, y: supcon(head(x), y), views=2)
-        count = len(list(steps))
-        logits, choice = self.fit_linear(changing, features_of(changing, self.train, labelled.places), labelled.targets)
-        return logits, choice | {"steps": count}
+        length = train(
+            cache, head, lambda outputs, targets: supcon(head(outputs), targets), lesson, self.schedule, crops=2
+        )
+        fitted, choice = self.fit_linear(
+            cache, samples.vectors(model, samples.encode(cache), self.space), lesson.targets
+        )
+        return fitted, choice | length
 
 
 def supcon(embeddings: Tensor, targets: Tensor) -> Tensor:

@@ -1,43 +1,55 @@
-"""The linear probe: how much of the classes a frozen image backbone already shows."""
+"""The linear probe: how well a linear classifier does on a frozen model's image vectors."""
 
-from dataclasses import asdict, fields
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import numpy as np
 
-from infra.errors import UserError, unknown
+from infra.errors import UserError
 from trainer.data.features import FeatureCache
 from trainer.evaluation.classifiers import linear
-from trainer.evaluation.classifiers.training import Schedule, train_classifier
-from trainer.evaluation.labels import Labelled
-from trainer.evaluation.task import Split
+from trainer.evaluation.classifiers.training import Lesson
+from trainer.evaluation.task import Space
 from trainer.evaluation.tasks.transfer import Learned, Transfer
 
-PROTOCOLS = ("fast", "paper")
 PAPER_LR = 0.01
 
 
+@dataclass(kw_only=True)
 class Probe(Transfer):
-    """`fast` fits features that are computed once. `paper` trains on augmented images, as ReCo and ConVIRT do."""
+    """Train a linear classifier on the frozen model.
 
-    def __init__(self, split: Split, protocol: str = "fast", **options: Any) -> None:
-        if protocol not in PROTOCOLS:
-            raise unknown("--protocol", protocol, PROTOCOLS)
-        self.schedule = Schedule.take(options, split.dataset, PAPER_LR) if protocol == "paper" else None
-        if unused := [key.name for key in fields(Schedule) if key.name in options]:
+    Args:
+        features: Read the image backbone's output, or the embedding after the head.
+        protocol: fast fits features that are computed once. paper trains on augmented images, as ReCo and ConVIRT
+            do, and takes --epochs, --steps, --batch_size, --lr and --augment.
+    """
+
+    features: Space = "backbone"
+    protocol: Literal["fast", "paper"] = "fast"
+
+    def __post_init__(self) -> None:
+        self.schedule = self.make_schedule(PAPER_LR) if self.protocol == "paper" else None
+        if not self.schedule and (unused := list(self.schedule_flags())):
             raise UserError(f"The fast probe has no --{unused[0]}. Drop it, or add --protocol paper.")
-        super().__init__(split, **options)
+        super().__post_init__()
 
-    def protocol(self) -> dict[str, Any]:
+    @property
+    def space(self) -> Space:
+        return self.features
+
+    def describe(self) -> dict[str, Any]:
         if self.schedule:
             method = {"method": "a linear layer on augmented images; the best step on val", **asdict(self.schedule)}
         else:
             method = {"method": "logistic regression; the best L2 penalty on val", "penalties": linear.PENALTIES}
-        return method | super().protocol()
+        return method | super().describe()
 
-    def learn(self, features: FeatureCache, labelled: Labelled) -> Learned:
+    def learn(self, cache: FeatureCache, lesson: Lesson) -> Learned:
         if self.schedule:
-            return train_classifier(self, features, labelled, self.schedule)
-        most = self.train_labels.places[self.drawn[max(self.fractions)]]  # which holds every smaller fraction
-        computed = features.images(self.train.dataset, self.train.rows[most])
-        return self.fit_linear(features, computed[np.searchsorted(most, labelled.places)], labelled.targets)
+            return self.train_linear(cache, lesson, self.schedule)
+        # The samples of all draws are encoded together, as one entry of the cache.
+        drawn = np.unique(np.concatenate([each for draws in self.drawn.values() for each in draws]))
+        samples = self.train.part(self.train_labels.places[drawn])
+        vectors = samples.vectors(cache.model, samples.encode(cache), self.space)
+        return self.fit_linear(cache, vectors[np.searchsorted(samples.rows, lesson.samples.rows)], lesson.targets)

@@ -1,66 +1,134 @@
-"""Recall at 1, 5 and 10, from texts to images and back."""
+"""Retrieval: recall at 1, 5 and 10, from texts to images and back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
 from trainer.data.features import FeatureCache
 from trainer.evaluation.ranking import ranks
+from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
 from trainer.evaluation.scores import Measure, Scores, percent
-from trainer.evaluation.task import FrozenTask, Split, Unsupported
+from trainer.evaluation.task import FrozenTask, Unsupported
 
 DEPTHS = (1, 5, 10)
 RECALLS = [f"{way}/recall_{depth}" for way in ("text_to_image", "image_to_text") for depth in DEPTHS]
+SHARED = 1.5  # right images for the mean query, from which shared texts inflate recall enough to warn
 
 
+@dataclass
 class Retrieval(FrozenTask):
-    """Find each text's image, and each image's texts."""
+    """Recall at 1, 5 and 10, from texts to images and back.
 
-    def __init__(self, split: Split) -> None:
-        super().__init__(split, np.flatnonzero(split.column("texts")))
-        self.names = [*RECALLS, "mean_recall"]
+    Args:
+        texts: A query is each text of a sample, or all of them joined, such as a whole report.
+    """
+
+    texts: Literal["each", "whole"] = "each"
+
+    def __post_init__(self) -> None:
+        split = self.split
+        self.places = np.flatnonzero(split.column("texts"))
         if len(self.places) < 2:
             cure = "Score its classes with the task zero-shot." if split.dataset.classes else "Shard it with texts."
             raise Unsupported(f"Retrieval needs two samples with texts, and {split} has {len(self.places)}. {cure}")
 
+    @property
+    def names(self) -> list[str]:
+        return [*RECALLS, "mean_recall"]
+
     @cached_property
     def pairing(self) -> tuple[list[str], np.ndarray]:
-        return pair_up([self.split.texts[place] for place in self.places])
+        """What `pair_up` gives for the scored samples."""
+        texts = [self.split.texts[place] for place in self.places]
+        return pair_up([[" ".join(own)] for own in texts] if self.texts == "whole" else texts)
 
-    def protocol(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         texts, pairs = self.pairing
+        unit = "its texts joined into one" if self.texts == "whole" else "each of its distinct texts"
         return {
-            "queries": "each sample's first image, and each of its distinct texts",
+            "queries": f"each sample's first image, and {unit}",
             "gallery": {"images": len(self.places), "texts": len(texts)},
             "hit": "any right answer is in the top k; a text is right for every sample that has the very same text",
             "shared_texts": int((np.bincount(pairs[:, 1]) > 1).sum()),
             "ties": "wrong answers come first",
         }
 
-    def score(self, features: FeatureCache, images: Tensor) -> Scores:
+    def score(self, cache: FeatureCache, images: Tensor) -> Scores:
         texts, pairs = self.pairing
-        embedded = features.model.project(features.model.image_head, images[self.places])
-        return Scores(self.split.groups(self.places), recall(embedded, features.text_embeddings(texts), pairs))
+        ranked = ranks(self.split.vectors(cache.model, images)[self.places], cache.text_embeddings(texts), pairs)
+        return Scores(self.split.groups(self.places), recall(*ranked, pairs), items=ranked)
+
+    def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
+        (texts, pairs), (image_ranks, text_ranks) = self.pairing, scores.items
+        samples = self.split.part(self.places)
+        ids = samples.column("id")
+        rows = [[ids[at], texts[text], int(text_ranks[text]) + 1, int(image_ranks[at]) + 1] for at, text in pairs]
+        owners = dict(pairs[:, ::-1].tolist())
+        worst = [
+            Mistake(int(samples.rows[owners[text]]), [f"Rank {text_ranks[text] + 1:,} of {len(ids):,}", texts[text]])
+            for text in np.argsort(-text_ranks, kind="stable")[:MISTAKES_SHOWN]
+            if text_ranks[text]
+        ]
+        tokenize = cache.model.tokenize
+        cut = sum(int(tokenize(texts[start : start + 256]).cut) for start in range(0, len(texts), 256))
+        return Predictions(
+            ["id", "text", "text_to_image_rank", "image_to_text_rank"],
+            rows,
+            {"Texts whose image ranks lowest": worst},
+            details={"cut_texts": {"texts": cut, "max_tokens": tokenize.max_tokens}},
+        )
+
+    def chance(self) -> dict[str, float]:
+        texts, _ = self.pairing
+        galleries = zip(self._right_answers(), (len(self.places), len(texts)), strict=True)
+        levels = [100 * chance_of_a_hit(right, size, depth) for right, size in galleries for depth in DEPTHS]
+        return dict(zip(self.names, [*levels, sum(levels) / len(levels)], strict=True))
+
+    def positives(self) -> dict[str, float | list[int]]:
+        return dict(zip(RECALLS, (float(right.mean()) for right in self._right_answers() for _ in DEPTHS), strict=True))
+
+    def notes(self, results: dict[str, Any]) -> list[str]:
+        texts, pairs = self.pairing
+        unit = "all of a sample's texts, joined" if self.texts == "whole" else "one text: a caption, or a sentence"
+        notes = [
+            f"A text query is {unit}. There are {len(pairs):,}, of which {len(texts):,} are distinct.",
+            "Positives are the right answers of the mean query.",
+        ]
+        if (cut := results.get("cut_texts")) and cut["texts"]:
+            notes.append("{texts:,} distinct texts were cut at the model's {max_tokens} tokens.".format(**cut))
+        return notes
+
+    def warnings(self) -> list[str]:
+        images, _ = self._right_answers()
+        if images.mean() < SHARED:
+            return []
+        cure = "Read it beside chance" + (", or query by whole reports with --texts whole" * (self.texts == "each"))
+        return [f"Samples share texts, which raises recall: one text is right for {images.max():,} images. {cure}."]
+
+    def _right_answers(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many each text query has, and how many each image query."""
+        samples, texts = self.pairing[1].T
+        return np.bincount(texts)[texts], np.bincount(samples)
 
 
 def pair_up(texts_of_samples: Sequence[Sequence[str]]) -> tuple[list[str], np.ndarray]:
-    """The distinct texts, and a row (sample, text) for each one that a sample has."""
+    """The distinct texts, and [P, 2] with a row (sample, text) for each text that a sample has."""
     texts = sorted({text for own in texts_of_samples for text in own})
     numbers = {text: number for number, text in enumerate(texts)}
     pairs = [(sample, numbers[text]) for sample, own in enumerate(texts_of_samples) for text in dict.fromkeys(own)]
     return texts, np.array(pairs)
 
 
-def recall(images: Tensor, texts: Tensor, pairs: np.ndarray) -> Measure:
-    """The recalls, as a measure over the images. A text counts once for each image that has it."""
-    image_ranks, text_ranks = ranks(images, texts, pairs)
+def recall(image_ranks: np.ndarray, text_ranks: np.ndarray, pairs: np.ndarray) -> Measure:
+    """The recalls of what `ranks` gave, as a measure over the images. A text counts once for each image that has it."""
     owners, own_texts = pairs.T
     hits: list[np.ndarray] = [np.bincount(owners, text_ranks[own_texts] < depth) for depth in DEPTHS]
     hits += [image_ranks < depth for depth in DEPTHS]
-    queries = [np.bincount(owners)] * len(DEPTHS) + [np.ones(len(images))] * len(DEPTHS)
+    queries = [np.bincount(owners)] * len(DEPTHS) + [np.ones(len(image_ranks))] * len(DEPTHS)
     counts = np.array([hits, queries], dtype=float)
 
     def measure(weights: np.ndarray) -> dict[str, float]:
@@ -68,3 +136,9 @@ def recall(images: Tensor, texts: Tensor, pairs: np.ndarray) -> Measure:
         return dict(zip(RECALLS, recalls, strict=True)) | {"mean_recall": sum(recalls) / len(recalls)}
 
     return measure
+
+
+def chance_of_a_hit(right: np.ndarray, gallery: int, depth: int) -> float:
+    """The mean probability that a random order has one of a query's `right` answers among its first `depth`."""
+    left = gallery - np.arange(min(depth, gallery))
+    return float(1 - ((left - right[:, None]).clip(0) / left).prod(1).mean())

@@ -1,6 +1,9 @@
 """Histograms of text-image and image-image cosines, positives and negatives apart."""
 
+import io
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,12 +11,15 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from infra.storage import Location
+from infra import page
 from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
 from trainer.data.prompts import prompts_for
+from trainer.evaluation.folder import HISTOGRAMS
 from trainer.evaluation.labels import find_classes
 from trainer.evaluation.ranking import exact, tiles
+from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
+from trainer.evaluation.saved_work import SavedWork
 from trainer.evaluation.scores import Measure, Scores, percent, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
 from trainer.model.prompts import prompt
@@ -22,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BINS = 100
-PICTURE = "similarity.png"
+MEANS = ("positive_mean", "negative_mean", "negative_below_zero")
 TITLES = {"text_to_image": "Text and image", "image_to_image": "Image and image"}
 COLOURS = {"positive": "#0072b2", "negative": "#d55e00"}
 
@@ -30,13 +36,23 @@ Tags = Sequence[Sequence[str]]  # two items are a positive pair if they share a 
 Histograms = dict[str, dict[str, list[int]]]  # by a key of TITLES, then of COLOURS: counts in BINS bins from -1 to 1
 
 
+@dataclass
 class Similarity(Task):
-    """How the cosines of matching and other pairs are spread."""
+    """Histograms of text-image and image-image cosines, positives and negatives apart.
 
-    def __init__(self, split: Split, prompts: str | list[str] | None = None) -> None:
+    Args:
+        prompts: For a data set without texts: photo, chest, or a file with a template a line. Default: by the source.
+    """
+
+    takes_backbone = True
+
+    prompts: str | None = None
+
+    def __post_init__(self) -> None:
+        split, prompts = self.split, self.prompts
         dataset, labels = split.dataset, split.column("classes")
         has_texts, has_classes = np.array(split.column("texts")) > 0, np.array([bool(own) for own in labels])
-        super().__init__(split, np.flatnonzero(has_texts if has_texts.any() else has_classes))
+        self.places = np.flatnonzero(has_texts if has_texts.any() else has_classes)
         if len(self.places) < 2:
             raise Unsupported(f"{split} needs two samples with texts or with classes. Choose another --split.")
         classes = [labels[place] or [] for place in self.places]
@@ -66,29 +82,48 @@ class Similarity(Task):
     def drop_texts(self) -> None:
         self.texts, self.rules = [], {"image_to_image": self.rules["image_to_image"]}
 
-    def protocol(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         return {"pairs": self.rules, "bins": f"{BINS} of equal width from -1 to 1", "means": "100 times the cosine"}
 
-    def run(self, features: FeatureCache) -> Scores:
-        images = exact(features.image_embeddings(self.split.dataset, self.split.rows)[self.places])
-        counts, measures = {}, {}
+    def run(self, cache: FeatureCache, saved: SavedWork) -> Scores:
+        images = exact(self.split.vectors(cache.model, self.split.encode(cache))[self.places])
+        counts, sums = {}, {}
         if self.texts:
-            texts = exact(features.text_embeddings([text for text, _ in self.texts]))
+            texts = exact(cache.text_embeddings([text for text, _ in self.texts]))
             compared = compare(images, self.own_tags, texts, [[tag] for _, tag in self.texts])
-            counts["text_to_image"], measures["text_to_image"] = compared
-        counts["image_to_image"], measures["image_to_image"] = compare(images, self.image_tags, images, self.image_tags)
-        return Scores(self.split.groups(self.places), prefixed(measures), {"histograms": counts})
+            counts["text_to_image"], sums["text_to_image"] = compared
+        counts["image_to_image"], sums["image_to_image"] = compare(images, self.image_tags, images, self.image_tags)
+        measure = prefixed({way: means(own) for way, own in sums.items()})
+        return Scores(self.split.groups(self.places), measure, {"histograms": counts}, sums)
 
-    def draw(self, results: dict[str, Any], out: Location) -> None:
-        with (out / PICTURE).writing() as partial:
-            figure({f"{self.split.dataset.name} ({self.split.name})": results["histograms"]}).savefig(
-                partial, format="png"
-            )
+    def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
+        samples = self.split.part(self.places)
+        with np.errstate(invalid="ignore"):  # a sample may have no pair of a kind
+            columns = {
+                f"{way}/{name}": own
+                for way, (totals, pairs) in scores.items.items()
+                for name, own in zip(MEANS, 100 * totals / pairs, strict=True)
+            }
+        table = np.stack(list(columns.values()), 1)
+        rows = [
+            [name, *("" if math.isnan(value) else value for value in own)]
+            for name, own in zip(samples.column("id"), table.tolist(), strict=True)
+        ]
+        worst = [
+            Mistake(int(samples.rows[at]), [f"Mean cosine {table[at, 0] / 100:.3f}"])
+            for at in np.argsort(table[:, 0], kind="stable")[:MISTAKES_SHOWN]
+            if not math.isnan(table[at, 0])
+        ]
+        drawn = io.BytesIO()
+        figure({f"{samples.dataset.name} ({samples.name})": scores.details["histograms"]}).savefig(drawn, format="png")
+        sections = [page.tag("h2", "Histograms"), page.picture(drawn.getvalue(), "Histograms of cosines", "png")]
+        mistakes = {"The samples farthest from their positives": worst}
+        return Predictions(["id", *columns], rows, mistakes, sections, files={HISTOGRAMS: drawn.getvalue()})
 
 
-def histograms(features: FeatureCache, dataset: DataSet, rows: np.ndarray) -> Histograms:
+def histograms(cache: FeatureCache, dataset: DataSet, rows: np.ndarray) -> Histograms:
     """The histograms of some samples, as plain lists."""
-    return Similarity(Split(dataset, "the chosen samples", rows)).run(features).details["histograms"]
+    return Similarity(Split(dataset, "the chosen samples", rows)).run(cache, SavedWork()).details["histograms"]
 
 
 def figure(named: Mapping[str, Histograms]) -> "Figure":
@@ -114,8 +149,13 @@ def figure(named: Mapping[str, Histograms]) -> "Figure":
     return drawing
 
 
-def compare(images: Tensor, tags: Tags, others: Tensor, other_tags: Tags) -> tuple[dict[str, list[int]], Measure]:
-    """Count the cosines of `exact` vectors. If `others` is `images`, each pair of two of them counts once."""
+def compare(images: Tensor, tags: Tags, others: Tensor, other_tags: Tags) -> tuple[dict[str, list[int]], np.ndarray]:
+    """Count the cosines of `exact` vectors. If `others` is `images`, each pair of two of them counts once.
+
+    Returns:
+        The histograms of the positive and the negative pairs, and [2, MEANS, images]: each image's sums, and the
+        number of pairs in each.
+    """
     left, right = _incidence(tags, other_tags)
     counts = torch.zeros(3 * BINS, dtype=torch.long)  # negatives, positives, and each image with itself
     sums = torch.zeros(2, 3, len(images), dtype=torch.float64)
@@ -130,12 +170,13 @@ def compare(images: Tensor, tags: Tags, others: Tensor, other_tags: Tags) -> tup
         sums[0, :, rows] = torch.stack([part.sum(1).double() for part in parts])
         sums[1, :, rows] = torch.stack([part.sum(1).double() for part in (positive, negative, negative)])
 
-    def measure(weights: np.ndarray) -> dict[str, float]:
-        names = ("positive_mean", "negative_mean", "negative_below_zero")
-        return dict(zip(names, map(percent, *(sums.numpy() @ weights)), strict=True))
-
     negatives, positives, _ = (counts // (2 if others is images else 1)).view(3, BINS).tolist()
-    return {"positive": positives, "negative": negatives}, measure
+    return {"positive": positives, "negative": negatives}, sums.numpy()
+
+
+def means(sums: np.ndarray) -> Measure:
+    """The means of the sums that `compare` gave, as a measure over the images."""
+    return lambda weights: dict(zip(MEANS, map(percent, *(sums @ weights)), strict=True))
 
 
 def _incidence(*sides: Tags) -> list[sparse.csr_array]:

@@ -1,10 +1,9 @@
-"""What the probe and fine-tuning share: learn from a fraction of the labels, choose on val, and score."""
+"""What probe and finetune share: learn from a fraction of the labels, choose on val, and score."""
 
-import hashlib
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -13,97 +12,193 @@ from torch import Tensor, nn
 from infra import console
 from infra.errors import UserError
 from trainer.data.features import FeatureCache
+from trainer.data.prompts import is_chest
 from trainer.evaluation.classifiers import linear
-from trainer.evaluation.labels import Labelled, Labels
-from trainer.evaluation.scores import Scores, prefixed
-from trainer.evaluation.task import Split, Task, Unsupported
+from trainer.evaluation.classifiers.classifier import Classifier
+from trainer.evaluation.classifiers.draws import draw, draw_stratified
+from trainer.evaluation.classifiers.training import Lesson, Schedule, train
+from trainer.evaluation.reports.predictions import some_of
+from trainer.evaluation.saved_work import SavedWork
+from trainer.evaluation.scores import Scores, mean_of, prefixed
+from trainer.evaluation.task import SPACES, Space, Split, Unsupported
+from trainer.evaluation.tasks.classification import Classification, Fitted
+from trainer.losses import normalize
 
-Learned = tuple[np.ndarray, dict[str, Any]]  # the logits of the scored samples, and what validation chose
+MAX_DRAWS = 100
+
+Learned = tuple[Fitted, dict[str, Any]]  # a classifier, and what validation chose for it
 
 
-class Transfer(Task):
-    """A classifier on the image backbone, learned once for each fraction of the train split's groups."""
+@dataclass(kw_only=True)
+class Transfer(Classification):
+    """A task that learns a classifier from each fraction of the train split's groups.
 
-    def __init__(
-        self,
-        split: Split,
-        fractions: Sequence[float] = (1, 10, 100),
-        classes: Sequence[str] | None = None,
-        uncertain: str = "ignore",
-        seed: int = 0,
-    ) -> None:
-        self.labels = Labels(split.dataset, classes, uncertain)
-        self.fractions, self.seed = _checked(fractions), seed
-        if seed < 0:
-            raise UserError(f"--seed must be at least 0, not {seed}.")
+    Args:
+        fractions: Percentages of the training groups.
+        draws: Score each fraction as the mean over this many stratified draws. Default: one, which ignores the classes.
+        seed: Decides which groups are drawn, and the batches.
+        epochs: Passes over the drawn labels. Default: 10, and at least 50 steps.
+        steps: The length of each training, instead of --epochs.
+        batch_size: Images in a step. Default: 64.
+        lr: The learning rate. Default: 0.01 for probe, 0.0001 for finetune.
+        augment: Random changes to the pictures. Default: convirt for a chest source, otherwise crop.
+    """
+
+    takes_backbone = True
+
+    fractions: Annotated[Sequence[float], "PERCENT"] = (1, 10, 100)
+    draws: Annotated[int | None, "N"] = None
+    seed: int = 0
+    epochs: float | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    augment: Literal["none", "crop", "convirt"] | None = None
+
+    def __post_init__(self) -> None:
+        split, self.fractions = self.split, _checked(self.fractions)
+        if self.seed < 0:
+            raise UserError(f"--seed must be at least 0, not {self.seed}.")
+        if self.draws is not None and not 1 <= self.draws <= MAX_DRAWS:
+            raise UserError(f"--draws must be from 1 to {MAX_DRAWS}, not {self.draws}.")
         if split.name in ("train", "all"):
             raise Unsupported(f"This task learns from the train split, so it cannot score {split.name}. Score test.")
-        self.train = Split.of(split.dataset, "train", "This task learns from it: shard the data with one.")
-        self.val = Split.of(split.dataset, "val", "This task chooses its classifier on it: shard the data with --val.")
-        self.train_labels, self.val_labels = self.labels.of(self.train), self.labels.of(self.val)
-        places, self.targets = self.labels.of(split)
-        super().__init__(split, places)
-        if split.name == "val":
-            console.warn("The classifier is chosen on the val split, so its scores there are too high. Report test.")
-
+        self.train = Split.of(split.dataset, "train", "This task learns from it: shard the data with one.", split.views)
+        val = self.val
+        super().__post_init__()
+        self.train_labels, self.val_labels = self.labels.of(self.train), self.labels.of(val)
         self.train_groups = self.train.groups(self.train_labels.places)
-        self.drawn = {share: draw(self.train_groups, share, seed) for share in self.fractions}
-
-    def drop_texts(self) -> None:
-        """It reads none."""
+        self.drawn = {f"labels_{share:g}": self._draw(share) for share in self.fractions}
 
     @abstractmethod
-    def learn(self, features: FeatureCache, labelled: Labelled) -> Learned:
-        """Learn from these samples of the train split."""
+    def learn(self, cache: FeatureCache, lesson: Lesson) -> Learned:
+        """Learn a classifier from the lesson's samples."""
 
-    def protocol(self) -> dict[str, Any]:
+    @property
+    def space(self) -> Space:
+        """What the classifier reads."""
+        return "backbone"
+
+    @property
+    def prefixes(self) -> list[str]:
+        return list(self.drawn)
+
+    def schedule_flags(self) -> dict[str, Any]:
+        """The flags of a Schedule that were given."""
+        values = {key.name: getattr(self, key.name, None) for key in fields(Schedule)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def make_schedule(self, lr: float) -> Schedule:
+        usual: dict[str, Any] = {"lr": lr, "augment": "convirt" if is_chest(self.split.dataset) else "crop"}
+        return Schedule(**usual | self.schedule_flags())
+
+    def describe(self) -> dict[str, Any]:
         fractions = {
-            _name(share): {"samples": len(drawn), "groups": len({self.train_groups[at] for at in drawn})}
-            for share, drawn in self.drawn.items()
+            name: {"samples": len(first), "groups": len({self.train_groups[at] for at in first})}
+            for name, (first, *_) in self.drawn.items()
         }
-        rule = {"features": "the image backbone's output, before the head", "fractions": fractions, "seed": self.seed}
-        return rule | self.labels.protocol(self.targets)
+        rule = {"features": SPACES[self.space], "fractions": fractions, "seed": self.seed}
+        if self.draws:
+            rule["draws"] = f"the mean of {self.draws}, each stratified by a group's rarest class"
+        return rule | self.labels.describe(self.targets)
 
-    def run(self, features: FeatureCache) -> Scores:
-        measures, chosen = {}, {}
-        for share, drawn in self.drawn.items():
-            labelled = Labelled(self.train_labels.places[drawn], self.train_labels.targets[drawn])
-            logits, choice = self.learn(features, labelled)
-            measures[_name(share)] = self.labels.measure(logits, self.targets)
-            chosen[_name(share)] = choice | {"not_learned": self.labels.undefined(labelled.targets)}
-        return Scores(self.split.groups(self.places), prefixed(measures), {"selection": chosen})
+    def run(self, cache: FeatureCache, saved: SavedWork) -> Scores:
+        measures, selection = {}, {}
+        for name, draws in self.drawn.items():
+            each, choices = [], []
+            for number, drawn in enumerate(draws, 1):
+                samples, targets = self.train.part(self.train_labels.places[drawn]), self.train_labels.targets[drawn]
+                lesson = Lesson(f"{name}-draw{number}" if len(draws) > 1 else name, samples, targets, self.seed, saved)
+                is_last = name == self.prefixes[-1] and number == len(draws)  # its classifier is the one stored
+                fitted, own, choice = self._take(cache, lesson, is_last)
+                each.append(self.labels.measure(own, self.targets))
+                choices.append(choice | {"not_learned": self.labels.undefined(targets)})
+            measures[name], selection[name] = mean_of(each), choices[-1]
+            if len(draws) > 1:
+                scored = [measure(np.ones(len(self.places)))[self.labels.metric] for measure in each]
+                selection[name] = {
+                    "draws": [choice | {"score": score} for choice, score in zip(choices, scored, strict=True)],
+                    "not_learned": sorted({missed for choice in choices for missed in choice["not_learned"]}),
+                }
+        return Scores(self.split.groups(self.places), prefixed(measures), {"selection": selection}, (fitted, own))
 
-    def judge(self, classifier: nn.Linear, val_features: Tensor) -> float:
-        measure = self.labels.measure(linear.predict(classifier, val_features), self.val_labels.targets)
-        return float(measure(np.ones(len(val_features)))[self.labels.metric])
-
-    def fit_linear(self, features: FeatureCache, train_features: Tensor, targets: np.ndarray) -> Learned:
-        val, device = features_of(features, self.val, self.val_labels.places), features.model.device
-        classifier, choice = linear.best_fit(
-            train_features.to(device),
+    def fit_linear(self, cache: FeatureCache, vectors: Tensor, targets: np.ndarray) -> Learned:
+        """Logistic regression on the training samples' `vectors`, at the penalty that is best on val."""
+        val, device = self._val_vectors(cache), cache.model.device
+        layer, choice = linear.best_fit(
+            vectors.to(device),
             torch.from_numpy(targets).to(device),
             len(self.labels.classes),
-            lambda candidate: self.judge(candidate, val),
+            lambda candidate: self._judge(candidate, val),
         )
-        return linear.predict(classifier, features_of(features, self.split, self.places)), choice
+        return Fitted(self._classifier(layer), cache), choice
 
+    def train_linear(self, cache: FeatureCache, lesson: Lesson, schedule: Schedule) -> Learned:
+        """Train a linear layer, and the backbone unless `cache` keeps its features. The best step on val is kept."""
+        model, after_head = cache.model, self.space == "embedding"
+        width = self._val_vectors(cache).shape[1] if after_head else model.image_width
+        layer = linear.new_classifier(width, len(self.labels.classes)).to(model.device)
 
-def features_of(features: FeatureCache, split: Split, places: np.ndarray) -> Tensor:
-    """Kept features are asked for by the whole split, as other tasks do. Others are computed only where needed."""
-    if features.keep:
-        return features.images(split.dataset, split.rows)[places]
-    return features.images(split.dataset, split.rows[places])
+        def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+            inputs = normalize(model.image_head(outputs)).detach() if after_head else outputs
+            return linear.classification_loss(layer(inputs), targets)
 
+        choice = train(
+            cache, layer, loss, lesson, schedule, validate=lambda: self._judge(layer, self._val_vectors(cache))
+        )
+        return Fitted(self._classifier(layer), cache), choice
 
-def draw(groups: Sequence[str], share: float, seed: int) -> np.ndarray:
-    """The places of the samples of `share` percent of the groups, rounded up. A larger share holds each smaller one."""
-    order = sorted(set(groups), key=lambda group: hashlib.sha256(f"{seed} {group}".encode()).digest())
-    chosen = set(order[: max(math.ceil(round(len(order) * share / 100, 6)), 1)])
-    return np.flatnonzero([group in chosen for group in groups])
+    def ignores_head(self) -> bool:
+        return self.space == "backbone"
 
+    def notes(self, results: dict[str, Any]) -> list[str]:
+        notes, undefined = [f"The classifier reads {SPACES[self.space]}."], self.labels.undefined(self.targets)
+        for name, choice in results["selection"].items():
+            if scored := [each["score"] for each in choice.get("draws", [])]:
+                notes.append(f"{name} is the mean of {len(scored)} draws, from {min(scored):.1f} to {max(scored):.1f}.")
+            if missed := sorted(set(choice["not_learned"]).difference(undefined)):
+                who = f"a draw of {name}" if scored else name
+                notes.append(f"Scored, although {who} has nothing to learn them from: {some_of(missed)}.")
+        if not self.draws and self.fractions[0] < 100:
+            notes.append("Each fraction is one draw, whose luck its interval does not show. --draws 5 averages five.")
+        return notes + super().notes(results)
 
-def _name(share: float) -> str:
-    return f"labels_{share:g}"
+    def warnings(self) -> list[str]:
+        on_val = "The classifier is chosen on the val split, so its scores there are too high. Report test."
+        return [on_val] * (self.split.name == "val") + super().warnings()
+
+    def _draw(self, share: float) -> list[np.ndarray]:
+        """The draws of one fraction, as places among the labelled training samples. All the labels are one draw."""
+        if self.draws is None or share == 100:
+            return [draw(self.train_groups, share, self.seed)]
+        positive = self.labels.as_rows(self.train_labels.targets) == 1
+        return [draw_stratified(self.train_groups, positive, share, (self.seed, at)) for at in range(self.draws)]
+
+    def _take(self, cache: FeatureCache, lesson: Lesson, is_last: bool) -> tuple[Fitted | None, np.ndarray, dict]:
+        """Learn a lesson, unless it was done before.
+
+        Returns:
+            Its classifier if it `is_last`, its scores on the split, and what val chose.
+        """
+        record, tensors = lesson.saved.load(lesson.name)
+        if "choice" in record:
+            console.say(f"{lesson.name} was done before.")
+            return None, tensors["scores"].numpy(), record["choice"]
+        fitted, choice = self.learn(cache, lesson)
+        own = fitted.scores(self.split, self.places)
+        if "steps" in choice and not is_last:
+            lesson.saved.save(lesson.name, {"choice": choice}, {"scores": torch.from_numpy(own)})
+        return fitted if is_last else None, own, choice
+
+    def _val_vectors(self, cache: FeatureCache) -> Tensor:
+        return self.val.vectors(cache.model, self.val.encode(cache), self.space)[self.val_labels.places]
+
+    def _classifier(self, layer: nn.Linear) -> Classifier:
+        return Classifier(self.labels.classes, self.space, layer.weight.detach().cpu(), layer.bias.detach().cpu())
+
+    def _judge(self, layer: nn.Linear, val: Tensor) -> float:
+        measure = self.labels.measure(self._classifier(layer).scores(val), self.val_labels.targets)
+        return float(measure(np.ones(len(val)))[self.labels.metric])
 
 
 def _checked(fractions: Sequence[float]) -> list[float]:

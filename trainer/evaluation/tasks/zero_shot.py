@@ -1,43 +1,54 @@
-"""Classify images by their cosine with the mean embedding of each class's prompts."""
+"""Zero-shot classification: an image's score for a class is its cosine with the class's prompts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer.data.features import FeatureCache
 from trainer.data.prompts import prompts_for
-from trainer.evaluation.labels import Labels
-from trainer.evaluation.ranking import exact
+from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.scores import Scores, prefixed
-from trainer.evaluation.task import FrozenTask, Split
+from trainer.evaluation.task import FrozenTask
+from trainer.evaluation.tasks.classification import Classification, Fitted
+from trainer.model.prompts import Prompts
 
 
-class ZeroShot(FrozenTask):
-    """Classify by prompts made from the class names."""
+@dataclass
+class ZeroShot(Classification, FrozenTask):
+    """Classify by prompts made from the class names.
 
-    def __init__(
-        self,
-        split: Split,
-        prompts: str | list[str] | None = None,
-        classes: Sequence[str] | None = None,
-        uncertain: str = "ignore",
-    ) -> None:
-        self.labels = Labels(split.dataset, classes, uncertain)
-        places, self.targets = self.labels.of(split)
-        super().__init__(split, places)
-        self.prompts = prompts_for(split.dataset, prompts)
-        self.names = [f"zero_shot/{self.labels.metric}"]
+    Args:
+        prompts: photo, chest, chest-pairs, or a file with a template a line and {} for the name.
+            Default: by the source.
+    """
 
-    def protocol(self) -> dict[str, Any]:
+    prompts: str | tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.templates = prompts_for(self.split.dataset, self.prompts)
+
+    @property
+    def prefixes(self) -> list[str]:
+        return ["zero_shot"]
+
+    def describe(self) -> dict[str, Any]:
         score = "the cosine with the mean embedding of a class's prompts: its first name in each template"
-        score += "; less the cosine with that of their negations" * self.prompts.are_pairs
-        return {"score": score, "prompts": sorted(self.prompts.lines)} | self.labels.protocol(self.targets)
+        score += "; less the cosine with that of their negations" * self.templates.are_pairs
+        return {"score": score, "prompts": sorted(self.templates.lines)} | self.labels.describe(self.targets)
 
-    def score(self, features: FeatureCache, images: Tensor) -> Scores:
-        embedded = features.model.project(features.model.image_head, images[self.places])
+    def score(self, cache: FeatureCache, images: Tensor) -> Scores:
         names = [self.split.dataset.classes[class_id][0] for class_id in self.labels.classes]
-        weights = self.prompts.class_weights(names, features.text_embeddings)
-        cosines = (exact(embedded) @ weights.T * 2**30).round() / 2**30
-        measure = self.labels.measure(cosines.numpy(), self.targets)
-        return Scores(self.split.groups(self.places), prefixed({"zero_shot": measure}))
+        classifier = zero_shot_classifier(cache, self.labels.classes, names, self.templates)
+        own = classifier.scores(self.split.vectors(cache.model, images)[self.places])
+        measure = prefixed({"zero_shot": self.labels.measure(own, self.targets)})
+        return Scores(self.split.groups(self.places), measure, items=(Fitted(classifier, cache), own))
+
+
+def zero_shot_classifier(cache: FeatureCache, classes: list[str], names: Sequence[str], prompts: Prompts) -> Classifier:
+    """The classifier of `classes`, whose `names` go into the prompts."""
+    weight = prompts.class_weights(names, cache.text_embeddings)
+    return Classifier(classes, "embedding", weight, torch.zeros(len(classes)))

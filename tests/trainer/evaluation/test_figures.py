@@ -1,0 +1,218 @@
+"""What keeps a figure from misleading: chance, positives, warnings, views, subgroups, and the report."""
+
+import csv
+import itertools
+import json
+from html.parser import HTMLParser
+
+import layouts
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import tiny
+import torch
+from sklearn.metrics import roc_auc_score
+from torch.nn.functional import normalize
+
+from infra.errors import UserError
+from pipeline import DataSet, make_dataset
+from trainer import embed, load_model, search, train
+from trainer.config import flags
+from trainer.evaluate import main
+from trainer.evaluation.tasks import TASKS
+from trainer.evaluation.tasks.retrieval import chance_of_a_hit
+from trainer.evaluation.validation import Validator
+
+MARKUP = "<script>alert(1)</script>"
+RARE = "=<b>rare"
+
+
+@pytest.fixture(scope="module")
+def studies(tmp_path_factory):
+    """Two pictures a study, of which only the second shows the class red. Every report has one sentence in common."""
+    raw, lines = tmp_path_factory.mktemp("studies"), []
+    for number in range(84):
+        colour, split = list(tiny.COLOURS)[number % 2], ("train", "val", "test")[number // 28]
+        labels = [colour] * (colour == "red") + ["bar"] * (number % 3 == 0) + [RARE] * (number % 28 == 5)
+        for view, text in enumerate([f"a {MARKUP} photo", f"{colour} number {number}"]):
+            name = f"{number}-{view}.png"
+            tiny.draw(colour if view else "blue", "bar" if number % 3 == 0 else "circle", name).save(raw / name)
+            lines.append(
+                (number, name, text, "|".join([*labels, "any"]), split, "F" if number % 7 < 4 else "M", number)
+            )
+    layouts.write(raw, {"t.csv": layouts.as_csv(("study", "image", "text", "label", "split", "sex", "age"), *lines)})
+    options = {"id_column": "study", "local": True, "quiet": True}
+    return make_dataset("table", raw / "t.csv", raw / "studies", **options).location.path
+
+
+def held_out(dataset):
+    dataset = DataSet(dataset)
+    return [dataset.read(row) for row in dataset.rows("test")]
+
+
+@pytest.mark.parametrize(("right", "depth"), [(1, 1), (2, 3), (4, 3), (1, 10)])
+def test_chance_is_the_share_of_all_orders_that_hit(right, depth):
+    hits = [min(order[:depth]) < right for order in itertools.permutations(range(6))]
+    assert chance_of_a_hit(np.array([right]), 6, depth) == pytest.approx(np.mean(hits))
+
+
+def test_shared_sentences_raise_chance_and_whole_reports_do_not(evaluate, model, studies, capsys):
+    each = evaluate("retrieval", model, studies)
+    said = capsys.readouterr()
+    assert each["chance_levels"]["text_to_image/recall_1"] == pytest.approx(100 * (1 + 1 / 28) / 2)
+    assert each["positives"]["text_to_image/recall_1"] == (28 + 1) / 2
+    assert "one text is right for 28 images" in said.err and "A text query is one text" in said.out
+
+    whole, samples, encoder = (
+        evaluate("retrieval", model, studies, "--texts", "whole"),
+        held_out(studies),
+        load_model(model),
+    )
+    texts = encoder.embed_texts([" ".join(sample.texts) for sample in samples])
+    cosines = texts @ encoder.embed_images([sample.images[0] for sample in samples]).T
+    found = (cosines >= cosines.diag()[:, None]).sum(1) <= 10
+    assert whole["metrics"]["text_to_image/recall_10"] == pytest.approx(100 * found.double().mean())
+    assert whole["chance_levels"]["text_to_image/recall_10"] == pytest.approx(100 * 10 / 28)
+    assert "share texts" not in capsys.readouterr().err
+
+
+def test_rare_classes_are_warned_of_and_can_leave_the_mean(evaluate, model, studies, capsys):
+    every = evaluate("zero-shot", model, studies)
+    assert (
+        "of its 3 class(es), 2 have fewer than 10 positives in studies (test), and 1 only one"
+        in capsys.readouterr().err
+    )
+    assert (every["positives"]["zero_shot/auc"], every["positives"]["zero_shot/auc/bar"]) == ([1, 14], 9)
+
+    common = evaluate("zero-shot", model, studies, "--min_positives", 10)["metrics"]
+    assert common["zero_shot/auc"] == common["zero_shot/auc/red"] == every["metrics"]["zero_shot/auc/red"]
+    said = capsys.readouterr()
+    assert "noisy" not in said.err and f"fewer than 10 positives: {RARE}, bar" in said.out
+    with pytest.raises(UserError, match="No class has 15 positives"):
+        evaluate("zero-shot", model, studies, "--min_positives", 15)
+
+
+def test_validation_scores_the_chosen_classes(tiny_config, studies, labelled):
+    def validator(keys):
+        return Validator(tiny_config(flags.typed(keys), data=[studies, labelled]))
+
+    assert "val.min_positives" in validator({}).warnings()[0]
+    common = validator({"val.min_positives": 10})
+    assert (common.tasks["studies"][1].counted, common.warnings()) == (["red"], [])
+    chosen = validator({"val.classes": "BAR"})
+    assert (chosen.tasks["studies"][1].counted, list(chosen.tasks)) == (["bar"], ["studies"])
+    for keys, message in (({"val.classes": ["baz"]}, "Did you mean bar"), ({"val.min_positives": 99}, "Change val")):
+        with pytest.raises(UserError, match=message):
+            validator(keys)
+
+
+def test_all_views_are_averaged_in_evaluate_embed_and_search(evaluate, model, studies, tmp_path, capsys):
+    samples, encoder = held_out(studies), load_model(model)
+    means = normalize(torch.stack([encoder.embed_images(sample.images).sum(0) for sample in samples]))
+    cosines = means @ encoder.embed_texts("red")[0]
+    (tmp_path / "prompts").write_text("{}")
+    results = evaluate("zero-shot", model, studies, "--views", "all", "--prompts", tmp_path / "prompts")
+    wanted = 100 * roc_auc_score(["red" in sample.classes for sample in samples], cosines)
+    assert results["metrics"]["zero_shot/auc/red"] == pytest.approx(wanted)
+
+    common = [str(model), str(studies), "--split", "test"]
+    embed.main([*common, str(tmp_path / "out"), "--views", "all", "--local"])
+    torch.testing.assert_close(torch.tensor(pq.read_table(tmp_path / "out")["embedding"].to_pylist()), means)
+    for more in ([], ["--embeddings", str(tmp_path / "out")]):
+        capsys.readouterr()
+        search.main([*common, "--text", "red", "--top", "1", "--views", "all", *more])
+        assert capsys.readouterr().out == f"{cosines.max():.3f}\t{samples[cosines.argmax()].id}\n"
+    with pytest.raises(UserError, match="another --views"):
+        search.main([*common, "--text", "red", "--embeddings", str(tmp_path / "out")])
+
+
+@pytest.mark.parametrize("words", [["probe"], ["finetune", "--steps", 10, "--batch_size", 16, "--lr", 0.001]])
+def test_a_classifier_learns_what_only_the_second_view_shows(evaluate, model, studies, words):
+    more = [*words[1:], "--fractions", 100, "--classes", "red", "--views", "all"]
+    assert evaluate(words[0], model, studies, *more)["metrics"]["labels_100/auc"] > 95
+
+
+def test_a_probe_that_cannot_see_the_training_says_so(evaluate, tiny_config, labelled, tmp_path, capsys):
+    train(tiny_config({"model.freeze": "both", "val.every": 0}, steps=1, out=tmp_path / "run"))
+    away = (tmp_path / "run/model").rename(tmp_path / "model")
+    evaluate("probe", away, labelled, "--fractions", 100)
+    assert "This run froze the image encoder" in capsys.readouterr().err
+    paper = ["--protocol", "paper", "--steps", 2, "--batch_size", 8]
+    after = evaluate("probe", away, labelled, "--fractions", 100, "--features", "embedding", *paper)
+    assert "froze" not in capsys.readouterr().err and "after the head" in after["protocol"]["features"]
+
+
+def test_subgroups_get_their_scores_and_the_interval_of_each_gap(model, studies, tmp_path, capsys, monkeypatch):
+    numbers = list(map(int, DataSet(studies).index["id"].to_pylist()))
+    kept = {"sex": ["F" if number % 7 < 4 else "M" for number in numbers], "age": list(map(str, numbers))}
+    with pytest.raises(UserError, match="no kept column 'site'"):
+        main(["zero-shot", str(model), str(studies), "--by", "site"])
+    monkeypatch.setattr(DataSet, "extra", lambda self, name: kept[name])
+
+    def run(column):
+        main(["zero-shot", str(model), str(studies), "--by", column, "--out", str(tmp_path / column)])
+        return json.loads((tmp_path / column / "results.json").read_text())["subgroups"]
+
+    found = {(row["metric"].rpartition("/")[2], row["value"]): row for row in run("sex")["rows"]}
+    rows = list(csv.DictReader((tmp_path / "sex/predictions.csv").read_text().splitlines()))
+    for name, sex in itertools.product(("red", "bar"), "FM"):
+        own = [row for row in rows if (int(row["id"]) % 7 < 4) == (sex == "F")]
+        truth = [name in row["label"].lstrip("'").split("|") for row in own]
+        assert found[name, sex]["score"] == pytest.approx(100 * roc_auc_score(truth, [float(row[name]) for row in own]))
+        assert (found[name, sex]["samples"], found[name, sex]["positives"]) == (len(own), sum(truth))
+    red, mean = found["red", "M"], found["auc", "M"]
+    assert red["gap"] == pytest.approx(red["score"] - found["red", "F"]["score"])
+    assert red["gap_interval"][0] < red["gap"] < red["gap_interval"][1]
+    # Only one sex has the rare class, so it is in no gap.
+    assert mean["gap"] == pytest.approx((red["gap"] + found["bar", "M"]["gap"]) / 2)
+    assert "A gap is against F" in capsys.readouterr().out
+
+    assert {row["value"] for row in run("age")["rows"]} == {"56 to 62", "63 to 69", "70 to 76", "77 to 83"}
+
+
+class Elements(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_writes_its_scores_and_a_page_that_keeps_markup_as_text(model, studies, tmp_path, task):
+    (queries := tmp_path / "q.csv").write_text(f"class,text,image\nred,{MARKUP},57\n")
+    more = {"precision": ["--queries", queries], "finetune": ["--steps", 1, "--batch_size", 4]}.get(task, [])
+    main([*map(str, (task, model, studies, *more, "--out", tmp_path / "out"))])
+
+    rows = list(csv.reader((tmp_path / "out/predictions.csv").read_text().splitlines()))
+    assert len(rows) - 1 == {"retrieval": 56, "precision": 2}.get(task, 28)
+    assert rows[0][0] == "id" and not any(cell.startswith("=") for row in rows for cell in row)
+    page = Elements((tmp_path / "out/report.html").read_text())
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert sources and all(source.startswith("data:image/") for source in sources)
+    assert "script" not in dict(page.tags) and MARKUP in page.text
+    results = (tmp_path / "out/results.json").read_text()  # which goes to MLflow
+    assert "script" not in results
+    assert f"{next(iter(json.loads(results)['metrics'].values())):.1f}" in page.text
+
+
+def test_the_ranks_in_predictions_give_the_recall(model, studies, tmp_path):
+    main(["retrieval", str(model), str(studies), "--out", str(tmp_path)])
+    rows = list(csv.DictReader((tmp_path / "predictions.csv").read_text().splitlines()))
+    metrics = json.loads((tmp_path / "results.json").read_text())["metrics"]
+    for way in ("text_to_image", "image_to_text"):
+        assert metrics[f"{way}/recall_5"] == pytest.approx(
+            100 * np.mean([int(row[f"{way}_rank"]) <= 5 for row in rows])
+        )
+
+
+def test_without_a_val_split_the_scores_are_raw_and_no_classifier_is_stored(model, table_set, tmp_path, capsys):
+    dataset = table_set([(colour, "", colour, f"{colour}{n}", "test") for colour in ("red", "blue") for n in "12"])
+    main(["zero-shot", str(model), str(dataset), "--out", str(tmp_path)])
+    assert {file.name for file in tmp_path.iterdir()} == {"results.json", "predictions.csv", "report.html"}
+    assert "no classifier is calibrated" in capsys.readouterr().out

@@ -1,0 +1,188 @@
+"""`trainer.predict`, and the classifiers that evaluations store for it."""
+
+import csv
+import json
+import os
+import shutil
+import tracemalloc
+
+import layouts
+import numpy as np
+import pytest
+import tiny
+import torch
+from sklearn.metrics import roc_auc_score
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline import DataSet
+from trainer import evaluate, load_model, predict
+from trainer.inference import picture_files, prediction
+
+SHORT = ("--fractions", 100, "--steps", 4, "--batch_size", 8)
+
+
+def read(file):
+    with file.open(encoding="utf-8", newline="") as text:
+        return list(csv.DictReader(text))
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """`run(input, *flags)` gives the rows of the CSV."""
+
+    def call(source, *flags, model=trained / "model", out=tmp_path / "out.csv"):
+        predict.main([*map(str, (model, source, out, *flags))])
+        return read(out)
+
+    return call
+
+
+@pytest.fixture
+def evaluated(trained, tmp_path, monkeypatch):
+    """`evaluated(task, dataset, *flags)` gives the evaluation's folder and its metrics."""
+    monkeypatch.setattr("infra.tracking.mirror.add_to_run", lambda *arguments: None)
+
+    def call(task, dataset, *flags, model=trained / "model"):
+        evaluate.main([*map(str, (task, model, dataset, *flags, "--out", tmp_path / task))])
+        return tmp_path / task, json.loads((tmp_path / task / "results.json").read_text())["metrics"]
+
+    return call
+
+
+def auc(rows, dataset, name):
+    index = DataSet(dataset).index.to_pylist()
+    truth = {row["id"]: name in row["classes"] for row in index if name not in (row["uncertain"] or [])}
+    known = [row for row in rows if row["id"] in truth]
+    return 100 * roc_auc_score([truth[row["id"]] for row in known], [float(row[name]) for row in known])
+
+
+def test_a_split_gets_the_scores_of_its_evaluation(run, evaluated, films, monkeypatch):
+    monkeypatch.setattr(prediction, "ROWS_AT_ONCE", 10)
+    _, metrics = evaluated("zero-shot", films, "--prompts", "chest-pairs")
+    rows = run(films, "--split", "test", "--prompts", "chest-pairs", "--local")
+    assert list(rows[0]) == ["id", *sorted(DataSet(films).classes)]
+    assert [row["id"] for row in rows] == DataSet(films).index["id"].take(DataSet(films).rows("test")).to_pylist()
+    for name in ("Edema", "Cardiomegaly"):
+        assert auc(rows, films, name) == pytest.approx(metrics[f"zero_shot/auc/{name}"], abs=1e-9)
+
+
+@pytest.mark.parametrize("words", [["zero-shot"], ["probe", "--features", "embedding"], ["finetune", *SHORT]])
+def test_a_stored_classifier_gives_the_very_numbers_of_its_evaluation(run, evaluated, films, words):
+    folder, metrics = evaluated(words[0], films, *words[1:], "--classes", "edema", "cardiomegaly")
+    rows = run(films, "--split", "test", "--classifier", folder, "--local")
+    assert rows == [{key: row[key] for key in rows[0]} for row in read(folder / "predictions.csv")]
+    prefix = "zero_shot" if words[0] == "zero-shot" else "labels_100"
+    assert auc(rows, films, "Edema") == pytest.approx(metrics[f"{prefix}/auc/Edema"], abs=1e-9)
+
+    thresholds = json.loads((folder / "classifier.json").read_text())["calibration"]["thresholds"]
+    for row in rows:
+        above = [
+            name for name, cut in zip(("Cardiomegaly", "Edema"), thresholds, strict=True) if float(row[name]) >= cut
+        ]
+        assert row["predicted"] == "|".join(above)
+
+
+def test_files_are_scored_as_the_data_set_made_from_them(run, evaluated, labelled, tmp_path):
+    flags = ("--pretrained", "false", "--image_size", 32, "--fractions", 100)
+    folder, metrics = evaluated("probe", labelled, *flags, model="test_resnet")
+    rows = run(labelled.with_name("labelled-raw") / "test", "--classifier", folder, model="test_resnet")
+    stored = {row["id"]: row for row in read(folder / "predictions.csv")}
+    for row in rows:
+        assert float(row["red"]) == pytest.approx(float(stored[f"test/{row['id']}"]["red"]), abs=1e-4)
+        assert sum(float(row[colour]) for colour in tiny.COLOURS) == pytest.approx(1)
+    right = [row["id"].startswith(row["predicted"]) for row in rows]
+    assert 100 * np.mean(right) == pytest.approx(metrics["labels_100/accuracy"])
+
+
+def test_a_folder_gets_a_row_for_each_picture_and_says_why_one_cannot_be_read(run, trained, tmp_path, capsys):
+    raw = tmp_path / "raw"
+    layouts.write(raw, {"notes.txt": "no picture", "deep/cut.png": "no picture", ".hidden.png": ""})
+    good = ["-1.png", "=SUM(A1).png", "deep/a,b.png"]
+    for name in good:
+        tiny.draw("red", "bar", name).save(raw / name)
+    (raw / "deep/IM0001").write_bytes(layouts.dicom(np.arange(1600, dtype=np.uint16).reshape(40, 40)))
+    (raw / "deep/up").symlink_to(raw)
+    (raw / os.fsdecode(b"caf\xe9.png")).touch()
+
+    rows = {row["id"]: row for row in run(raw, "--classes", "red", "id", "@blue", "--batch_size", 2)}
+    assert list(rows) == ["'-1.png", "'=SUM(A1).png", "caf\\xe9.png", "deep/IM0001", "deep/a,b.png", "deep/cut.png"]
+    assert list(rows["deep/cut.png"].values())[1:4] == [""] * 3 and "not an image" in rows["deep/cut.png"]["error"]
+    assert "UTF-8" in rows["caf\\xe9.png"]["error"]
+    scored = [
+        [float(row[name]) for name in ("red", "id (class)", "'@blue")] for row in rows.values() if not row["error"]
+    ]
+    files = [raw / name for name in (*good[:2], "deep/IM0001", good[2])]
+    torch.testing.assert_close(
+        torch.tensor(scored), load_model(trained / "model").classify(files, ["red", "id", "@blue"])
+    )
+    said = capsys.readouterr()
+    assert "2 of 6 files cannot be read" in said.err and "Passing over 1 file" in said.out
+
+    assert [row["id"] for row in run(raw / good[2], "--classes", "red", "id", "@blue")] == ["a,b.png"]
+    with pytest.raises(UserError, match="No picture of"):
+        run(raw / "deep/cut.png", "--classes", "red", "id", "@blue")
+
+
+def test_listing_a_folder_takes_no_more_memory_for_more_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(picture_files, "NAMES_AT_ONCE", 50)
+    peaks = []
+    for count in (200, 4000):
+        for number in range(count):
+            (tmp_path / f"{number}.png").touch()
+        tracemalloc.start()
+        assert sum(1 for _ in picture_files.picture_names(Location(tmp_path))) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_only_its_own_csv_is_overwritten(run, labelled, tmp_path):
+    assert run(labelled, "--local") == run(labelled, "--local")
+    for theirs in ("id,blue,green,red,yellow\na.png,0,1.0,0,0\n", "image,label\na.png,red\n"):
+        (tmp_path / "out.csv").write_text(theirs)
+        with pytest.raises(UserError, match="never overwritten"):
+            run(labelled, "--local")
+        assert (tmp_path / "out.csv").read_text() == theirs
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("raw", "Say what to score"),
+        ("captioned --local", "Say what to score"),
+        ("nowhere --classes red", "does not exist"),
+        ("empty --classes red", "no picture or DICOM"),
+        ("raw --classes red red", "twice"),
+        ("raw --classes red --split test", "for a data set"),
+        ("raw --classifier empty", "holds no classifier"),
+        ("raw --classifier empty --classes red", "Drop --classes"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(run, labelled, captioned, tmp_path, words, message):
+    places = {"raw": labelled.with_name("labelled-raw"), "captioned": captioned, "empty": tmp_path}
+    with pytest.raises(UserError, match=message):
+        run(*(places.get(word, word) for word in words.split()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_classifier_refuses_another_model_and_damage(run, evaluated, labelled, tampered, tmp_path):
+    folder, _ = evaluated("zero-shot", labelled)
+    other = tampered(lambda model: model.image_head.bias.add_(1))
+    with pytest.raises(UserError, match="another model"):
+        run(labelled, "--classifier", folder, "--local", model=other)
+    for name in ("classifier.json", "classifier.safetensors"):
+        copy = shutil.copytree(folder, tmp_path / name)
+        data = (copy / name).read_bytes()
+        (copy / name).write_bytes(data.replace(b"red", b"rex") if name.endswith("json") else data[:-40] + bytes(40))
+        with pytest.raises(UserError, match="damaged"):
+            run(labelled, "--classifier", copy, "--local")
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_ray_gives_what_one_process_gives(run, evaluated, labelled):
+    folder, _ = evaluated("finetune", labelled, *SHORT)
+    here, there = run(labelled, "--classifier", folder, "--local"), run(labelled, "--classifier", folder)
+    assert [row["id"] for row in there] == [row["id"] for row in here]
+    assert [float(row["red"]) for row in there] == pytest.approx([float(row["red"]) for row in here], abs=1e-5)

@@ -1,0 +1,1 @@
+"""What an evaluation shows: the printed table, predictions.csv and report.html."""

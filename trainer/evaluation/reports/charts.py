@@ -1,0 +1,72 @@
+"""Small charts as inline SVG and HTML, so that a report needs no plotting library."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from infra import page
+from infra.page import Html
+
+SIDE, LEFT, TOP, BOTTOM = 100, 24, 5, 24  # the plotting square and its margins, in SVG units
+MOST_POINTS = 300
+BINS = 10
+SAMPLES_IN_A_BIN = 30
+
+
+def roc_curve(scores: np.ndarray, truth: np.ndarray, decided: np.ndarray | None) -> Html:
+    """One class's ROC curve, with a dot where its threshold puts it."""
+    places = np.unique(-scores, return_inverse=True)[1]
+    x, y = (np.append(0, np.bincount(places, side).cumsum() / side.sum()) for side in (~truth, truth))
+    kept = np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).round().astype(int))
+    dots = [] if decided is None else [(decided[~truth].mean(), decided[truth].mean())]
+    return _chart("1 − specificity", "sensitivity", list(zip(x[kept], y[kept], strict=True)), dots, 1)
+
+
+def calibration_curve(probabilities: np.ndarray, truth: np.ndarray, observed: str = "share positive") -> Html:
+    """The share of true cases against the mean probability, in bins of equally many samples."""
+    count = int(np.clip(len(truth) // SAMPLES_IN_A_BIN, 1, BINS))
+    edges = np.quantile(probabilities, np.arange(1, count) / count)
+    bins = np.searchsorted(edges, probabilities)  # equal probabilities share a bin
+    points = [(probabilities[bins == at].mean(), truth[bins == at].mean()) for at in np.unique(bins)]
+    top = next(top for top in (0.1, 0.2, 0.5, 1) if top >= np.max(points))
+    return _chart("probability", observed, points, points, top)
+
+
+def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> Html:
+    """A table with a row for each true class, shaded by each cell's share of its row."""
+    head = page.tag("tr", page.tag("th", "true ↓ predicted →"), *(page.tag("th", page.tag("span", n)) for n in classes))
+    rows = []
+    for name, row in zip(classes, counts.tolist(), strict=True):
+        shades = (f"background: rgb(59 118 196 / {0.7 * count / max(sum(row), 1):.2f})" for count in row)
+        cells = (
+            page.tag("td", f"{count:,}" if count else "", style=shade) for count, shade in zip(row, shades, strict=True)
+        )
+        rows.append(page.tag("tr", page.tag("th", name), *cells))
+    return page.tag("div", page.tag("table", head, *rows, class_="matrix"), class_="scrolls")
+
+
+def _chart(x_name: str, y_name: str, line: Sequence[tuple], dots: Sequence[tuple], top: float) -> Html:
+    """A square with both axes from 0 to `top`, and its diagonal."""
+
+    def at(x: float, y: float) -> tuple[str, str]:
+        return f"{LEFT + SIDE * x / top:.1f}", f"{TOP + SIDE * (1 - y / top):.1f}"
+
+    def path(points: Sequence[tuple], kind: str) -> Html:
+        return page.tag("polyline", points=" ".join(",".join(at(*point)) for point in points), class_=kind)
+
+    floor, middle = TOP + SIDE, TOP + SIDE / 2
+    return page.tag(
+        "svg",
+        path([(0, 0), (top, 0), (top, top), (0, top), (0, 0), (top, top)], "frame"),
+        path(line, "line"),
+        *(page.tag("circle", cx=x, cy=y, r=2.4) for x, y in (at(*dot) for dot in dots)),
+        page.tag("text", "0", x=LEFT - 4, y=floor + 9),
+        page.tag("text", f"{top:g}", x=LEFT + SIDE - 2, y=floor + 10),
+        page.tag("text", f"{top:g}", x=LEFT - 9, y=TOP + 5),
+        page.tag("text", x_name, x=LEFT + SIDE / 2, y=floor + 14),
+        page.tag("text", y_name, x=LEFT - 8, y=middle, transform=f"rotate(-90 {LEFT - 8} {middle})"),
+        viewBox=f"0 0 {LEFT + SIDE + 6} {floor + BOTTOM - 6}",
+        role="img",
+        class_="chart",
+        **{"aria-label": f"{y_name} against {x_name}"},
+    )

@@ -1,0 +1,155 @@
+"""The predictions, curves and worst errors of a classifier."""
+
+from typing import Any
+
+import numpy as np
+
+from infra import page
+from infra.page import Html
+from trainer.evaluation.classifiers.classifier import Classifier
+from trainer.evaluation.classifiers.linear import IGNORED
+from trainer.evaluation.reports import charts
+from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
+from trainer.evaluation.scores import percent
+from trainer.evaluation.task import Split
+
+CURVES_SHOWN, MATRIX_CLASSES, CONFUSIONS_SHOWN = 15, 25, 20
+
+
+def class_predictions(
+    samples: Split,
+    classifier: Classifier,
+    scores: np.ndarray,
+    targets: np.ndarray,
+    val_targets: np.ndarray | None,
+    counted: list[str],
+) -> Predictions:
+    """The predictions of a classification task.
+
+    Args:
+        samples: Those that were scored.
+        classifier: With a calibration, unless there was no val split to fit one on.
+        scores: The classifier's, [samples, classes].
+        targets: The samples' labels, as `Labels.of` gives them.
+        val_targets: The labels that the calibration was fitted on.
+        counted: The classes that the main metric includes.
+    """
+    truth = targets if targets.ndim == 2 else targets[:, None] == np.arange(len(classifier.classes))
+    rows = classifier.rows(samples.column("id"), scores)
+    for row, own in zip(rows, truth, strict=True):
+        row += [classifier.names_of(own == 1), classifier.names_of(own == IGNORED)]
+    stored = classifier if classifier.calibration else None
+    predictions = Predictions(classifier.columns("label", "ignored"), rows, {}, classifier=stored)
+    values = classifier.calibration.probabilities(scores) if classifier.calibration else scores
+    if targets.ndim == 1:
+        _add_confusions(predictions, samples, classifier, values, targets)
+    else:
+        _add_curves(predictions, samples, classifier, values, targets, val_targets, counted)
+    return predictions
+
+
+def _add_confusions(
+    predictions: Predictions, samples: Split, classifier: Classifier, values: np.ndarray, targets: np.ndarray
+) -> None:
+    """For one class a sample."""
+    classes, everyone = classifier.classes, np.arange(len(targets))
+    rivals = values.copy()
+    rivals[everyone, targets] = -np.inf
+    lead = rivals.max(1) - values[everyone, targets]
+    guesses = np.where(lead >= 0, rivals.argmax(1), targets)  # a tie is a miss, as in the metric
+    counts = np.bincount(targets * len(classes) + guesses, minlength=len(classes) ** 2).reshape(len(classes), -1)
+    if len(classes) <= MATRIX_CLASSES:
+        predictions.sections += [page.tag("h2", "Confusion matrix"), charts.confusion_matrix(counts, classes)]
+    else:
+        np.fill_diagonal(counts, 0)
+        pairs = zip(*np.divmod(np.argsort(-counts, None, "stable")[:CONFUSIONS_SHOWN], len(classes)), strict=True)
+        rows = [
+            (classes[true], classes[guess], int(counts[true, guess])) for true, guess in pairs if counts[true, guess]
+        ]
+        predictions.sections += [
+            page.tag("h2", "Commonest confusions"),
+            page.table(["true", "predicted", "samples"], rows),
+        ]
+    if classifier.calibration:
+        curve = charts.calibration_curve(values.max(1), lead < 0, "share right")
+        card = page.card([curve], "The likeliest class's probability, calibrated on val.")
+        predictions.sections += [page.tag("h2", "Calibration"), page.cards([card])]
+
+    worst = [at for at in np.argsort(-lead, kind="stable")[: 2 * MISTAKES_SHOWN] if lead[at] >= 0]
+    predictions.mistakes["The worst errors"] = [
+        Mistake(
+            int(samples.rows[at]),
+            [f"{classes[targets[at]]}, taken for {classes[guesses[at]]}", _value(classifier, values[at, guesses[at]])],
+        )
+        for at in worst
+    ]
+
+
+def _add_curves(
+    predictions: Predictions,
+    samples: Split,
+    classifier: Classifier,
+    values: np.ndarray,
+    targets: np.ndarray,
+    val_targets: np.ndarray | None,
+    counted: list[str],
+) -> None:
+    """For any number of classes a sample."""
+    classes, calibration = classifier.classes, classifier.calibration
+    figures: dict[str, dict[str, Any]] = {}
+    if calibration and calibration.thresholds and val_targets is not None:
+        for at, name in enumerate(classes):
+            if (targets[:, at] == 1).any() and (targets[:, at] == 0).any():
+                figures[name] = _figures(values[:, at], targets[:, at], val_targets[:, at], calibration.thresholds[at])
+        predictions.details["calibrated"] = figures
+
+    shown = sorted(map(classes.index, counted), key=lambda at: -(targets[:, at] == 1).sum())[:CURVES_SHOWN]
+    cards = [_curves(classes[at], values[:, at], targets[:, at], figures.get(classes[at])) for at in shown]
+    scope = f"The {len(shown)} classes with the most positives. " * (len(shown) < len(counted))
+    fitted = "Probabilities and thresholds (the dots on the left) were fitted on val. " * bool(calibration)
+    brier = "A lower Brier score is better." * bool(calibration)
+    predictions.sections += [page.tag("h2", "ROC and calibration" if calibration else "ROC")]
+    predictions.sections += [page.note(scope + fitted + brier), page.tag("div", *cards, class_="cards wide")]
+
+    for title, label in (("Positives that score lowest", 1), ("Negatives that score highest", 0)):
+        ranked = []
+        for at in shown:
+            places = np.flatnonzero(targets[:, at] == label)
+            order = places[np.argsort(values[places, at] * (1 if label else -1), kind="stable")]
+            ranked += [(rank, at, place) for rank, place in enumerate(order[:MISTAKES_SHOWN])]
+        predictions.mistakes[title] = [
+            Mistake(int(samples.rows[place]), [classes[at], _value(classifier, values[place, at])])
+            for _, at, place in sorted(ranked, key=lambda each: each[0])[:MISTAKES_SHOWN]  # each class's worst first
+        ]
+
+
+def _figures(probabilities: np.ndarray, targets: np.ndarray, val: np.ndarray, threshold: float) -> dict[str, Any]:
+    """How one class's probabilities and threshold do on the scored split."""
+    probabilities, truth = probabilities[targets != IGNORED], targets[targets != IGNORED] == 1
+    decided, prevalence = probabilities >= threshold, (val == 1).sum() / max((val != IGNORED).sum(), 1)
+    return {
+        "val_positives": int((val == 1).sum()),
+        "threshold": threshold,
+        "sensitivity": float(percent(decided[truth].sum(), truth.sum())),
+        "specificity": float(percent((~decided[~truth]).sum(), (~truth).sum())),
+        "brier": float(np.square(probabilities - truth).mean()),
+        "brier_of_prevalence": float(np.square(prevalence - truth).mean()),
+    }
+
+
+def _curves(name: str, values: np.ndarray, targets: np.ndarray, figures: dict[str, Any] | None) -> Html:
+    values, truth = values[targets != IGNORED], targets[targets != IGNORED] == 1
+    heading = page.tag("p", page.tag("b", name), f", {truth.sum():,} positives")
+    if not figures:
+        return page.card([charts.roc_curve(values, truth, None)], heading)
+    return page.card(
+        [charts.roc_curve(values, truth, values >= figures["threshold"]), charts.calibration_curve(values, truth)],
+        heading,
+        "From {threshold:.3f}: sensitivity {sensitivity:.0f}%, specificity {specificity:.0f}%.".format(**figures),
+        "Brier score {brier:.4f}; by val's prevalence alone {brier_of_prevalence:.4f}.".format(**figures),
+        page.note("Positives in val: {val_positives:,}.".format(**figures)),
+    )
+
+
+def _value(classifier: Classifier, value: float) -> str:
+    return f"{'Probability' if classifier.calibration else 'Score'} {value:.3f}"

@@ -1,0 +1,53 @@
+"""What a task gives for predictions.csv and report.html, besides its metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from infra.page import Html
+from infra.spreadsheet import write_rows
+from infra.storage import Location
+from trainer.evaluation.classifiers.classifier import Classifier
+
+MISTAKES_SHOWN = 12
+NAMES_SHOWN = 20
+
+
+class Mistake(NamedTuple):
+    """One of the worst errors: a sample's row in the data set, or else a JPEG or no picture, with lines of text."""
+
+    picture: int | bytes | None
+    lines: list[str]
+
+
+@dataclass
+class Predictions:
+    """Each sample's scores, and what the report shows of them.
+
+    Attributes:
+        header: The columns of predictions.csv.
+        rows: Its rows.
+        mistakes: The worst errors, by heading.
+        sections: More of the report, such as curves.
+        details: More keys of results.json. They hold nothing of any one sample.
+        files: More files for the folder, by name.
+        classifier: A calibrated classifier to store.
+    """
+
+    header: list[str]
+    rows: Sequence[Sequence[object]]
+    mistakes: dict[str, list[Mistake]]
+    sections: list[Html] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    classifier: Classifier | None = None
+
+    def write_csv(self, file: Location) -> None:
+        with file.writing() as partial, partial.open("w", encoding="utf-8", newline="") as text:
+            write_rows(text, [self.header, *self.rows])
+
+
+def some_of(names: Sequence[str]) -> str:
+    """A list in words, cut short if it is long."""
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more

@@ -1,0 +1,104 @@
+"""An evaluation's table of scores and the notes below it, for the terminal and for the report."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from infra import console
+from trainer.evaluation.folder import RESULTS
+from trainer.evaluation.task import Task
+
+MOST_LINES = 60
+
+
+class SubgroupTable(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[Any]]
+
+
+@dataclass
+class Summary:
+    """Each metric beside its interval, its chance level and its count of positives.
+
+    Attributes:
+        title: The task and the data.
+        scope: How many samples were scored, and by which of their images.
+        header: The table's columns.
+        rows: All of its rows.
+        short_rows: Those that fit a screen.
+        notes: Sentences to go below it.
+        subgroups: With --by, their table.
+    """
+
+    title: str
+    scope: str
+    header: list[str]
+    rows: list[list[Any]]
+    short_rows: list[list[Any]]
+    notes: list[str]
+    subgroups: SubgroupTable | None
+
+    @classmethod
+    def of(cls, task: Task, results: dict[str, Any]) -> Self:
+        protocol, split = results["protocol"], task.split
+        chance, positives, left_out = task.chance(), task.positives(), task.left_out()
+        header = ["metric", "%", "95% interval", *["chance", "positives"] * bool(chance)]
+        rows = [
+            [name, value, _interval(results["intervals"][name]), chance.get(name, ""), _count(positives.get(name))]
+            for name, value in results["metrics"].items()
+        ]
+        short = rows = [row[: len(header)] for row in rows]
+        if len(short) > MOST_LINES:
+            short = [row for row in short if row[0] not in left_out]
+        if len(short) > MOST_LINES:
+            short = [row for row in short if row[0].count("/") < 2]
+
+        scope = f"{protocol['samples']:,} samples in {protocol['groups']:,} groups"
+        notes = task.notes(results)
+        if several := int((split.dataset.column("images")[split.rows[task.places]] > 1).sum()):
+            scope += ", each by the mean of its images" if split.views == "all" else ", each by its first image"
+            notes += [f"{several:,} samples have more images, which --views all scores too."] * (split.views == "first")
+        title = f"{protocol['task']} on {split.dataset.name} ({split.name})"
+        subgroups = _subgroup_table(**results["subgroups"]) if "subgroups" in results else None
+        return cls(title, scope, header, rows, short, notes, subgroups)
+
+    def print(self) -> None:
+        console.say(f"{self.title}: {self.scope}")
+        console.table(self.header, self.short_rows)
+        if len(self.short_rows) < len(self.rows):
+            console.say(f"Every class's score is in {RESULTS}.")
+        for note in self.notes:
+            console.say(note)
+        if self.subgroups:
+            console.say(f"\n{self.subgroups.caption}")
+            console.table(self.subgroups.header, self.subgroups.rows)
+
+
+def _subgroup_table(column: str, reference: str, rows: list[dict[str, Any]]) -> SubgroupTable:
+    def figure(row: dict[str, Any], kind: str) -> list[Any]:
+        return ["", ""] if row[kind] is None else [row[kind], _interval(row[f"{kind}_interval"])]
+
+    cells = [
+        [
+            row["metric"],
+            row["value"],
+            row["samples"],
+            _count(row.get("positives")),
+            *figure(row, "score"),
+            *figure(row, "gap"),
+        ]
+        for row in rows
+    ]
+    caption = f"By {column}. A gap is against {reference}, and is within noise if its interval holds zero."
+    header = ["metric", column, "samples", "positives", "%", "95% interval", "gap", "95% interval"]
+    return SubgroupTable(caption, header, cells)
+
+
+def _interval(ends: list[float]) -> str:
+    return "{:.1f} to {:.1f}".format(*ends)
+
+
+def _count(positives: float | list[int] | None) -> str:
+    if isinstance(positives, list):
+        return " to ".join(f"{count:,}" for count in dict.fromkeys(positives))
+    return "" if positives is None else f"{round(positives, 1):,}".removesuffix(".0")

@@ -1,0 +1,212 @@
+"""What `trainer.predict` does: a CSV with each picture's score for each class, written as the scores come."""
+
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from PIL import Image
+
+from infra import console, home
+from infra.errors import UserError
+from infra.output_dir import claim_file
+from infra.spreadsheet import write_rows
+from infra.storage import Location
+from pipeline.dataset.manifest import MANIFEST, SHARDS, UNFINISHED
+from pipeline.dataset.reader import DataSet
+from pipeline.formats.images import load_image, to_jpeg
+from trainer.data.features import FeatureCache
+from trainer.data.prompts import default_prompts
+from trainer.evaluation.classifiers.classifier import Classifier
+from trainer.evaluation.classifiers.stored import ClassifierOrigin, load_classifier
+from trainer.evaluation.labels import find_classes, has_class
+from trainer.evaluation.task import ROWS_AT_ONCE, Split, Views, in_space
+from trainer.evaluation.tasks.zero_shot import zero_shot_classifier
+from trainer.inference.picture_files import decode_batches, file_names, picture_names
+from trainer.inference.workers import ModelHandle, WorkerOptions
+from trainer.model.preprocess import stack
+from trainer.model.prompts import Prompts
+
+Rows = list[list[object]]
+
+
+def predict(
+    model: str,
+    input: str,
+    out: Annotated[str, "OUT.csv"],
+    *,
+    classes: Annotated[list[str] | None, "NAME"] = None,
+    prompts: str | None = None,
+    classifier: Annotated[str | None, "DIR"] = None,
+    split: str | None = None,
+    views: Views | None = None,
+    trust_code: bool = False,
+    **options: Any,
+) -> None:
+    """Write each picture's scores, as `python -m trainer.predict` does.
+
+    Args:
+        model: A model folder, or anything that model.init takes.
+        input: A data set, a folder of pictures and DICOM files, or one such file.
+        out: The CSV to write.
+        classes: The classes to score by their prompts. Default: those of the data set.
+        prompts: photo, chest, chest-pairs, or a file with a template a line. Default: by a data set's source, and
+            photo for files.
+        classifier: Instead of classes and prompts, the --out of a zero-shot, probe or finetune evaluation of this
+            model. Its scores are calibrated probabilities.
+        split: Of a data set: train, val, test or all. Default: all.
+        views: Score a data set's sample by its first image, or by all of them. Default: as the classifier was
+            fitted, or else first.
+        trust_code: Import the module:Class towers that the model names.
+        options: The fields of WorkerOptions.
+
+    Raises:
+        UserError: The classes are not given, the classifier is another model's, or `out` holds something else.
+    """
+    file, place = home.output(out), Location(input)
+    if not file.name.lower().endswith(".csv"):
+        raise UserError(f"OUT is {file}. Give the name of a .csv file.")
+    if classifier and (classes or prompts):
+        raise UserError(f"--classifier has its own classes and prompts. Drop --{'classes' if classes else 'prompts'}.")
+    stored, origin = load_classifier(Location(classifier)) if classifier else (None, None)
+    samples = None
+    if (place / SHARDS).is_dir() and ((place / MANIFEST).is_file() or (place / UNFINISHED).is_dir()):
+        samples = Split.of(DataSet(place), split or "all", views=views or (origin.views if origin else "first"))
+    else:
+        _check_files(place, {"split": split, "views": views, "workers": options.get("workers")})
+        options["local"] = True
+
+    handle = ModelHandle(model, trust_code, WorkerOptions(**options))
+    if stored and origin:
+        _check_origin(handle, stored, origin, samples)
+    chosen = stored or _zero_shot(handle, classes, prompts, samples.dataset if samples else None)
+    header = chosen.columns() if samples else chosen.columns("error")
+    batches = _score_samples(handle, chosen, samples) if samples else _score_files(handle, chosen, place, origin)
+    count = failed = 0
+    with (
+        claim_file(file, "an earlier predict's CSV of these classes", partial(_is_ours, header), "OUT"),
+        file.writing() as partial_file,
+        partial_file.open("w", encoding="utf-8", newline="") as text,
+    ):
+        write_rows(text, [header])
+        for rows in batches:
+            write_rows(text, rows)
+            count, failed = count + len(rows), failed + sum(row[1] == "" for row in rows)
+    if failed == count:
+        raise UserError(f"No picture of {place} can be read. The column `error` of {file} says why.")
+    if failed:
+        console.warn(f"{failed:,} of {count:,} files cannot be read. Their rows have no scores, and `error` says why.")
+    kind = "probabilities" if stored else "scores, which rise with a class but are no probabilities"
+    console.say(f"Wrote {file}: {count:,} rows of {len(chosen.classes):,} {kind}.")
+
+
+def _check_files(place: Location, flags: dict[str, Any]) -> None:
+    if not place.exists():
+        raise UserError(f"{place} does not exist. Give a data set, a folder of pictures, or one picture.")
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise UserError(f"--{given[0]} is for a data set, and {place} is none. Drop it, or shard the pictures.")
+    if place.is_dir() and not any(picture_names(place)):
+        raise UserError(f"There is no picture or DICOM file below {place}.")
+
+
+def _check_origin(handle: ModelHandle, stored: Classifier, origin: ClassifierOrigin, samples: Split | None) -> None:
+    """Give the model what the classifier was fitted with, and refuse another model."""
+    handle.backbone, handle.tower = origin.backbone, stored.tower
+    if handle.pin() != origin.model:
+        raise UserError(
+            f"The classifier was fitted on another model than {handle.name}. Give the one in its results.json."
+        )
+    if origin.views != (samples.views if samples else "first"):
+        console.warn(f"The classifier was calibrated with --views {origin.views}, which does not hold here.")
+
+
+def _zero_shot(
+    handle: ModelHandle, classes: list[str] | None, prompts: str | None, dataset: DataSet | None
+) -> Classifier:
+    """A class of the data set is prompted by its first name, as in the evaluation."""
+    columns = list(classes or (sorted(dataset.classes) if dataset else []))
+    if not columns or not all(name.strip() for name in columns):
+        raise UserError("Say what to score: --classes NAME ..., or --classifier with the --out of an evaluation.")
+    if len(set(columns)) < len(columns):
+        raise UserError(f"--classes has {max(columns, key=columns.count)!r} twice. Give it once.")
+    names = columns
+    if dataset:
+        known = {name: find_classes(dataset, [name])[0] for name in classes or [] if has_class(dataset, name)}
+        names = [dataset.classes.get(known.get(name, name), [name])[0] for name in columns]
+    choice = prompts or (default_prompts(dataset) if dataset else "photo")
+    templates = Prompts.of(choice)
+    hint = " For chest films, give --prompts chest-pairs." * (not prompts and not dataset)
+    console.say(f"The prompts are {choice}.{hint}")
+    handle.pin()
+    cache = FeatureCache(handle.model, keep=False, precision=handle.options.precision)
+    return zero_shot_classifier(cache, columns, names, templates)
+
+
+@dataclass
+class _Scorer:
+    """Sent to each worker. It scores the samples from one place on."""
+
+    handle: ModelHandle
+    classifier: Classifier
+    samples: Split
+
+    def __call__(self, start: int) -> tuple[int, np.ndarray]:
+        part = self.samples.part(slice(start, start + ROWS_AT_ONCE))
+        return start, self.classifier.scores(self.handle.vectors(part, self.classifier.space))
+
+
+def _score_samples(handle: ModelHandle, classifier: Classifier, samples: Split) -> Iterator[Rows]:
+    """In the data set's order. The batches are those of an evaluation of the same split, and so are the scores."""
+    total, done, early = len(samples.rows), 0, {}
+    with (
+        handle.running(f"Scoring {total:,} samples", samples.dataset.location),
+        console.progress("Scoring", total) as report,
+    ):
+        for start, scores in handle.map(_Scorer(handle, classifier, samples), range(0, total, ROWS_AT_ONCE)):
+            early[start] = scores
+            while done in early:
+                yield classifier.rows(samples.part(slice(done, done + ROWS_AT_ONCE)).column("id"), early.pop(done))
+                done += ROWS_AT_ONCE
+                report(min(done, total))
+
+
+def _score_files(
+    handle: ModelHandle, classifier: Classifier, place: Location, origin: ClassifierOrigin | None
+) -> Iterator[Rows]:
+    """A file that cannot be read gets empty scores, and the reason."""
+    preprocess, root = handle.model.architecture.preprocess, place.parent if place.is_file() else place
+    total = 1 if place.is_file() else sum(1 for _ in picture_names(place))
+    if place.is_dir() and (others := sum(1 for _ in file_names(place)) - total):
+        console.say(f"Passing over {others:,} file(s) that are named as no picture is.")
+
+    def decode(data: bytes) -> Image.Image:
+        if origin:  # as its data set stored them, since the calibration holds for those pixels
+            data = to_jpeg(data, size=origin.size, dicom=origin.dicom)
+        return preprocess.square(load_image(data, dicom=preprocess.dicom))
+
+    names, blank, done = (
+        [place.name] if place.is_file() else picture_names(place),
+        [""] * len(classifier.columns()[1:]),
+        0,
+    )
+    with handle.running(f"Scoring {total:,} file(s)"), console.progress("Scoring", total) as report:
+        encoder = handle.encoder
+        for batch in decode_batches(root, names, decode, encoder.batch_size):
+            read = {name: picture for name, picture in batch if isinstance(picture, Image.Image)}
+            scored: Iterator[list[object]] = iter(())
+            if read:
+                vectors = in_space(encoder.model, encoder.pixels(stack(list(read.values()))), classifier.space)
+                scored = iter(classifier.rows(list(read), classifier.scores(vectors)))
+            yield [[*next(scored), ""] if name in read else [name, *blank, why] for name, why in batch]
+            done += len(batch)
+            report(done)
+
+
+def _is_ours(header: list[str], head: bytes) -> bool:
+    """The same header, and scores with more digits than a person writes. A table of labels may have that header too."""
+    write_rows(text := io.StringIO(), [header])
+    line = text.getvalue().encode()
+    return head.startswith(line) and (header[-1] == "error" or bool(re.search(rb",-?\d\.\d{9}", head[len(line) :])))

@@ -1,0 +1,17 @@
+"""Score each picture of a data set, a folder or a file for each class, into a CSV."""
+
+from infra import cli
+
+
+def main(argv: list[str]) -> None:
+    from trainer.inference.prediction import predict
+    from trainer.inference.workers import WorkerOptions
+
+    parser = cli.Parser("trainer.predict", __doc__)
+    parser.add_flags(predict)
+    parser.add_flags(WorkerOptions)
+    predict(**parser.given(argv))
+
+
+if __name__ == "__main__":
+    cli.run(main)
