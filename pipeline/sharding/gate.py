@@ -27,7 +27,9 @@ def screen(record: Record, settings: Settings) -> Rejection | None:
     if not record.images:
         return Rejection(record.id, "no image", "the source names no image for it")
     try:
-        json.dumps([record.id, record.group, record.texts, record.classes], ensure_ascii=False).encode()
+        json.dumps(
+            [record.id, record.group, record.texts, record.classes, record.extra, record.traits], ensure_ascii=False
+        ).encode()
     except UnicodeEncodeError:
         return Rejection(ascii(record.id).strip("'"), "unreadable text", "it holds half of a surrogate pair")
     if record.document is None:
@@ -100,7 +102,7 @@ def _tidy(texts: list[str]) -> list[str]:
 def _screen_texts(record: Record, texts: list[str], settings: Settings) -> Rejection | None:
     if not texts and record.classes is None and not settings.keep_bare:
         return Rejection(record.id, "no text or class", "--keep_bare would keep it for embed and search")
-    longest = max([*texts, *(record.classes or [])], key=len, default="")
+    longest = max([*texts, *(record.classes or []), *record.extra.values()], key=len, default="")
     return _too_long(record, longest) if len(longest) > MAX_TEXT_CHARACTERS else None
 
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from infra.errors import UserError
+from infra.settings import added
 from infra.storage import Location
 from pipeline.formats.record import NOT_DOWNLOADED, OTHER_VIEW, Contents, Document, QueryRecord, Record, Rejection
 from pipeline.formats.sentences import read_prose
-from pipeline.formats.tables import Row, open_table, read_rows
+from pipeline.formats.tables import Row, TableFile, open_table, read_rows
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
 from pipeline.sources.files import list_files, matching, not_found
 from pipeline.sources.image_tree import ImageTree
+from pipeline.sources.kept_columns import PATIENT_TRAITS, KeepOption, KeptColumns, fill_blanks, require_kept
 
 # Only this end of a path is the same in every release, and it is unique.
 PATH = re.compile(r"(?:^|/)(?P<id>(?:(?P<folder>[^/]+)/)?(?P<key>(?P<patient>patient\d+)/study\d+/[^/.]+)\.\w+)$")
@@ -37,12 +39,14 @@ class CheXpert(Source):
         train_labels: A table to use in place of train.csv, such as train_cheXbert.csv.
         reports: CheXpert Plus's df_chexpert_plus_*.csv. Default: look in INPUT.
         views: The images to keep. Only `all` keeps those of unknown view.
+        keep_columns: Columns to carry into each sample and the index. The index has view, sex and age unasked.
     """
 
     images: PathOption = None
     train_labels: PathOption = None
     reports: PathOption = None
     views: Views = "all"
+    keep_columns: KeepOption = added(None)
 
     def read(self, origin: Location) -> Contents:
         names = list_files(origin)
@@ -62,15 +66,18 @@ class CheXpert(Source):
     def _records(self, tables: dict[str, Location], films: "_Films") -> Iterator[Record | Rejection]:
         splits = {"train": "train", "valid": "val" if "test" in tables else "test", "test": "test"}
         records: dict[str, Record] = {}
+        opened = {kind: _open(file, self.encoding) for kind, file in tables.items()}
+        require_kept(list(opened.values()), self.keep_columns)
         # A later table adds what an earlier one lacks: images, labels or reports.
         for kind in ("train", "valid", "test", "plus", "plus labels"):
-            for record in _read_table(tables[kind], films, kind == "plus", self.encoding) if kind in tables else ():
+            for record in _read_table(opened[kind], films, kind == "plus", self.keep_columns) if kind in tables else ():
                 if isinstance(record, Rejection):
                     yield record
                     continue
                 record.split = splits.get(kind) or splits["valid" if record.id.startswith("val") else "train"]
                 known = records.setdefault(_parse(record.id)["key"], record)
                 known.document = known.document or record.document
+                fill_blanks(known, record)
                 if known.classes is None:
                     known.classes, known.uncertain = record.classes, record.uncertain
 
@@ -89,9 +96,11 @@ class CheXpert8x200(Source):
 
     Args:
         images: CheXpert's folder. Default: INPUT.
+        keep_columns: Columns to carry into each sample and the index. The index has view, sex and age unasked.
     """
 
     images: PathOption = None
+    keep_columns: KeepOption = added(None)
 
     def read(self, origin: Location) -> Contents:
         root = origin.parent if origin.is_file() else origin
@@ -101,7 +110,9 @@ class CheXpert8x200(Source):
             raise not_found("candidate.csv", root, "Give the folder with image-retrieval/ and text-retrieval/.")
         films = _Films(self.images or root, None)
 
-        records = list(_read_table(candidates[0], films, False, self.encoding))
+        table = _open(candidates[0], self.encoding)
+        require_kept([table], self.keep_columns)
+        records = list(_read_table(table, films, False, self.keep_columns))
         queries = [
             query
             for name in matching(names, r"query\.csv")
@@ -136,8 +147,12 @@ def _parse(written: str) -> re.Match:
     return path
 
 
-def _read_table(file: Location, films: _Films, is_plus: bool, encoding: str) -> Iterator[Record | Rejection]:
-    table = open_table(file, [*PATH_COLUMNS, *CLASSES], encoding)
+def _open(file: Location, encoding: str) -> TableFile:
+    return open_table(file, [*PATH_COLUMNS, *CLASSES], encoding)
+
+
+def _read_table(table: TableFile, films: _Films, is_plus: bool, keep: list[str] | None) -> Iterator[Record | Rejection]:
+    kept = KeptColumns(table, keep, PATIENT_TRAITS)
     path_column, side, direction = table.require(*PATH_COLUMNS), table.find("Frontal/Lateral"), table.find("AP/PA")
     sections = [table.require(name) for name in PLUS_SECTIONS] if is_plus else []
     labels = None if is_plus else LabelColumns(table)
@@ -150,10 +165,11 @@ def _read_table(file: Location, films: _Films, is_plus: bool, encoding: str) -> 
         document = Document(read_prose, text=report) if report else None
         return Record(path["id"], [films.find(path["id"], view)], [], document, classes, uncertain, path["patient"])
 
-    for row in table.rows([path_column, side, direction, *sections, *(labels.columns.values() if labels else [])]):
-        where = f"{file.name}:{row.number}"
+    columns = [path_column, side, direction, *sections, *kept.columns, *(labels.columns.values() if labels else [])]
+    for row in table.rows(columns):
+        where = f"{table.file.name}:{row.number}"
         try:
-            yield Rejection(where, *row.fault) if row.fault else record(row)
+            yield Rejection(where, *row.fault) if row.fault else kept.fill(record(row), row)
         except UserError as fault:
             yield Rejection(where, "malformed row", str(fault))
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 from infra import console
 from infra.errors import UserError
+from infra.settings import added
 from infra.storage import Location
 from pipeline.formats.fetch import open_stream
 from pipeline.formats.limits import MAX_TEXT_CHARACTERS
@@ -32,6 +33,7 @@ from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
+from pipeline.sources.kept_columns import PATIENT_TRAITS, KeepOption, KeptColumns, require_kept
 
 IMAGE_PATH = re.compile(r"(?:^|/)p(?P<patient>\d{8})/s(?P<study>\d{8})/[^/]+$")
 REPORT_PATH = re.compile(r"(?:^|/)s(?P<study>\d{8})\.txt$")
@@ -56,6 +58,8 @@ class MimicCxr(Source):
         labels: The labeller whose table to use.
         views: The images to keep. Only `all` keeps those of unknown view.
         no_reports: Make a data set of labels alone.
+        keep_columns: Columns of the metadata table to carry into each sample and the index, from the row of a
+            study's first image. The index has view unasked, and sex and age if the table has them.
     """
 
     DICOM = "equalize"  # as the JPG release was made, so that a model sees the same pixels from either
@@ -65,6 +69,7 @@ class MimicCxr(Source):
     labels: Literal["chexpert", "negbio", "none"] = "chexpert"
     views: Views = "all"
     no_reports: bool = False
+    keep_columns: KeepOption = added(None)
 
     def read(self, origin: Location) -> Contents:
         listing = cache(list_files)
@@ -84,7 +89,7 @@ class MimicCxr(Source):
         if not any(dicom_id in images for study in studies.values() for dicom_id in study.dicom_ids):
             raise not_found("MIMIC-CXR images", root, "INPUT should hold files/p10/p10000032/s50414267/*.jpg or *.dcm.")
 
-        views = _read_views(tables["metadata"], self.encoding) if "metadata" in tables else {}
+        views, keep = _read_metadata(tables.get("metadata"), self.keep_columns, self.encoding)
         labels = _read_labels(tables[self.labels], self.encoding) if self.labels in tables else {}
         reports = {} if self.no_reports else _read_reports(self.reports or root, listing, self.encoding)
 
@@ -94,6 +99,7 @@ class MimicCxr(Source):
                 record = Record(study_id, choose_views(references, self.views), group=study.patient, split=study.split)
                 record.document = reports.get(study_id)
                 record.classes, record.uncertain = labels.get(study_id, (None, [] if labels else None))
+                keep(record)
                 yield self._left_out(record, study, images) or record
 
         used = ", ".join(table.name for table in tables.values()) or "none"
@@ -163,10 +169,27 @@ def _read_studies(split_table: Location | None, images: dict[str, str], encoding
     return studies
 
 
-def _read_views(file: Location, encoding: str) -> dict[str, str]:
+def _read_metadata(
+    file: Location | None, asked: list[str] | None, encoding: str
+) -> tuple[dict[str, str], Callable[[Record], None]]:
+    """Each image's view by its dicom_id, and a function that gives a study the kept columns of its first image."""
+    if file is None:
+        require_kept([], asked)
+        return {}, lambda record: None
     table = open_table(file, ["dicom_id", "ViewPosition"], encoding)
+    require_kept([table], asked)
     dicom_id, view = table.require("dicom_id"), table.require("ViewPosition")
-    return {row.text(dicom_id): row.text(view) for row in table.sound_rows([dicom_id, view])}
+    kept, views, rows = KeptColumns(table, asked, PATIENT_TRAITS), {}, {}
+    for row in table.sound_rows([dicom_id, view, *kept.columns]):
+        views[row.text(dicom_id)] = row.text(view)
+        if kept.columns:
+            rows[row.text(dicom_id)] = row
+
+    def keep(record: Record) -> None:
+        if record.images and (first := rows.get(_stem(record.images[0].name))):
+            kept.fill(record, first)
+
+    return views, keep
 
 
 def _read_labels(file: Location, encoding: str) -> dict[str, Labels]:

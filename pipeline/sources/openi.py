@@ -7,6 +7,7 @@ from functools import partial
 from xml.etree import ElementTree
 
 from infra.errors import UserError
+from infra.settings import added
 from infra.storage import Location
 from pipeline.formats.fetch import read_ahead
 from pipeline.formats.limits import MAX_ROW_BYTES, BadImage
@@ -17,6 +18,7 @@ from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import Views, choose_views
 from pipeline.sources.files import list_files, matching, not_found
 from pipeline.sources.image_tree import ImageTree
+from pipeline.sources.kept_columns import KeepOption, KeptColumns, require_kept
 
 NOT_A_FINDING = "no indexing"
 
@@ -28,10 +30,12 @@ class OpenI(Source):
     Args:
         images: The folder below which the PNG files are. Default: INPUT.
         views: The images to keep. Only `all` keeps those of unknown view.
+        keep_columns: Columns of indiana_reports.csv to carry into each sample and the index.
     """
 
     images: PathOption = None
     views: Views = "all"
+    keep_columns: KeepOption = added(None)
 
     def read(self, origin: Location) -> Contents:
         names = list_files(origin)
@@ -47,6 +51,7 @@ class OpenI(Source):
             return Contents(self._read_tables(origin / tables[0], origin / tables[-1], films))
         if self.views != "all":
             raise UserError("Open-i's XML reports do not give views. Drop --views, or use the CSV form.")
+        require_kept([], self.keep_columns)
         files = [origin / name for name in reports]
         return Contents(read_ahead(partial(self._read_xml, films), files, remote=origin.is_remote))
 
@@ -57,12 +62,15 @@ class OpenI(Source):
         names = ("uid", "findings", "impression")
         table = open_table(reports, names, self.encoding)
         columns = [*map(table.require, names), table.find("MeSH", "Problems")]
-        for row in table.rows(columns):
+        require_kept([table], self.keep_columns)
+        kept = KeptColumns(table, self.keep_columns)
+        for row in table.rows([*columns, *kept.columns]):
             uid, (findings, impression, terms) = row.id(columns[0]), map(row.text, columns[1:])
             if row.fault:
                 yield Rejection(f"{reports.name}:{row.number}", *row.fault)
             else:
-                yield self._record(uid, views[uid], (findings, impression), terms.split(";"), films)
+                record = self._record(uid, views[uid], (findings, impression), terms.split(";"), films)
+                yield kept.fill(record, row) if isinstance(record, Record) else record
 
     def _read_xml(self, films: ImageTree, file: Location) -> Record | Rejection:
         if file.size() > MAX_ROW_BYTES:

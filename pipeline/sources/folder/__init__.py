@@ -21,6 +21,7 @@ from pipeline.sources.files import base_name, extension, is_image_name, list_fil
 from pipeline.sources.folder import imagenet
 from pipeline.sources.folder.layout import Layout, are_parts, are_patients, mask_folders, may_be_shards, read_layout
 from pipeline.sources.folder.sidecars import find_sidecars, sidecar_document
+from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.table import Names, Table
 from pipeline.sources.table.reading import TableReading
 from pipeline.sources.unused import counted, unused_files
@@ -44,6 +45,7 @@ class Folder(Source):
         text_column: The metadata file's columns of texts.
         label_column: The metadata file's columns of labels.
         sidecars: The extension of the caption files; '' for none. Default: txt, caption or json.
+        keep_columns: The metadata file's columns to carry into each sample and the index.
     """
 
     folders: Literal["classes", "groups", "nothing"] | None = None
@@ -51,6 +53,7 @@ class Folder(Source):
     text_column: Names = None
     label_column: Names = None
     sidecars: Annotated[str | None, "EXTENSION"] = added(None)
+    keep_columns: KeepOption = added(None)
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"folders": self.folders or "classes"}  # as the first release stores it
@@ -66,7 +69,7 @@ class Folder(Source):
         layout = read_layout(dict.fromkeys(map(dirname, images)))
 
         metadata = self._metadata_files(root, names)
-        if not metadata and (self.text_column or self.label_column):
+        if not metadata and (self.text_column or self.label_column or self.keep_columns):
             raise not_found("metadata file with a file_name column", root, "For any other table, use `table`.")
         used = set(images)
         if metadata:
@@ -151,6 +154,7 @@ class Folder(Source):
         if self.sidecars:
             raise UserError(f"{root / next(iter(tables))} gives the texts, so there is no use for --sidecars. Drop it.")
         table = Table(self.encoding, None, next(iter(tables.values())), self.text_column, self.label_column)
+        table.keep_columns = self.keep_columns
         reading = TableReading(table, root)
         for name in tables:
             reading.add(name, layout.splits.get(dirname(name)))

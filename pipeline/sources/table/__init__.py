@@ -8,6 +8,7 @@ from infra.storage import Location
 from pipeline.formats.record import Contents
 from pipeline.sources.base import PathOption, Source, first_of_each_split
 from pipeline.sources.files import list_files, matching, not_found, split_of_file
+from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.table.reading import TableReading
 from pipeline.sources.table.split_lists import in_listed_splits, read_split_lists
 
@@ -43,6 +44,7 @@ class Table(Source):
         ignore_labels: Labels that mean nothing, such as todo.
         split_lists: Files that each list the images of one split, such as train_val_list.txt and test_list.txt.
         sheet: The sheet of a workbook. Default: those named after splits, or else the one with the best header.
+        keep_columns: Columns to carry into each sample and the index, such as a site to score by.
     """
 
     images: PathOption = None
@@ -56,6 +58,7 @@ class Table(Source):
     ignore_labels: Annotated[list[str] | None, "LABEL"] = None
     split_lists: Annotated[list[str] | None, "FILE"] = added(None)
     sheet: str | None = added(None)
+    keep_columns: KeepOption = added(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pipeline.formats.fetch import fetch
 from pipeline.formats.record import ImageRef, Record, Rejection
 from pipeline.sharding.splits import most_held_out
+from pipeline.sources.kept_columns import fill_blanks
 
 
 def name_embedded(records: list[Record]) -> None:
@@ -56,5 +57,6 @@ def _join(parts: list[Record]) -> Record | Rejection:
         return Rejection(sample.id, "in two groups", f"its rows name the groups {groups[0]!r} and {groups[1]!r}")
     sample.group = groups[0] if groups else None
     for part in parts:
+        fill_blanks(sample, part)
         sample.split = most_held_out(sample.split or "train", part.split or "train")
     return sample

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from infra.errors import Failure
 from infra.storage import Location
 from pipeline.formats.record import Contents, Record, Rejection
-from pipeline.formats.tables import open_table
+from pipeline.formats.tables import TableFile, open_table
 from pipeline.sources.class_names import own_name
 from pipeline.sources.finder import ImageFinder
+from pipeline.sources.kept_columns import KeptColumns, require_kept
 from pipeline.sources.table import columns
 from pipeline.sources.table.labels import LabelReader
 from pipeline.sources.table.merge import merge, name_embedded
@@ -34,6 +35,7 @@ class TableReading:
         given = {role: getattr(source, f"{role}_column") for role in columns.USUAL_NAMES}
         self.given = {role: _as_names(names) for role, names in given.items()}
         self.rows: list[Record | Rejection] = []
+        self.tables: list[TableFile] = []
         self.used: set[str] = set()
         self.finders: dict[Location, ImageFinder] = {}
         self.found = Contents([])
@@ -44,8 +46,11 @@ class TableReading:
         expected, numbers = columns.expected_names(self.given), columns.numbers_given(self.given)
         table = open_table(file, expected, source.encoding, numbers=numbers, sheet=source.sheet)
         roles = columns.choose_columns(table, self.given)
+        kept = KeptColumns(table, source.keep_columns)
+        roles["extra"] = kept.columns
+        self.tables.append(table)
         as_report = columns.is_report(roles["text"], were_given=bool(self.given["text"]))
-        reader = RowReader(table, roles, name, source.images or self.root, as_report, self.most)
+        reader = RowReader(table, roles, name, source.images or self.root, as_report, self.most, kept)
         labels = LabelReader(source.label_separators, source.ignore_labels or [])
 
         paths, label_counts = reader.survey()
@@ -69,6 +74,7 @@ class TableReading:
 
     def contents(self) -> Contents:
         """The samples of all the tables."""
+        require_kept(self.tables, self.source.keep_columns)
         if not self.source.id_column:
             name_embedded([row for row in self.rows if isinstance(row, Record) and row.images and row.images[0].part])
         notes = list(dict.fromkeys(self.found.notes))

@@ -13,6 +13,7 @@ from pipeline.formats.tables import NotText, ParquetTable, Row, TableFile, as_te
 from pipeline.sharding.splits import SPELLINGS, split_named
 from pipeline.sources.class_names import numbered_classes
 from pipeline.sources.finder import ImageFinder
+from pipeline.sources.kept_columns import KeptColumns
 from pipeline.sources.table.columns import Roles, other_columns
 from pipeline.sources.table.labels import BadLabel, LabelReader, written
 from pipeline.sources.table.values import composed, paths_in, texts_in
@@ -30,6 +31,7 @@ class RowReader:
         root: The folder from which the names of its images start.
         as_report: Whether the text columns are the sections of one report.
         most: The number of rows to read, or None for all.
+        kept: The columns that each record carries.
 
     Attributes:
         classes: The names of the classes that the table's schema numbers, by id.
@@ -37,10 +39,17 @@ class RowReader:
     """
 
     def __init__(
-        self, table: TableFile, roles: Roles, name: str, root: Location, as_report: bool, most: int | None
+        self,
+        table: TableFile,
+        roles: Roles,
+        name: str,
+        root: Location,
+        as_report: bool,
+        most: int | None,
+        kept: KeptColumns,
     ) -> None:
         self.table, self.roles, self.name, self.root = table, roles, name, root
-        self.as_report, self.most = as_report, most
+        self.as_report, self.most, self.kept = as_report, most, kept
         self.classes: dict[str, list[str]] = {}
         self.spellings: dict[str, str] = {}
         self.label_ids: dict[str, list[str] | None] = dict.fromkeys(roles["label"])
@@ -114,7 +123,7 @@ class RowReader:
         elif any(texts):
             record.document = Document(read_prose, text="\n\n".join(texts))
         record.classes, record.uncertain = labels.read(row, self.label_ids)
-        return record
+        return self.kept.fill(record, row)
 
     def _text(self, row: Row, role: str) -> str:
         return row.text(self.roles[role][0]) if self.roles[role] else ""

@@ -17,6 +17,7 @@ from pipeline.formats.record import Contents, Record, Rejection
 from pipeline.sources.base import PathOption, Source, first_of_each_split
 from pipeline.sources.class_names import names_by_number, numbered_classes
 from pipeline.sources.files import folder_of, list_files, matching, not_found, split_of_file
+from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.unused import unused_files
 from pipeline.sources.webdataset.labels import name_labels
 from pipeline.sources.webdataset.members import is_image_field
@@ -36,11 +37,13 @@ class WebDataset(Source):
         class_names: A name a line, for the classes 0, 1, 2 and so on. Default: classnames.txt in INPUT.
         text_field: The member that holds the text, such as caption.txt, or a key of the JSON; '' for none.
         label_field: The member that holds the labels, such as labels.npy, or a key of the JSON; '' for none.
+        keep_columns: Keys of the JSON to carry into each sample and the index.
     """
 
     class_names: PathOption = None
     text_field: Annotated[str | None, "FIELD"] = added(None)
     label_field: Annotated[str | None, "FIELD"] = added(None)
+    keep_columns: KeepOption = added(None)
 
     def inputs(self, origin: Location) -> list[Location]:
         from braceexpand import braceexpand
@@ -74,7 +77,14 @@ class WebDataset(Source):
         names = names_by_number(names_file, self.encoding) if self.class_names or names_file.is_file() else []
         kind = (root / "dataset_type.txt").read_text().strip() if (root / "dataset_type.txt").is_file() else None
         numbers_classes = bool(names) or kind == "multilabel"
-        reader = TarReader(self.text_field, self.label_field, numbers_classes, kind == "retrieval", self.encoding)
+        reader = TarReader(
+            self.text_field,
+            self.label_field,
+            numbers_classes,
+            kind == "retrieval",
+            self.encoding,
+            self.keep_columns or [],
+        )
         chosen = list(tars) if whole else first_of_each_split(splits)
         whole = len(chosen) == len(tars)
         verify_own_tars([tars[name] for name in chosen])
@@ -106,6 +116,7 @@ class WebDataset(Source):
         for flag, field, is_read in (
             ("--text_field", self.text_field, any(record.texts for record in samples)),
             ("--label_field", self.label_field, any(record.classes is not None for record in samples)),
+            *(("--keep_columns", key, any(each.extra.get(key) for each in samples)) for key in self.keep_columns or []),
         ):
             if field and samples and not is_read:
                 raise UserError(f"No sample has a member or a JSON key {field!r}. {shown} Check {flag}.")

@@ -56,6 +56,7 @@ class TarReader:
         numbers_classes: Whether the data set is known to have classes.
         caption_a_line: Whether each line of a text is a caption of its own.
         encoding: Of the text members.
+        keep_columns: The keys of the JSON that each record carries.
     """
 
     text_field: str | None
@@ -63,6 +64,7 @@ class TarReader:
     numbers_classes: bool
     caption_a_line: bool
     encoding: str
+    keep_columns: list[str]
 
     def read(self, name: str, tar: Location, split: str | None) -> TarContents:
         samples, damage = list_tar(tar, self._is_wanted)
@@ -104,6 +106,7 @@ class TarReader:
             if OUR_KEYS.issubset(facts):
                 return _our_record(facts, images, split)
             record = Record(key, images, self._texts(data.get(chosen.text), facts), split=split)
+            record.extra = {name: as_text(facts.get(name)) for name in self.keep_columns}
             record.classes = self._labels(chosen.label, data.get(chosen.label), facts, has_texts=any(record.texts))
         except UnicodeError:
             return Rejection(key, "unreadable text", f"a member {wrong_encoding(self.encoding)}")
@@ -143,4 +146,5 @@ def _our_record(facts: dict[str, Any], images: list[ImageRef], split: str | None
     )
     record.classes = None if facts["classes"] is None else list(map(as_text, facts["classes"]))
     record.uncertain = list(map(as_text, facts["uncertain"])) if "uncertain" in facts else None
+    record.extra = {name: as_text(value) for name, value in dict(facts.get("extra", {})).items()}
     return record
