@@ -278,6 +278,8 @@ class Location:
 
     def _try(self, action: Callable[[fs.FileSystem], T]) -> T:
         """Run one request, retrying it in an object store. Every failure but a missing file becomes a Failure."""
+        if "\0" in self.uri:
+            raise UserError(f"{self.uri!r} is no path: it holds a NUL character. Take that out.")
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
         while True:
             try:

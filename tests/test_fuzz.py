@@ -9,8 +9,11 @@ import json
 import re
 import signal
 import tarfile
+import zipfile
 from contextlib import contextmanager, suppress
 
+import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -114,6 +117,9 @@ ROWS = st.lists(st.dictionaries(st.sampled_from(COLUMNS), values_of(CELLS)), max
 TEXT_TABLES = st.one_of(
     st.tuples(st.sampled_from(HEADERS), texts_of(TABLE_WORDS)).map("".join),
     ROWS.map(json.dumps),
+    st.dictionaries(st.sampled_from([*CELLS, "images", "0"]), ROWS | values_of([*CELLS, "0"]), max_size=3).map(
+        json.dumps
+    ),
     ROWS.map(lambda rows: "\n".join(json.dumps({"image": "a.jpg"} | row) for row in rows)),
 ).map(str.encode)
 
@@ -141,6 +147,33 @@ def test_any_parquet_table(save, data):
         plan("table", save("t.parquet", data))
 
 
+@st.composite
+def workbooks(draw):
+    """A workbook in which one part's XML is mutated, inside a sound zip."""
+    cells = st.none() | st.sampled_from([*CELLS[:-1], "#N/A", "=A1", "_x000D_"]) | st.integers(-9, 9) | st.dates()
+    book, sound, file = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
+    for row in [COLUMNS[:3], *draw(st.lists(st.lists(cells, max_size=4), max_size=4))]:
+        book.active.append(row)
+    book.active.merge_cells(draw(st.sampled_from(["A1:C1", "B2:B4", "A2:B9", "F3:F4"])))
+    book.save(sound)
+    victim = draw(st.sampled_from(["xl/worksheets/sheet1.xml", "xl/workbook.xml", "xl/styles.xml"]))
+    with zipfile.ZipFile(sound) as source, zipfile.ZipFile(file, "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            target.writestr(
+                zipfile.ZipInfo(name),
+                draw(mutated(st.just(content))) if name == victim else content,
+                zipfile.ZIP_DEFLATED,
+            )
+    return file.getvalue()
+
+
+@given(workbooks())
+def test_any_workbook(save, data):
+    with result_or_user_error():
+        plan("table", save("t.xlsx", data))
+
+
 CAPTIONS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0") | st.sampled_from('",;\n'), max_size=12)
 
 
@@ -154,12 +187,33 @@ def test_a_table_comes_back(save, captions, form):
     assert read_rows(save("t.csv", text.encode()), ["image", "caption"]) == rows
 
 
-FACTS = ["id", "group", "texts", "classes", "images", "uncertain", "extra", "name", "view", "caption", "captions"]
+def as_npy(values, kind):
+    file = io.BytesIO()
+    np.save(file, np.array(values).astype(kind))
+    return file.getvalue()
+
+
+ARRAYS = st.builds(as_npy, st.lists(st.integers(-2, 3) | st.just(2**40), max_size=3), st.sampled_from("?bqfUO"))
+FACTS = [
+    "label",
+    "id",
+    "group",
+    "texts",
+    "classes",
+    "images",
+    "uncertain",
+    "extra",
+    "name",
+    "view",
+    "caption",
+    "captions",
+]
 OUR_FACTS = {"id": "a", "group": "a", "texts": ["x"], "classes": None, "images": [{"name": "a", "view": None}]}
 JSON_MEMBERS = values_of(FACTS) | st.dictionaries(st.sampled_from(FACTS), values_of(FACTS)).map(OUR_FACTS.__or__)
 MEMBERS = st.dictionaries(
-    st.sampled_from(["a.json", "a.txt", "a.cls", "a.1.jpg", "b.png"]) | texts_of([*"./_a", "jpg", "txt"], 5000),
-    st.binary(max_size=4) | st.integers(-3, 3).map(str) | JSON_MEMBERS.map(json.dumps),
+    st.sampled_from(["a.json", "a.txt", "a.cls", "a.labels.npy", "a.1.jpg", "b.png"])
+    | texts_of([*"./_a", "jpg", "txt"], 5000),
+    st.binary(max_size=4) | texts_of([*"0123 ,-.[]", "9" * 12], 5000) | mutated(ARRAYS) | JSON_MEMBERS.map(json.dumps),
     max_size=4,
 )
 TARS = MEMBERS.map(lambda members: as_tar({"a.jpg": b"x"} | members).rstrip(b"\0") + bytes(1536))
@@ -232,6 +286,7 @@ def test_any_config_file(save, data):
 
 
 @given(st.dictionaries(st.sampled_from(KEYS) | st.just("data"), values_of(SETTINGS), min_size=1, max_size=2))
+@example({"model.image": "\0"})
 def test_any_values_are_refused_or_make_a_config_that_can_be_stored(save, settings):
     with result_or_user_error():
         config = config_from(str(save("run.yaml", yaml.safe_dump(settings).encode())), {})
