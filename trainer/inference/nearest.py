@@ -19,9 +19,11 @@ from trainer.evaluation.hubness import Hubness
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split, Views
 from trainer.inference.embeddings import stored_embeddings
+from trainer.inference.overlays import overlay
 from trainer.model.build import open_model
 from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.heat_maps import heat_maps
 
 THUMBNAIL, MOST_VIEWS = 256, 3
 TITLE = "Nearest to "
@@ -45,6 +47,7 @@ def search(
     out: Annotated[str | None, "PAGE.html"] = None,
     embeddings: Annotated[str | None, "DIR"] = None,
     hubness: bool = False,
+    maps: int = 10,
     trust_code: bool = False,
 ) -> None:
     """List the nearest samples, as `python -m trainer.search` does. Standard output gets only the hits, for piping.
@@ -60,6 +63,7 @@ def search(
         out: Also write the pictures to this self-contained page.
         embeddings: What trainer.embed wrote for this model and data. Default: compute them.
         hubness: With --text, lower the score of pictures that lie near to many texts of the train split.
+        maps: How many of the best hits get a heat map of --text on the page. Each costs 25 embeddings.
         trust_code: Import the module:Class towers that the model names.
     """
     if (text is None) == (image is None):
@@ -68,6 +72,8 @@ def search(
         raise UserError("--text is empty. Give the words to look for.")
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
+    if maps < 0:
+        raise UserError(f"--maps must be at least 0, not {maps}.")
     if hubness and text is None:
         raise UserError("--hubness corrects a search by --text. Leave it out with --image.")
     file = home.output(out) if out else None
@@ -82,7 +88,8 @@ def search(
         with redirect_stdout(sys.stderr):
             hits = _nearest(encoder, samples, query, top, Location(embeddings) if embeddings else None, hubs)
             if file:
-                file.write_text(_render(samples, hits, query, text or Location(str(image)).name, hubness))
+                overlays = _overlays(encoder, samples.dataset, hits[:maps], text) if text else {}
+                file.write_text(_render(samples, hits, overlays, query, text or Location(str(image)).name, hubness))
     for hit in hits:
         console.say(f"{hit.score:.3f}\t{hit.id}")
     if file:
@@ -114,7 +121,20 @@ def _nearest(
     return list(map(Hit, rows.tolist(), ids, scores[:top].tolist()))
 
 
-def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str, hubness: bool) -> str:
+def _overlays(model: DualEncoder, dataset: DataSet, hits: list[Hit], text: str) -> dict[Hit, bytes]:
+    """For each hit, a JPEG of its picture under the text's heat map."""
+    wanted, overlays = model.embed_texts([text]), {}
+    with console.progress("Drawing heat maps", len(hits)) as report:
+        for hit in hits:
+            picture = load_image(dataset.read(hit.row).images[0])
+            overlays[hit] = overlay(picture, heat_maps(model, picture, wanted)[0], THUMBNAIL)
+            report(len(overlays))
+    return overlays
+
+
+def _render(
+    samples: Split, hits: list[Hit], overlays: dict[Hit, bytes], query: str | Image.Image, name: str, hubness: bool
+) -> str:
     dataset, cards = samples.dataset, []
     if isinstance(query, Image.Image):
         shown = io.BytesIO()
@@ -128,6 +148,10 @@ def _render(samples: Split, hits: list[Hit], query: str | Image.Image, name: str
         heading = page.tag("p", page.tag("b", f"{rank}."), f" {'corrected ' * hubness}cosine {hit.score:.3f}")
         names = ", ".join(dataset.classes[class_id][0] for class_id in sample.classes or [])
         classes = [page.tag("p", page.tag("i", names))] if names else []
+        if hit in overlays:
+            pictures.insert(1, page.picture(overlays[hit], f"The heat map of {hit.id}"))
         cards.append(page.card(pictures, heading, page.note(hit.id), *classes, *sample.texts))
     scope = f"The nearest {len(hits):,} of {len(samples.rows):,} samples in {dataset.name} ({samples.name})."
-    return page.render(f"{TITLE}“{name}”", page.note(f"{scope} Only their pictures were searched."), page.cards(cards))
+    legend = " A heat map is yellow where the words fit its picture best, even if they fit nowhere." * bool(overlays)
+    note = page.note(f"{scope} Only their pictures were searched.{legend}")
+    return page.render(f"{TITLE}“{name}”", note, page.cards(cards))

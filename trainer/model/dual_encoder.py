@@ -16,6 +16,7 @@ from pipeline.formats.images import load_image
 from trainer.losses import normalize
 from trainer.model.architecture import Architecture, Defaults
 from trainer.model.devices import autocast
+from trainer.model.heat_maps import heat_maps
 from trainer.model.preprocess import stack
 from trainer.model.prompts import Prompts
 from trainer.model.tokens import TextTokenizer, Tokens
@@ -123,6 +124,23 @@ class DualEncoder(nn.Module):
             raise UserError(f"classes is {names!r}. Give a name for each class, such as ['dog', 'cat'].")
         weights = Prompts.of(prompts).class_weights(names, self.embed_texts)
         return (self.embed_images(images).double() @ weights.T).float()
+
+    def heat_map(self, image: Any, phrase: str) -> Tensor:
+        """Where a phrase applies: [height, width] of the upright image, float32 on the CPU, from 0 to 1.
+
+        Each map is stretched to that range, so it says where the phrase fits best, and not whether it fits.
+
+        Args:
+            image: One image, as in `embed_images`.
+            phrase: The words to look for.
+
+        Raises:
+            ValueError: The image cannot be read, or the phrase is empty.
+        """
+        if not isinstance(phrase, str) or not phrase.strip():
+            raise UserError(f"phrase is {phrase!r}. Give the words to look for, such as 'a red bus'.")
+        picture = load_image(image, dicom=self.architecture.preprocess.dicom)
+        return heat_maps(self, picture, self.embed_texts([phrase]))[0]
 
     def features_of_images(self, images: Sequence[Any]) -> Tensor:
         preprocess = self.architecture.preprocess

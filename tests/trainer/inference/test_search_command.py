@@ -59,6 +59,13 @@ def test_a_picture_finds_itself_and_top_may_exceed_the_samples(search, labelled,
     assert (tmp_path / "page.html").read_text("utf-8").count("<img") == len(hits) + 1
 
 
+def test_the_best_hits_of_a_text_get_a_heat_map(search, captioned, tmp_path):
+    best = list(search(captioned, "--text", "red", "--top", 3, "--maps", 2, "--out", tmp_path / "page.html"))
+    html = (tmp_path / "page.html").read_text("utf-8")
+    assert html.count("<img") == 5
+    assert [f'alt="The heat map of {name}"' in html for name in best] == [True, True, False]
+
+
 def test_a_second_search_encodes_no_picture(search, captioned, monkeypatch):
     first = search(captioned, "--text", "a blue bar")
     monkeypatch.delattr(ImageBatches, "__getitem__")

@@ -1,0 +1,65 @@
+import io
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from trainer import load_model
+from trainer.inference.overlays import overlay
+from trainer.model import heat_maps
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return load_model(trained / "model")
+
+
+def test_each_colour_s_quarter_is_its_hottest(model):
+    mosaic = Image.new("RGB", (96, 96))
+    for place, colour in enumerate(tiny.COLOURS):
+        mosaic.paste(tiny.draw(colour, "square", place).resize((48, 48)), (48 * (place % 2), 48 * (place // 2)))
+    maps = torch.stack([model.heat_map(mosaic, f"a photo of {colour}") for colour in tiny.COLOURS])
+    assert maps.view(4, 2, 48, 2, 48).mean((2, 4)).flatten(1).argmax(1).tolist() == [0, 1, 2, 3]
+
+
+def test_the_map_covers_the_upright_image_with_the_edge_that_the_model_would_crop(model):
+    wide = Image.new("RGB", (240, 80), (120, 120, 120))
+    wide.paste(tiny.draw("red", "square", 0).resize((44, 44)), (196, 0))
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6  # Orientation: stored turned to the left
+    wide.rotate(90, expand=True).save(file, "PNG", exif=exif)
+    heat = model.heat_map(file.getvalue(), "a photo of red")
+    assert (heat.shape, heat.dtype, heat.min(), heat.max()) == ((80, 240), torch.float32, 0, 1)
+    row, column = divmod(int(heat.argmax()), 240)
+    assert row < 44 and column >= 196
+
+
+@pytest.mark.parametrize("size", [(1, 1), (50, 40), (3000, 2)])
+def test_a_blank_image_has_a_flat_map(model, size):
+    assert model.heat_map(Image.new("L", size, 99), "red").equal(torch.zeros(size[::-1]))
+
+
+@pytest.mark.parametrize("phrase", ["", " ", ["red"]])
+def test_a_phrase_is_one_text_with_words(model, phrase):
+    with pytest.raises(ValueError, match="Give the words"):
+        model.heat_map(Image.new("L", (8, 8)), phrase)
+
+
+@given(st.integers(1, 20_000), st.integers(1, 20_000))
+def test_windows_cover_any_picture_at_a_bounded_cost(width, height):
+    rows, columns = heat_maps.window_grid((width, height), heat_maps.WINDOW)
+    assert len(rows) * len(columns) <= 48
+    for spans, length in ((rows, height), (columns, width)):
+        starts, ends = zip(*spans, strict=True)
+        assert (starts[0], ends[-1]) == (0, length) and all(start < end <= length for start, end in spans)
+        assert all(start <= end for start, end in zip(starts[1:], ends, strict=False))
+
+
+def test_an_overlay_is_lightest_where_it_is_hottest():
+    heat = torch.linspace(0, 1, 200).expand(100, 200)
+    drawn = Image.open(io.BytesIO(overlay(Image.new("L", (200, 100), 128), heat, 50))).convert("L")
+    lightness = [drawn.getpixel((x, 25)) for x in range(5, 100, 10)]
+    assert drawn.size == (100, 50) and lightness == sorted(set(lightness))

@@ -1,0 +1,81 @@
+"""Where in a picture a phrase applies: overlapping windows are embedded, and each is compared with the phrase.
+
+This asks nothing of a tower but its output, so it serves convolutional towers, transformers and plug-ins alike.
+`benchmarks/heat_maps.py` measures it beside Grad-CAM and occlusion.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+from typing import TYPE_CHECKING
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trainer.model.preprocess import Box, stack
+
+if TYPE_CHECKING:
+    from trainer.model.dual_encoder import DualEncoder
+
+WINDOW = 1 / 3  # a window's side, as a share of the side of a square with the picture's area
+MOST_WINDOWS = 15  # along one side, which only a thin strip reaches
+WINDOWS_AT_ONCE = 32
+FLAT = 1e-5  # cosines that differ by less say nothing of where
+
+Spans = list[tuple[int, int]]
+
+
+def heat_maps(model: DualEncoder, picture: Image.Image, queries: Tensor, window: float = WINDOW) -> Tensor:
+    """A map for each query, over the whole picture whatever the model would crop. It costs about 25 embeddings.
+
+    Args:
+        model: The model.
+        picture: A decoded picture.
+        queries: Unit embeddings [Q, dim], on the CPU.
+        window: The windows' size.
+
+    Returns:
+        [Q, height, width], float32 on the CPU. Each map is stretched from 0 to 1, or is all 0 if it is flat.
+    """
+    rows, columns = window_grid(picture.size, window)
+    boxes = [(left, top, right, bottom) for (top, bottom), (left, right) in product(rows, columns)]
+    parts = [boxes[start : start + WINDOWS_AT_ONCE] for start in range(0, len(boxes), WINDOWS_AT_ONCE)]
+    cosines = queries @ torch.cat([_embed(model, picture, part) for part in parts]).T
+    return spread(cosines.unflatten(1, (len(rows), len(columns))), rows, columns)
+
+
+def window_grid(size: tuple[int, int], window: float) -> tuple[Spans, Spans]:
+    """The (start, end) of each row and of each column of windows, for a width and height. They overlap by half."""
+    side = window * math.sqrt(size[0] * size[1])
+
+    def spans(length: int) -> Spans:
+        extent = min(max(side, 2 * length / (MOST_WINDOWS + 1), 1), length)
+        gaps = math.ceil(round(2 * (length - extent) / extent, 1))
+        starts = [(length - extent) * number / max(gaps, 1) for number in range(gaps + 1)]
+        ends = [*(math.ceil(start + extent) for start in starts[:-1]), length]
+        return [(math.floor(start), min(end, length)) for start, end in zip(starts, ends, strict=True)]
+
+    return spans(size[1]), spans(size[0])
+
+
+def spread(scores: Tensor, rows: Spans, columns: Spans) -> Tensor:
+    """Maps [Q, height, width] from 0 to 1, from the windows' scores [Q, rows, columns]."""
+    maps = _weights(rows) @ (scores - scores.mean((1, 2), keepdim=True)) @ _weights(columns).T
+    maps -= maps.amin((1, 2), keepdim=True)
+    peak = maps.amax((1, 2), keepdim=True)
+    return maps.div_(torch.where(peak > FLAT, peak, torch.inf))
+
+
+def _weights(spans: Spans) -> Tensor:
+    """[pixels, windows]: each window's share in a pixel. A Gaussian about its centre leaves no edges in the map."""
+    starts, ends = torch.tensor(spans, dtype=torch.float32).T
+    pixels = torch.arange(spans[-1][1])[:, None] + 0.5
+    return (-0.5 * ((pixels - (starts + ends) / 2) / ((ends - starts) / 4)) ** 2).softmax(1)
+
+
+def _embed(model: DualEncoder, picture: Image.Image, boxes: list[Box]) -> Tensor:
+    pixels = stack([model.architecture.preprocess.square(picture, box) for box in boxes])
+    with model.inference():
+        return model.project(model.image_head, model.image_features(pixels.to(model.device)).float())
