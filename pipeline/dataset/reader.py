@@ -18,11 +18,11 @@ import pyarrow.parquet as pq
 
 from infra.errors import StorageError, UserError, unknown
 from infra.storage import Location
-from pipeline.dataset.manifest import INDEX, MANIFEST, QUERIES, SHARDS, SPLITS, damaged, read_manifest
+from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, damaged, read_manifest
 from pipeline.dataset.shard_cache import shard_cache
 from pipeline.formats.tars import Sample, unpack
 
-__all__ = ["MANIFEST", "SPLITS", "DataSet", "Query", "Sample"]
+__all__ = ["SPLITS", "DataSet", "Query", "Sample"]
 
 EXTRA = "extra"  # a last column of the index, if any are kept: a struct of strings
 INDEX_SCHEMA = pa.schema(

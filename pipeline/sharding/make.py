@@ -1,11 +1,8 @@
 """Make a data set from a source: plan it here, write its shards on Ray Data, and finish it here."""
 
 import os
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import islice
 from typing import Annotated, Any, Literal, overload
 
 import numpy as np
@@ -21,20 +18,18 @@ from pipeline.dataset.integrity import verify_shards, verify_small_files
 from pipeline.dataset.manifest import MANIFEST, REJECTED
 from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA, DataSet
 from pipeline.dataset.summary import can_train, print_summary
-from pipeline.formats.fetch import any_remote, read_ahead
-from pipeline.formats.record import BY_CHOICE, EXCLUDED_PATIENT, Record, Rejection
-from pipeline.formats.tables import fold, whole_number
+from pipeline.formats.record import EXCLUDED_PATIENT, Rejection
+from pipeline.formats.tables import whole_number
 from pipeline.sharding import output
+from pipeline.sharding.checks import check_plan, count_reasons, too_many_rejected, warn_of_lookalikes
 from pipeline.sharding.class_map import load_class_map
 from pipeline.sharding.dry_run import print_dry_run
 from pipeline.sharding.plan import ShardingPlan, make_plan
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.writer import Receipt, ShardWriter
 from pipeline.sources import make_source
-from pipeline.sources.files import describe, folder_of
+from pipeline.sources.files import describe
 from pipeline.sources.unused import naming_unused
-
-IMAGES_TO_LOOK_FOR = 2000
 
 Place = str | os.PathLike[str] | Location
 
@@ -125,10 +120,10 @@ def make_dataset(
         if others and all(rejection.reason != EXCLUDED_PATIENT for rejection in plan.rejections):
             console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
         with naming_unused(contents.unused):
-            _check_plan(plan, origin, settings, max_rejected)
-        _warn_of_lookalikes(plan.classes)
+            check_plan(plan, origin, settings, max_rejected)
+        warn_of_lookalikes(plan.classes)
         if dry_run:
-            if complaint := _too_many(*print_dry_run(plan, settings, contents.unused), max_rejected):
+            if complaint := too_many_rejected(*print_dry_run(plan, settings, contents.unused), max_rejected):
                 raise UserError(f"Of those that were opened, {complaint}")
             return None
         queries = output.query_files(contents.queries, settings)
@@ -141,11 +136,11 @@ def make_dataset(
             shards, index, rejections = _write_shards(plan, ShardWriter(folder, settings, plan.classes), local)
 
         output.write_rejections(folder, rejections)
-        if complaint := _too_many(rejections, len(index), max_rejected):
+        if complaint := too_many_rejected(rejections, len(index), max_rejected):
             output.claim(folder, None)
             with naming_unused(contents.unused):
                 raise UserError(f"{complaint} Each is listed in {folder / REJECTED}.")
-        reasons = _count_reasons(rejections)
+        reasons = count_reasons(rejections)
         facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": plan.classes}
         facts |= {"unused": list(contents.unused)} if contents.unused else {}
         output.finish(folder, shards, index, queries, facts | {"settings": stored})
@@ -221,59 +216,3 @@ def _join(tables: list[pa.Table]) -> pa.Table:
         return index
     names = [name.removeprefix(f"{EXTRA}.") for name in kept.column_names]
     return index.append_column(EXTRA, kept.rename_columns(names).to_struct_array())
-
-
-def _check_plan(plan: ShardingPlan, origin: Location, settings: Settings, max_rejected: float) -> None:
-    """Fail now, before Ray starts or anything is written, if the job cannot succeed."""
-    planned = sum(shard.count for shard in plan.shards)
-    if not planned and not plan.rejections:
-        raise UserError(f"There are no samples in {origin}. {describe(folder_of(origin))}")
-    if complaint := _too_many(plan.rejections, planned, max_rejected):
-        raise UserError(complaint)
-
-    images = [record.images[0] for record in islice(_records(plan), IMAGES_TO_LOOK_FOR)]
-    uris = [image.uri for image in images]
-    if not any(read_ahead(lambda uri: Location(uri).is_file(), uris, remote=any_remote(uris))):
-        raise UserError(
-            f"Every sample would be rejected (missing file: {len(uris):,} of the {len(uris):,} looked for), "
-            f"such as {uris[0]}. {describe(Location(uris[0]).parent)} Give the right folder as INPUT or --images."
-        )
-
-    for split, amount in (("val", settings.val), ("test", settings.test)):
-        if amount and split in plan.own_splits:
-            console.warn(f"--{split} has no effect: the source has its own {split} split.")
-    counted = [f"--{split}" for split in ("val", "test") if (getattr(settings, split) or 0) >= 1]
-    if counted and "train" in plan.own_splits and all(shard.split != "train" for shard in plan.shards):
-        raise UserError(f"None of the {planned:,} samples is left to train on. Lower {' or '.join(counted)}.")
-
-
-def _warn_of_lookalikes(classes: Iterable[str]) -> None:
-    first: dict[str, str] = {}
-    pairs = [(first.setdefault(fold(unicodedata.normalize("NFKC", name)) or name, name), name) for name in classes]
-    if alike := [f"{one!r} and {other!r}" for one, other in pairs if one != other]:
-        console.warn(f"These are separate classes, and may be typing mistakes: {'; '.join(alike[:5])}.")
-
-
-def _records(plan: ShardingPlan) -> Iterator[Record]:
-    for shard in plan.shards:
-        yield from shard.records()
-
-
-def _count_reasons(rejections: Sequence[Rejection]) -> Counter[str]:
-    return Counter(rejection.reason for rejection in rejections if rejection.image is None)
-
-
-def _too_many(rejections: Sequence[Rejection], kept: int, max_rejected: float) -> str | None:
-    """The error message if no sample is kept, or more than `max_rejected` of them are at fault. Otherwise None."""
-    reasons = _count_reasons(rejections)
-    faults = Counter({reason: count for reason, count in reasons.items() if reason not in BY_CHOICE})
-    if kept and faults.total() <= max_rejected * (kept + faults.total()):
-        return None
-    commonest = (faults if kept else reasons).most_common(1)[0][0]
-    example = next(rejection for rejection in rejections if rejection.reason == commonest)
-    counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common())
-    cure = f"Mend that, or raise --max_rejected from {max_rejected:g}." if kept else "Mend that and run it again."
-    return (
-        f"{reasons.total():,} of {kept + reasons.total():,} samples are rejected ({counts}). "
-        f"The commonest reason is {commonest!r}, as for {example.id[:200]} ({example.detail[:300]}). {cure}"
-    )

@@ -47,13 +47,3 @@ def test_a_node_fetches_little_more_than_its_share_of_an_epoch(s3, upload, tiny_
         fetched = [request for request in s3.requests if request.startswith("GET") and request.endswith(".tar")]
         assert len(fetched) == len(list(shard_cache().folder.glob("*.tar")))
         assert shards / nodes <= len(fetched) <= 1.5 * shards / nodes
-
-
-def test_a_file_written_again_within_a_second_and_to_the_same_size_has_another_version(bucket):
-    file = bucket / "film.jpg"
-    assert file.version() is None
-    file.write_bytes(b"name")
-    before = file.version()
-    assert file.version() == before
-    file.write_bytes(b"XXXX")
-    assert file.version() != before

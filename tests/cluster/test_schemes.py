@@ -8,6 +8,7 @@ import pytest
 import tiny
 from cluster.checks import assert_same_run
 from cluster.services import BUCKET, HOST
+from layouts import picture
 
 from infra import gcs, lease, storage
 from infra.errors import Stopped, StorageError, UserError
@@ -197,3 +198,17 @@ def test_a_key_file_that_is_missing_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv(gcs.KEY_FILE, str(tmp_path / "key.json"))
     with pytest.raises(UserError, match="names no file"):
         gcs.has_credentials()
+
+
+def test_sharding_carries_on_with_a_source_that_changed_to_the_same_size(folder, monkeypatch, capsys):
+    def shard(out):
+        return make_dataset("folder", folder / "raw", folder / out, local=True, shard_size=1, val=0, test=0)
+
+    for name in ("cat/0.bmp", "cat/1.bmp", "dog/0.bmp"):
+        (folder / "raw" / name).write_bytes(picture(name, kind="BMP"))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("pipeline.sharding.output.finish", lambda *_: 1 / 0)
+        shard("half")
+    (folder / "raw/cat/0.bmp").write_bytes(picture("blacked out", kind="BMP"))
+    assert shard("half").fingerprint == shard("clean").fingerprint
+    assert "2 of 3 shards were already written" in capsys.readouterr().out
