@@ -1,4 +1,4 @@
-"""How a group of keys is made from a mapping, and checked."""
+"""The base class of Config and its groups."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -11,14 +11,18 @@ from infra.errors import UserError, unknown
 
 
 class ConfigGroup:
-    """The base class of the dataclasses of keys."""
+    """A dataclass of keys that can be made from a mapping, and checks its values. `prefix` is its dotted name."""
 
     prefix = ""
     _defaulted: dict[str, Any] | None = None  # the keys that the user did not set, and the values that they took
 
     @classmethod
     def of(cls, given: Any) -> Self:
-        """The group itself, or one made from a mapping of its keys."""
+        """Make the group from a mapping of its keys. An instance is returned as it is.
+
+        Raises:
+            UserError: A key is unknown, or its value is missing or impossible.
+        """
         if isinstance(given, cls):
             return given
         if not isinstance(given, Mapping):

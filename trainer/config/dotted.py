@@ -9,7 +9,11 @@ from trainer import losses
 
 
 def override(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested `settings` with dotted `changes` applied, less what those make meaningless."""
+    """Apply dotted `changes` to nested `settings`, and return nested settings.
+
+    A change drops what it makes meaningless: `steps` drops `epochs` and the reverse, a new loss drops the options that
+    it lacks, and a new encoder drops the old one's options.
+    """
     flat = flatten(settings)
     if changes.get("steps") or changes.get("epochs"):
         flat |= {"steps": None, "epochs": None}

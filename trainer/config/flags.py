@@ -46,7 +46,13 @@ def given_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_from(recipe: str | None, changes: Mapping[str, Any]) -> Config:
-    """A recipe or file with `changes` applied. With neither it nor data, the demo; with data alone, `small`."""
+    """The Config of a recipe or YAML file, with dotted `changes` applied.
+
+    With no `recipe`, it is `small` if the changes name data, and otherwise the demo.
+
+    Raises:
+        UserError: The file is missing or invalid, or a key or a value is.
+    """
     is_named = recipe is not None
     if recipe is None and changes.get("data"):
         recipe = "small"

@@ -47,6 +47,7 @@ class DataConfig(ConfigGroup):
 
     @classmethod
     def list_of(cls, given: Any) -> list[Self]:
+        """Entries from one or several paths, mappings or DataConfigs. Raises UserError if two share a name."""
         entries = []
         for entry in given if isinstance(given, list | tuple) else filter(None, [given]):
             if isinstance(entry, Mapping) and "path" not in entry:
@@ -175,7 +176,7 @@ class LossConfig(ConfigGroup):
         return {key: value for key, value in given.items() if key not in ("name", "options")} | self.options
 
     def resolved(self) -> dict[str, Any]:
-        """The keys that this loss has, with no default left unsaid."""
+        """The loss's name, and each of its options with its default filled in."""
         if plugins.is_plugin(self.name):
             return {"name": self.name, "options": self.arguments()}
         return {"name": self.name} | losses.default_options(self.name) | self.arguments()

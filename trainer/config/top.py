@@ -1,4 +1,4 @@
-"""A whole run's keys."""
+"""`Config`: all the keys of a training run."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -33,7 +33,9 @@ MACHINE_KEYS = (
 
 @dataclass
 class Config(ConfigGroup):
-    """A training run. Groups can be plain dictionaries: `Config(data=["photos"], loss={"name": "unicl"})`.
+    """The settings of a training run, for `train`. Each is also a flag and a YAML key.
+
+    Groups can be plain dictionaries: `Config(data=["photos"], loss={"name": "unicl"})`.
 
     Args:
         data: Data sets: each a path, or {path, name, share, prompts, prompt_share, queries}.
@@ -42,6 +44,11 @@ class Config(ConfigGroup):
         batch_size: Triplets in a step, over all workers.
         seed: Decides the initial weights and every batch.
         precision: auto is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32.
+        model: The encoders and their heads: a ModelConfig, or a mapping of its keys.
+        inputs: How pictures and texts are prepared: an InputsConfig, or a mapping.
+        loss: The loss and its options: a LossConfig, or a mapping.
+        optim: The optimizer and its schedule: an OptimConfig, or a mapping.
+        val: Validation during training: a ValConfig, or a mapping.
         out: The run folder. Default: a new one in UNIRECO_HOME.
         local: Train in this process, without Ray.
         workers: Training processes.
@@ -57,6 +64,9 @@ class Config(ConfigGroup):
         max_minutes: Save and exit with 75 after this long.
         log_every: Steps between lines of metrics.jsonl.
         checkpoint_every: Steps between checkpoints. Default: every five minutes.
+
+    Raises:
+        ValueError: A key is unknown, a value is impossible, or two keys contradict each other.
     """
 
     data: list[DataConfig] = field(default_factory=list)
@@ -126,7 +136,14 @@ class Config(ConfigGroup):
         return asdict(self) | {"loss": self.loss.resolved()}
 
     def changed(self, changes: Mapping[str, Any]) -> "Config":
-        """A copy with some keys changed, as flags would change them: `config.changed({"loss.lam": 0.3})`."""
+        """Return a copy with some keys changed, as flags would change them.
+
+        Args:
+            changes: Values by their dotted keys, such as `{"loss.lam": 0.3}`.
+
+        Raises:
+            ValueError: A key is unknown, or a value is impossible.
+        """
         return Config.of(override(self.to_dict(), changes)).given_only(self.given | set(flatten(changes)))
 
     @property

@@ -87,7 +87,7 @@ def evaluate(
         console.warn(warning)
 
     with folder.claim() as stored:
-        results = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
+        results: dict[str, Any] = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
         results = (stored or results) | {"trained_on": overlap}
         if not stored:
             results = _compute(job, subgroups, cache, folder, results, warnings, bare)

@@ -16,7 +16,12 @@ UNCERTAIN = {"ignore": IGNORED, "zeros": 0, "ones": 1}
 
 
 class Labelled(NamedTuple):
-    """The places of a split's labelled samples, and for each a class's number or a row of 1, 0 and IGNORED."""
+    """A split's labelled samples.
+
+    Attributes:
+        places: Their positions in the split.
+        targets: Class numbers [N] if the classes are exclusive, and otherwise [N, classes] of 1, 0 and IGNORED.
+    """
 
     places: np.ndarray
     targets: np.ndarray

@@ -19,13 +19,14 @@ TILE_ENTRIES = 2**23  # of the cosine matrix at a time: 64 MiB
 
 
 def exact(vectors: Tensor) -> Tensor:
-    """The vectors at unit length and on the grid, so that their products are exact."""
+    """Normalise vectors [N, D] and round them to the grid, in float64, so that their products are exact."""
     require_finite(vectors)
     rows = vectors.to(torch.float64, copy=True)
     return rows.div_(rows.norm(dim=1, keepdim=True).clamp_(min=1e-30)).mul_(GRID).round_().div_(GRID)
 
 
 def require_finite(outputs: Tensor) -> None:
+    """Raise UserError if any row of a model's outputs holds NaN or infinity."""
     if broken := int((~outputs.isfinite().all(1)).sum()):
         raise UserError(
             f"The model gives NaN or infinity for {broken:,} of {len(outputs):,} inputs, so it cannot be scored. "
@@ -34,7 +35,7 @@ def require_finite(outputs: Tensor) -> None:
 
 
 def tiles(queries: Tensor, gallery: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """The cosines of `exact` vectors, some rows at a time. Each tile is overwritten by the next."""
+    """Yield some rows of `exact` queries, with their cosines [rows, gallery]. The next tile overwrites them."""
     height = max(TILE_ENTRIES // len(gallery), 1)
     space = queries.new_empty(min(height, len(queries)), len(gallery))
     for top in range(0, len(queries), height):

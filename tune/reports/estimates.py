@@ -13,6 +13,8 @@ BETTER, WORSE, NOISE, UNKNOWN = "better", "worse", "within noise", "needs two se
 
 @dataclass(frozen=True)
 class Difference:
+    """A row's mean gap to its baseline over the `pairs` of runs that share a seed, with its 95% interval."""
+
     mean: float
     pairs: int
     interval: tuple[float, float] | None
@@ -21,6 +23,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Estimate:
+    """One metric of one row: its mean over seeds, and its difference from the baseline."""
+
     mean: float
     standard_error: float | None
     difference: Difference | None
@@ -28,7 +32,7 @@ class Estimate:
 
 @dataclass
 class ComparisonRow:
-    """One loss at one setting. `estimate_rows` fills in the last two."""
+    """One loss at one setting. `estimate_rows` fills in `against`, the baseline's name, and `metrics`."""
 
     loss: str
     params: Params  # those that vary, by which a row finds its baseline
@@ -49,6 +53,7 @@ class ComparisonRow:
 
 
 def estimate_rows(rows: list[ComparisonRow]) -> list[ComparisonRow]:
+    """Fill in each row's baseline and estimates, and return the rows."""
     for row in rows:
         baseline = _baseline(row, rows)
         row.against = None if baseline is None else str(baseline)
@@ -77,7 +82,7 @@ def difference(gaps: Sequence[float]) -> Difference:
 
 
 def _baseline(row: ComparisonRow, rows: Sequence[ComparisonRow]) -> ComparisonRow | None:
-    """The first loss at the same setting. Failing that, or if there is one loss, the first row."""
+    """The row to subtract: the first loss at the same setting. Failing that, or with one loss, the first row."""
     firsts = [other for other in rows if other.loss == rows[0].loss]
     if row.loss == rows[0].loss:
         return rows[0] if len(firsts) == len(rows) and row is not rows[0] else None

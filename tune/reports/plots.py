@@ -26,19 +26,22 @@ LOG_RATIO = 10  # values that span more get a log scale
 
 @dataclass
 class Curve:
+    """One run's learning curve, and how it is drawn."""
+
     run: RunFolder
     shade: tuple[str, float] | None = None  # the key and the value that give it its colour
     bold: bool = False
 
 
 def embed(figure: Figure, alt: str) -> page.Html:
+    """A figure as an inline picture of a page."""
     file = io.BytesIO()
     figure.savefig(file, format="png")
     return page.tag("div", page.picture(file.getvalue(), alt, "png"), style=f"max-width: {figure.get_figwidth():g}in")
 
 
 def scores(plan: StudyPlan, trials: Sequence[Trial]) -> Figure:
-    """A panel for each key. The line joins the best complete trial at each value."""
+    """The trials' scores against each key that varies. A line joins the best complete trial at each value."""
     axes = {symbol(key): values for arm in plan.arms for key, values in arm.axes.items()} or {"loss.name": []}
     figure, panels = _panels(len(axes), plan.config.val.metric)
     for (name, values), panel in zip(axes.items(), panels, strict=True):
@@ -61,7 +64,7 @@ def scores(plan: StudyPlan, trials: Sequence[Trial]) -> Figure:
 
 
 def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> Figure:
-    """A panel for each group."""
+    """The validation score against the step, with a panel for each group of runs."""
     from matplotlib import cm, colors
 
     figure, panels = _panels(len(groups), metric)

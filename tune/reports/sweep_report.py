@@ -20,6 +20,7 @@ HISTOGRAM_SAMPLES = 1000
 
 
 def render(plan: StudyPlan, folder: StudyFolder) -> str:
+    """A sweep's report.html."""
     metric = plan.config.val.metric
     curves: dict[str, list[plots.Curve]] = {arm.name: [] for arm in plan.arms}
     leaders = folder.leaders()
@@ -42,6 +43,7 @@ def render(plan: StudyPlan, folder: StudyFolder) -> str:
 
 
 def findings(plan: StudyPlan, folder: StudyFolder) -> list[str]:
+    """Sentences on each loss's best trial, and on how far to trust it."""
     lines = []
     for place, trial in enumerate(folder.leaders()):
         line = f"{'Then' if place else 'Best'}: {trial}, with {plan.config.val.metric} {trial.score:.1f}."
@@ -83,7 +85,7 @@ def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
 
 
 def features_of(run: RunFolder) -> FeatureCache:
-    """Those of a run's final model. Frozen towers find theirs in the cache."""
+    """The feature cache of a run's final model. It stores features only if both towers were frozen."""
     settings = run.config().model
     named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
     model = load_model(run.model, device=choose_device(), trust_code=named)

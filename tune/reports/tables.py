@@ -64,7 +64,7 @@ def csv_text(rows: Sequence[ComparisonRow]) -> str:
 
 
 def _main_tables(rows: Sequence[ComparisonRow], metric: str) -> list[ResultTable]:
-    """One for the run's metric and, if the score is a mean of several, one for each of those."""
+    """A table for the run's metric and, if that is a mean of several, a table for each of those."""
     names = dict.fromkeys(on_split(name, "val") for row in rows for name in row.metrics)
     parts = [name for name in names if name.endswith(IN_SCORE)]
     tables = [_table(rows, name) for name in dict.fromkeys([metric, *(parts if len(parts) > 1 else [])])]

@@ -23,6 +23,8 @@ MOST_HISTOGRAMS = 6
 
 @dataclass
 class SeedGroup:
+    """The runs that differ only in their seed. `name` is their loss, and `params` what sets them apart."""
+
     name: str
     params: Params
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
@@ -34,6 +36,7 @@ class SeedGroup:
 
 
 def train_and_compare(plan: StudyPlan, test_data: list[DataConfig]) -> dict[str, Any]:
+    """Run the plan's trials, score each on the test splits of `test_data`, and return what results.json holds."""
     more = {"test_data": heldout.fingerprints(test_data)}
     with driver.conduct("comparison", plan, keep_losers=True, more=more) as mirrored:
         groups: dict[str, SeedGroup] = {}
@@ -49,7 +52,11 @@ def train_and_compare(plan: StudyPlan, test_data: list[DataConfig]) -> dict[str,
 
 
 def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig]) -> dict[str, Any]:
-    """Compare runs that were trained apart. Their folders are only read."""
+    """Compare finished runs, whose folders are only read, and return what results.json holds.
+
+    Raises:
+        UserError: A run is unfinished, two are twins, or they were not validated alike.
+    """
     runs = [_finished(RunFolder(folder)) for folder in folders]
     driver.yardstick([run.config() for run in runs])
     groups = _grouped(runs)
@@ -80,7 +87,7 @@ def _finished(run: RunFolder) -> RunFolder:
 
 
 def _grouped(runs: Sequence[RunFolder]) -> list[SeedGroup]:
-    """Runs with the same settings are a group, which is named by the settings that set it apart."""
+    """Group the runs by their settings. A group's `params` are the settings in which it differs from the others."""
     groups: list[SeedGroup] = []
     for run in runs:
         config = run.config()
@@ -101,6 +108,7 @@ def _grouped(runs: Sequence[RunFolder]) -> list[SeedGroup]:
 
 
 def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list[DataConfig]) -> list[ComparisonRow]:
+    """Score the runs on test, and write the tables and the report unless they are there."""
     folder = mirrored.folder
     runs = [run for group in groups for run in group.runs.values()]
     config = runs[0].config()
@@ -145,6 +153,7 @@ def _figures(groups: Sequence[SeedGroup], metric: str) -> list[page.Html]:
 
 
 def _finish(groups: Sequence[SeedGroup], rows: Sequence[ComparisonRow], mirrored: MirroredStudy) -> dict[str, Any]:
+    """Add the test scores to each run in MLflow, print the tables, and return what results.json holds."""
     folder = mirrored.folder
     for group, row in zip(groups, rows, strict=True):
         for seed, run in group.runs.items() if mirrored.complete else ():

@@ -1,4 +1,4 @@
-"""The driver's side of the trials: which comes next, which stops, and what is kept of each."""
+"""Decides, in the driver's process, which trial runs next, which stops early, and whose weights are kept."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tune.study.trial import TrialSpec
 
 @dataclass(frozen=True)
 class Share:
-    """A trial's part of the cluster."""
+    """The resources of each trial, and how many trials run at once."""
 
     each: dict[str, float]  # the CPUs and GPUs of each worker
     workers: int
@@ -27,7 +27,7 @@ class Share:
 
     @classmethod
     def of(cls, config: Config, trials: int) -> Share:
-        """As many trials at once as fit, and then as many CPUs for each as that leaves. Refuses a trial too big."""
+        """Run as many of `trials` at once as fit, then share out the CPUs. Raises UserError if not even one fits."""
         least = resources.reserve(replace(config.resources(), cpus_per_worker=config.cpus_per_worker or 1))
         at_once = min(cluster.room_for(least) // config.workers, trials)
         larger = range(0 if config.cpus_per_worker else resources.MAX_CPUS_PER_WORKER, 1, -1)
@@ -36,10 +36,21 @@ class Share:
         return cls(each, config.workers, at_once)
 
     def keys(self) -> dict[str, Any]:
+        """The training keys that give a trial these resources."""
         return {"local": self.workers == 1, "cpus_per_worker": self.each["CPU"], "gpus_per_worker": self.each["GPU"]}
 
 
 class Coordinator:
+    """Answers Ray Tune's events: `begin` a trial, `judge` its score so far, and `end` it.
+
+    Args:
+        plan: The trials to run.
+        folder: Where their state is saved after each event.
+        share: The resources of each.
+        report: Takes the number of trials that have ended.
+        keep_losers: Keep the weights of every complete trial, and not only of each arm's best.
+    """
+
     def __init__(
         self, plan: StudyPlan, folder: StudyFolder, share: Share, report: console.Report, *, keep_losers: bool
     ) -> None:
@@ -50,7 +61,10 @@ class Coordinator:
         self._tidied: set[int] = set()
 
     def begin(self) -> tuple[int, TrialSpec] | None:
-        """The next trial's number and order. Its params are saved first, so that it has the same after a kill."""
+        """The next trial's number and spec, or None if none is left or time is up.
+
+        A new trial's params are saved first, so that it gets the same ones after a kill.
+        """
         trials = self.folder.trials
         if self.deadline and time.time() > self.deadline:
             return None
@@ -67,11 +81,13 @@ class Coordinator:
         return trial.number, TrialSpec(config, self.plan.stop_early, self.deadline)
 
     def judge(self, number: int, stage: int, score: float) -> None:
+        """Ask a trial to stop, through its stop file, if its score at this stage is poor."""
         trial = self.folder.trials[number]
         if self.search.is_poor(trial, stage, score):
             self.folder.run(trial).stop_file.write_text("")
 
     def end(self, number: int, outcome: Mapping[str, Any]) -> None:
+        """Record the `outcome` that `run_trial` returned."""
         if outcome["status"] == RUNNING:  # saved at the deadline
             return
         trial = self.folder.trials[number] = replace(self.folder.trials[number], **outcome)
@@ -82,7 +98,7 @@ class Coordinator:
         self.report(sum(trial.status != RUNNING for trial in self.folder.trials))
 
     def _tidy(self) -> None:
-        """A trial that has lost keeps its settings and its log, and no weights."""
+        """Delete the weights of the trials that have lost. Their settings and logs stay."""
         leaders = self.folder.leaders()
         for trial in self.folder.trials:
             kept = trial.status == RUNNING or trial in leaders or (self.keep_losers and trial.status == COMPLETE)

@@ -1,4 +1,4 @@
-"""What a sweep and a comparison share: check all that can be checked, then run the trials, mirrored to MLflow."""
+"""Runs the trials of a sweep or a comparison: checks them first, and mirrors them to MLflow."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,18 @@ from tune.study.plan import StudyPlan
 
 @contextmanager
 def conduct(kind: str, plan: StudyPlan, *, keep_losers: bool, more: dict[str, Any]) -> Iterator[MirroredStudy]:
-    """Run the trials that are left. In the block, write the results. `more` are settings that the plan lacks."""
+    """Claim the study's folder and run its remaining trials. The caller writes the results inside the block.
+
+    Args:
+        kind: "sweep" or "comparison".
+        plan: The trials.
+        keep_losers: Keep every complete trial's weights.
+        more: Settings besides the plan's that a rerun must repeat.
+
+    Raises:
+        Stopped: A signal or `max_minutes` ended it early. The same command carries on.
+        Failure: No trial reached its end.
+    """
     if cluster.is_private():
         Share.of(plan.config, 1)
     with ExitStack() as stack:
@@ -54,11 +65,12 @@ def conduct(kind: str, plan: StudyPlan, *, keep_losers: bool, more: dict[str, An
 
 
 def scored_entries(config: Config) -> list[DataConfig]:
+    """The data sets that a run validates on."""
     return config.data if config.val.data is None else config.val.data
 
 
 def yardstick(configs: Sequence[Config]) -> dict[str, Any]:
-    """What these runs are scored on and by. Scores that differ in it cannot be ranked, and are refused."""
+    """The validation settings that these runs share. Raises UserError if they differ, as scores would not compare."""
     paths = {entry.path for config in configs for entry in scored_entries(config)}
     fingerprints = {path: DataSet(path).fingerprint[:12] for path in paths}
     first, *others = (
@@ -66,6 +78,8 @@ def yardstick(configs: Sequence[Config]) -> dict[str, Any]:
             "val.data": [f"{entry.name} ({fingerprints[entry.path]})" for entry in scored_entries(config)],
             "val.metric": config.val.metric,
             "val.max_samples": config.val.max_samples,
+            **({"val.classes": config.val.classes} if config.val.classes else {}),
+            **({"val.min_positives": config.val.min_positives} if config.val.min_positives > 1 else {}),
         }
         for config in configs
     )
@@ -75,6 +89,7 @@ def yardstick(configs: Sequence[Config]) -> dict[str, Any]:
 
 
 def _settings(plan: StudyPlan) -> dict[str, Any]:
+    """All that decides the study's result. A folder is carried on only with the same."""
     settings = {"losses": [arm.name for arm in plan.arms], "trials": plan.draws, "stop_early": plan.stop_early}
     for arm in plan.arms:
         own = lasting_settings(arm.config) | arm.axes

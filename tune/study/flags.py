@@ -40,7 +40,11 @@ def parse(command: str, declared: type[StudyFlags], argv: list[str]) -> Flags:
 
 
 def read_axes(args: Flags, named: Mapping[str, list[Any] | None]) -> dict[str, list[Any]]:
-    """The values of each key: from --vary, and from the flags that are `named` for one key."""
+    """The values to try for each training key: those of --vary, and those in `named`, such as of --lam.
+
+    Raises:
+        UserError: A key has no values, is given twice, or cannot vary.
+    """
     given = [(key, values) for key, values in named.items() if values]
     given += [(key.removeprefix("--"), values) for key, *values in args.get("vary") or []]
     axes: dict[str, list[Any]] = {}
@@ -64,7 +68,16 @@ def held_keys(args: Flags) -> dict[str, Any]:
 
 
 def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool) -> list[Arm]:
-    """An option of the loss goes to the losses that have it, and is refused if none has."""
+    """An arm for each entry of --losses. Each gets those of `axes` and of the loss's options that its loss has.
+
+    Args:
+        args: The flags that were given.
+        axes: What `read_axes` returned.
+        files: Whether an entry may be a YAML file, besides a loss's name.
+
+    Raises:
+        UserError: An entry is unknown, or no loss has an option that was given.
+    """
     given, entries = held_keys(args), args.get("losses")
     if named := given.pop("loss.name", None):
         if entries:
@@ -90,7 +103,7 @@ def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool) -> lis
 
 
 class _Settings:
-    """A file's keys win over the recipe's, and flags win over both."""
+    """Makes the Config of each entry of --losses. A file's keys win over the recipe's, and flags win over both."""
 
     def __init__(self, recipe: str | None, given: dict[str, Any], options: dict[str, Any]) -> None:
         self.recipe, self.given, self.options = recipe, given, options
@@ -120,7 +133,7 @@ def _is_loss(entry: str) -> bool:
 
 
 def _names(entries: list[str]) -> list[str]:
-    """A file is known by its stem or, if two share that, as it was given."""
+    """Each arm's name: its loss, or its file's stem. Files that share a stem keep their paths."""
     if twice := next((entry for entry in entries if entries.count(entry) > 1), None):
         raise UserError(f"{twice} is in --losses twice. Give it once.")
     short = [entry if _is_loss(entry) else Location(entry).name.rsplit(".", 1)[0] for entry in entries]

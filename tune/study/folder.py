@@ -1,4 +1,4 @@
-"""The folder of a sweep or a comparison. It alone says what is done, so a killed command needs nothing of Ray's."""
+"""The folder of a sweep or a comparison. Its study.json records each trial, so resuming needs no state of Ray's."""
 
 import hashlib
 import json
@@ -22,6 +22,8 @@ RECORD_KEYS = {"kind": str, "id": str, "settings": dict, "trials": list}
 
 @dataclass
 class Trial:
+    """One training run of a study, as study.json records it. `params` are the training keys that it varies."""
+
     number: int
     arm: str
     params: Params
@@ -40,10 +42,19 @@ class Trial:
 
 
 class StudyFolder:
-    """Opening one refuses a folder that holds anything but this very study, and writes nothing."""
+    """A study's folder and its trials. Making one writes nothing.
+
+    Args:
+        kind: "sweep" or "comparison".
+        out: The folder. Default: one in UNIRECO_HOME, named by `name` and a digest of `settings`, so a rerun finds it.
+        name: Its data sets and losses.
+        settings: All that decides the result.
+
+    Raises:
+        UserError: The folder holds anything but this very study.
+    """
 
     def __init__(self, kind: str, out: str | None, name: str, settings: Mapping[str, Any]) -> None:
-        """`settings` are all that decides the result. Without `out` they name the folder, so a rerun finds it."""
         self.kind, self.settings = kind, json.loads(json.dumps(settings))
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
         self.location = output(out or home() / f"{kind}s" / f"{name[:60]}-{digest}")
@@ -69,7 +80,7 @@ class StudyFolder:
         self.record_file.write_json(record | {"trials": [asdict(trial) for trial in self.trials]})
 
     def write_results(self, metric: str, **more: Any) -> dict[str, Any]:
-        """They come last, and mark the study complete."""
+        """Write results.json, which marks the study complete, and return its content."""
         results = {"format": FORMAT, "metric": metric, "trials": [trial.summary() for trial in self.trials], **more}
         self.results_file.write_json(results)
         return results
@@ -83,6 +94,7 @@ class StudyFolder:
                 self.trials[place] = Trial(trial.number, trial.arm, trial.params)
 
     def done(self) -> int:
+        """How many trials need not run again."""
         return sum(trial.status not in (RUNNING, FAILED) for trial in self.trials)
 
     def leaders(self) -> list[Trial]:

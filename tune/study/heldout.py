@@ -1,4 +1,4 @@
-"""A finished model's scores on test: those of validation, by the same rules. Only a comparison asks for them."""
+"""Scores a finished model on the test splits, by the tasks and rules of validation. Only a comparison does so."""
 
 import re
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ _NAME = re.compile(r"(?P<data>.+?/)??(?P<split>val|test)/(?P<metric>score|(?!val
 
 
 class _Tester(Validator):
+    """A Validator whose tasks read whole test splits."""
+
     def __init__(self, entries: Sequence[DataConfig], val: ValConfig) -> None:
         self.tasks = {}
         for entry in entries:
@@ -38,17 +40,18 @@ def score(features: FeatureCache, entries: Sequence[DataConfig], val: ValConfig)
 
 
 def fingerprints(entries: Sequence[DataConfig]) -> list[str]:
-    """Refuses a set that was named for its test split and has none."""
+    """A short fingerprint of each data set. Raises Unsupported if one has no test split."""
     splits = [Split.of(DataSet(entry.path), "test", "Drop it from --test_data.") for entry in entries]
     return [split.dataset.fingerprint[:12] for split in splits]
 
 
 def split_of(name: str) -> str:
+    """ "val" or "test", from a metric's full name."""
     return _parts(name)["split"]
 
 
 def on_split(name: str, split: str) -> str:
-    """The name of the same metric on another split or, given "", on none."""
+    """The name of the same metric on `split`: "a/val/mean_recall" becomes "a/test/mean_recall". "" drops the split."""
     parts = _parts(name)
     return f"{parts['data'] or ''}{split}{'/' * bool(split)}{parts['metric']}"
 

@@ -13,7 +13,7 @@ STATUSES = {COMPLETE: "FINISHED", STOPPED: "KILLED", DIVERGED: "FAILED", FAILED:
 
 
 class MirroredStudy:
-    """Give `parent` its scores and files before the block of `following` ends."""
+    """Copies a study's folder to MLflow. Set the scores and files of `parent` before the block of `following` ends."""
 
     def __init__(self, folder: StudyFolder) -> None:
         self.folder = folder
@@ -24,6 +24,7 @@ class MirroredStudy:
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        """Mirror in the background for the block. How the block ends sets the parent run's status."""
         with Mirror(self._runs) as mirror:
             try:
                 yield

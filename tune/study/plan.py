@@ -1,4 +1,4 @@
-"""Which trials there are to be. An arm is one loss, with the values that its keys may take."""
+"""The trials that a sweep or a comparison will run."""
 
 import itertools
 import math
@@ -18,6 +18,8 @@ Params = dict[str, Any]  # values, by their training keys
 
 @dataclass
 class Arm:
+    """One loss in a study: its name, its base config, and the values of each training key that varies."""
+
     name: str
     config: Config
     axes: dict[str, list[Any]]
@@ -35,7 +37,16 @@ class Arm:
 
 @dataclass
 class StudyPlan:
-    """The arms' grids or, with `draws`, that many trials of a search. A plan that exists holds only valid Configs."""
+    """The trials of all arms. Making one checks every Config that they can need.
+
+    Attributes:
+        arms: The losses.
+        draws: The number of trials of a search between the values. With None, each arm's whole grid runs.
+        stop_early: Give up trials that score poorly early on.
+
+    Raises:
+        UserError: There are too few or too many trials, or a value is invalid.
+    """
 
     arms: list[Arm]
     draws: int | None = None
@@ -50,7 +61,7 @@ class StudyPlan:
 
     @property
     def config(self) -> Config:
-        """Its machine keys and `val.metric` hold for every trial."""
+        """The first arm's config, whose machine keys and `val.metric` hold for every trial."""
         return self.arms[0].config
 
     @cached_property
@@ -77,7 +88,7 @@ def is_range(values: list[Any]) -> bool:
 
 
 def label(name: str, params: Mapping[str, Any]) -> str:
-    """Such as "reco, λ 0.3, batch_size 32"."""
+    """A trial's name for people, such as "reco, λ 0.3, batch_size 32"."""
     told = [f"{symbol(key)} {spell(value)}" for key, value in params.items() if key != "loss.name"]
     return ", ".join([name, *told] if name else told)
 

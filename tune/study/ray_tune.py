@@ -26,7 +26,7 @@ LOST = {"status": FAILED, "note": "Its process died, perhaps for lack of memory.
 
 
 def run_trials(coordinator: Coordinator, scratch: Location) -> None:
-    """Return when no trial is left, the time is up, or a signal asks to stop."""
+    """Run the coordinator's trials until none is left, time is up, or a signal comes. Tune's files go in `scratch`."""
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each trial has its own log
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new one prints a table however quiet it is told to be
     for name in ("ray.tune", "ray.air", "ray.train"):
@@ -55,11 +55,11 @@ def run_trials(coordinator: Coordinator, scratch: Location) -> None:
 
 
 def _trainable(given: dict[str, Any]) -> dict[str, Any]:
-    return {"outcome": run_trial(given["order"], tune.report)}
+    return {"outcome": run_trial(given["spec"], tune.report)}
 
 
 class _Searcher(Searcher):
-    """How Tune's events reach the coordinator."""
+    """Passes Tune's events on to the coordinator."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         super().__init__()
@@ -72,8 +72,8 @@ class _Searcher(Searcher):
     def suggest(self, trial_id: str) -> dict[str, Any] | str:
         if (begun := self.coordinator.begin()) is None:
             return Searcher.FINISHED
-        self.numbers[trial_id], order = begun
-        return {"order": order}
+        self.numbers[trial_id], spec = begun
+        return {"spec": spec}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if trial_id not in self.numbers:
@@ -90,7 +90,7 @@ class _Searcher(Searcher):
 
 @contextmanager
 def _failures_unwrapped() -> Iterator[None]:
-    """Tune would bury the coordinator's own failure, such as a full disk, in a traceback."""
+    """Raise the coordinator's own Failure, such as a full disk, as it is. Tune wraps it in a TuneError."""
     try:
         yield
     except tune.TuneError as error:
@@ -102,7 +102,7 @@ def _failures_unwrapped() -> Iterator[None]:
 
 @contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
-    """Tune winds down on SIGINT alone, and leaves its handler behind."""
+    """Turn SIGTERM into SIGINT, the only signal at which Tune stops cleanly. Both handlers are restored after."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

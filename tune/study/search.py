@@ -18,8 +18,14 @@ RANDOM_DRAWS = 5  # of each loss, before the scores steer the search
 
 
 class Search:
+    """Proposes trials and judges them, with one Optuna study for each arm.
+
+    Args:
+        plan: The arms and their values.
+        earlier: The trials of an interrupted command. They are replayed, so that the search goes on as if unbroken.
+    """
+
     def __init__(self, plan: StudyPlan, earlier: Iterable[Trial]) -> None:
-        """It learns again what the `earlier` trials showed, by being told the same things in the same way."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.plan = plan
         asha = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=KEPT_ONE_IN)
@@ -33,6 +39,7 @@ class Search:
                 self.end(trial)
 
     def propose(self, number: int) -> Trial:
+        """The trial of this number: the grid's next, or one that is drawn."""
         arm, params = self.plan.slots[number]
         named = {"loss.name": arm.config.loss.name} if len(self.plan.arms) > 1 else {}
         return Trial(number, arm.name, named | self._ask(number, params))
@@ -69,7 +76,7 @@ class Search:
 
 
 def _space(arm: Arm) -> dict[str, BaseDistribution]:
-    """Choices go by their places, since Optuna takes only plain values."""
+    """An arm's keys as Optuna's distributions. A choice is given by its index, since Optuna takes only plain values."""
     return {
         key: FloatDistribution(min(values), max(values), log=min(values) > 0)
         if is_range(values)
@@ -83,5 +90,5 @@ def _encode(values: list[Any], value: Any) -> float:
 
 
 def _decode(values: list[Any], drawn: Any) -> Any:
-    """Three digits are enough, and can be typed."""
+    """The value that Optuna drew. A float is rounded to three digits, so that a user can type it."""
     return min(max(float(f"{drawn:.3g}"), min(values)), max(values)) if is_range(values) else values[drawn]

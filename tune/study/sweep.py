@@ -18,7 +18,7 @@ MOST_ROWS = 20
 
 
 def sweep(plan: StudyPlan) -> dict[str, Any]:
-    """Returns what results.json holds."""
+    """Run the plan's trials, write best.yaml and the report, and return what results.json holds."""
     metric = plan.config.val.metric
     with driver.conduct("sweep", plan, keep_losers=False, more={}) as mirrored:
         folder = mirrored.folder
@@ -42,7 +42,7 @@ def sweep(plan: StudyPlan) -> dict[str, Any]:
 
 
 def _config_files(plan: StudyPlan, folder: StudyFolder) -> dict[Location, Trial]:
-    """best.yaml and then, if there are several losses, the best of each in their order."""
+    """The YAML files to write, each with its trial: best.yaml and, with several losses, best-LOSS.yaml."""
     leaders = {trial.arm: trial for trial in folder.leaders()}
     files = {folder.location / "best.yaml": folder.leaders()[0]}
     for arm in plan.arms if len(leaders) > 1 else ():

@@ -23,25 +23,29 @@ STAGES = 9  # equal parts of a trial. Trials of different lengths are compared a
 
 @dataclass
 class TrialSpec:
-    """What a trial is given."""
+    """What a trial's process is sent: its config, whether to report scores for early stopping, and when to save."""
 
     config: Config
     stop_early: bool
     deadline: float | None  # on the wall clock
 
 
-def run_trial(order: TrialSpec, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
-    """Train, and return how that ended as fields of a Trial. `report` returns once the driver has judged a score.
+def run_trial(spec: TrialSpec, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
+    """Train one trial, and return its `score`, `steps`, `status` and `note`. An error becomes a status.
 
-    The driver stops a trial with the run's stop file. Tune's own way gives the trial no time to release its workers.
+    The driver stops a trial with the run's stop file, since Tune's own way gives it no time to release its workers.
+
+    Args:
+        spec: The trial.
+        report: Sends a `stage` and its `score` to the driver, and returns once that has judged it.
     """
-    run, metric = RunFolder(str(order.config.out)), order.config.val.metric
+    run, metric = RunFolder(str(spec.config.out)), spec.config.val.metric
     status, note, judged = COMPLETE, "", 0
 
     def on_line(line: Line) -> None:
         nonlocal judged
         step = line["step"]
-        if order.stop_early and metric in line and warmup_steps(job.config.optim, job.steps) < step < job.steps:
+        if spec.stop_early and metric in line and warmup_steps(job.config.optim, job.steps) < step < job.steps:
             if not run.stop_file.exists():
                 judged = step
                 report({"stage": STAGES * step // job.steps, "score": line[metric]})
@@ -49,10 +53,10 @@ def run_trial(order: TrialSpec, report: Callable[[dict[str, float]], None]) -> d
                 raise Stopped
 
     try:
-        job = Job(_settled(order), keep_checkpoints=False)
+        job = Job(_config_of(spec), keep_checkpoints=False)
         run_job(job, track=False, on_line=on_line)
     except Stopped:
-        out_of_time = order.deadline is not None and time.time() > order.deadline
+        out_of_time = spec.deadline is not None and time.time() > spec.deadline
         # Workers do not wait for a verdict, and may have reached the end meanwhile.
         status = COMPLETE if run.results() else RUNNING if out_of_time or not judged else STOPPED
     except Diverged as error:
@@ -63,13 +67,14 @@ def run_trial(order: TrialSpec, report: Callable[[dict[str, float]], None]) -> d
     return _outcome(LogReader(run.log_file).lines(), metric, status, note)
 
 
-def _settled(order: TrialSpec) -> Config:
+def _config_of(spec: TrialSpec) -> Config:
+    """The trial's config, with validations for early stopping and the time that is left."""
     changes: dict[str, Any] = {}
-    if order.stop_early and not order.config.val.every:
-        changes["val.every"] = -(-Mix(order.config).steps // STAGES)
-    if order.deadline is not None:
-        changes["max_minutes"] = max(order.deadline - time.time(), 1e-3) / 60
-    return order.config.changed(changes)
+    if spec.stop_early and not spec.config.val.every:
+        changes["val.every"] = -(-Mix(spec.config).steps // STAGES)
+    if spec.deadline is not None:
+        changes["max_minutes"] = max(spec.deadline - time.time(), 1e-3) / 60
+    return spec.config.changed(changes)
 
 
 def _cause(error: Exception) -> str:

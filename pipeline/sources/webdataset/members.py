@@ -23,7 +23,7 @@ OTHER_PACKINGS = {
 }
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """A file in a tar. `content` is None if it was not asked for, or is larger than MAX_ROW_BYTES."""
 
     key: str
@@ -35,7 +35,7 @@ class Member(NamedTuple):
 class TarListing(NamedTuple):
     """The members of each sample of a tar and, if it could not be read to its end, why not."""
 
-    samples: list[list[Member]]
+    samples: list[list[TarMember]]
     damage: str | None
 
 
@@ -50,8 +50,8 @@ def list_tar(tar: Location, wanted: Callable[[str, int], bool]) -> TarListing:
         tar: The tar, which may be gzipped.
         wanted: Whether to read the content of a member, given its field and its size.
     """
-    samples: list[list[Member]] = []
-    latest: dict[str, tuple[list[Member], set[str]]] = {}
+    samples: list[list[TarMember]] = []
+    latest: dict[str, tuple[list[TarMember], set[str]]] = {}
     damage = None
     try:
         for key, run in groupby(_members(tar, wanted), key=lambda member: member.key):
@@ -69,11 +69,11 @@ def list_tar(tar: Location, wanted: Callable[[str, int], bool]) -> TarListing:
     return TarListing([part for members in samples for part in _by_last_dot(members)], damage)
 
 
-def _by_last_dot(members: list[Member]) -> list[list[Member]]:
+def _by_last_dot(members: list[TarMember]) -> list[list[TarMember]]:
     """The samples in these members: several, if their names have dots of their own, as in a.1.jpg and a.1.txt."""
     if not all("." in member.field for member in members):
         return [members]
-    parts: dict[str, list[Member]] = {}
+    parts: dict[str, list[TarMember]] = {}
     for member in members:
         middle, _, field = member.field.rpartition(".")
         parts.setdefault(middle, []).append(member._replace(key=f"{member.key}.{middle}", field=field))
@@ -93,7 +93,7 @@ class _Headers:
         return self.stream.read(size)
 
 
-def _members(tar: Location, wanted: Callable[[str, int], bool]) -> Iterator[Member]:
+def _members(tar: Location, wanted: Callable[[str, int], bool]) -> Iterator[TarMember]:
     gzipped = is_gzipped(tar)
     with open_unpacked(tar) as stream:
         if packing := OTHER_PACKINGS.get(stream.read(4)):
@@ -111,7 +111,7 @@ def _members(tar: Location, wanted: Callable[[str, int], bool]) -> Iterator[Memb
                 if info.size <= MAX_ROW_BYTES and wanted(field, info.size):
                     stream.seek(info.offset_data)
                     content = stream.read(info.size)
-                yield Member(name["key"], field, Span(info.offset_data, info.size, gzipped), content)
+                yield TarMember(name["key"], field, Span(info.offset_data, info.size, gzipped), content)
             stream.seek(archive.offset)
             if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end
                 raise tarfile.ReadError("it does not end as a tar does")

@@ -24,7 +24,7 @@ from pipeline.sources.webdataset.fields import (
     labels_in_array,
     labels_in_text,
 )
-from pipeline.sources.webdataset.members import Member, list_tar
+from pipeline.sources.webdataset.members import TarMember, list_tar
 
 OUR_KEYS = {"id", "group", "texts", "classes", "images"}
 JSON_LABEL_KEYS = ("label", "labels", "class", "classes")
@@ -88,7 +88,9 @@ class TarReader:
         is_given = field in (_as_field(self.text_field), _as_field(self.label_field))
         return is_given or ending(field) in (*TEXT_ENDINGS, *LABEL_ENDINGS, "json")
 
-    def _record(self, members: list[Member], tar: Location, split: str | None, into: TarContents) -> Record | Rejection:
+    def _record(
+        self, members: list[TarMember], tar: Location, split: str | None, into: TarContents
+    ) -> Record | Rejection:
         key, by_field, chosen = members[0].key, {member.field: member for member in members}, into.fields
         if len(by_field) < len(members):
             return Rejection(key, "malformed row", "it has a field twice")

@@ -43,7 +43,7 @@ class Summary:
         protocol, split = results["protocol"], task.split
         chance, positives, left_out = task.chance(), task.positives(), task.left_out()
         header = ["metric", "%", "95% interval", *["chance", "positives"] * bool(chance)]
-        rows = [
+        rows: list[list[Any]] = [
             [name, value, _interval(results["intervals"][name]), chance.get(name, ""), _count(positives.get(name))]
             for name, value in results["metrics"].items()
         ]

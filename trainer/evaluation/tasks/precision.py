@@ -141,7 +141,7 @@ class Precision(FrozenTask):
         groups = self.split.groups(self.places)
         sizes, totals = Counter(groups), Counter(name for classes in self.labels for name in classes)
         inside = Counter((group, name) for group, classes in zip(groups, self.labels, strict=True) for name in classes)
-        galleries = {}
+        galleries: dict[str, np.ndarray] = {}
         for way, queries in self._ways().items():
             asked = [(self._group(query), query.class_id) for query in queries]
             counts = [(totals[name] - inside[group, name], len(groups) - sizes[group]) for group, name in asked]

@@ -6,7 +6,6 @@ import torch
 
 from pipeline.dataset.reader import DataSet
 from trainer import load_model, train
-from trainer.config import flags
 from trainer.data import cached
 from trainer.data.features import FeatureCache
 from trainer.data.mix import Mix
@@ -14,9 +13,9 @@ from trainer.model.build import build_model
 
 
 @pytest.fixture
-def config(recipe, tmp_path, monkeypatch):
+def config(tiny_config, tmp_path, monkeypatch):
     monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / "cache"))
-    return flags.config_from(recipe, {"local": True})
+    return tiny_config({"model.freeze": "both", "inputs.augment": "none", "optim.lr": 0.02}, steps=27)
 
 
 def test_cached_features_train_what_the_frozen_encoders_do(config, captioned, labelled, tmp_path, monkeypatch):
