@@ -24,9 +24,14 @@ MAX_SAMPLES = 20_000  # of the train split
 
 
 class Hubness:
-    """The reference queries of a data set. Making one raises Unsupported if its train split has no texts."""
+    """The reference queries of a data set. Making one raises Unsupported if its train split has no texts.
 
-    def __init__(self, dataset: DataSet) -> None:
+    Args:
+        dataset: Its train split gives the references.
+        whole: A text query is all of a sample's texts, joined.
+    """
+
+    def __init__(self, dataset: DataSet, *, whole: bool = False) -> None:
         rows = dataset.rows("train")
         rows = rows[dataset.column("texts")[rows] > 0]
         if not len(rows):
@@ -36,11 +41,11 @@ class Hubness:
             )
         if len(rows) > MAX_SAMPLES:
             rows = np.sort(np.random.default_rng(0).choice(rows, MAX_SAMPLES, replace=False))
-        self.train = Split(dataset, "train", rows)
+        self.train, self.whole = Split(dataset, "train", rows), whole
 
     @cached_property
     def texts(self) -> list[str]:
-        return sorted({text for own in self.train.texts for text in own})
+        return sorted({text for own in self.train.texts for text in ([" ".join(own)] if self.whole else own)})
 
     def protocol(self) -> dict[str, Any]:
         return {"strength": STRENGTH, "neighbours": NEIGHBOURS, "train_samples": len(self.train.rows)}

@@ -5,9 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
+from infra.errors import UserError
+from pipeline import DataSet
+from trainer import load_model
 from trainer.evaluation import ranking
 from trainer.evaluation.hubness import hub_bias
 from trainer.evaluation.ranking import ranks
+from trainer.evaluation.tasks.retrieval import pair_up, recall
 
 
 def vectors(count, seed):
@@ -35,3 +39,24 @@ def test_a_model_that_embeds_all_alike_still_finds_nothing():
     bias = hub_bias(same, vectors(100, 1), 64)
     for found in ranks(same, same, np.stack([np.arange(61)] * 2, 1), (bias, bias)):
         assert set(found) == {60}
+
+
+def test_retrieval_takes_its_references_from_the_train_split(evaluate, model, captioned, table_set):
+    encoder, dataset = load_model(model), DataSet(captioned)
+
+    def embedded(split):
+        samples = [dataset.read(row) for row in dataset.rows(split)]
+        texts, pairs = pair_up([sample.texts for sample in samples])
+        return encoder.embed_images([sample.images[0] for sample in samples]), encoder.embed_texts(texts), pairs
+
+    (images, texts, pairs), (train_images, train_texts, _) = embedded("test"), embedded("train")
+    biases = hub_bias(images, train_texts, 64), hub_bias(texts, train_images, 16)
+    expected = recall(*ranks(images, texts, pairs, biases), pairs)(np.ones(12))
+    plain, corrected = (evaluate("retrieval", model, captioned, *flag) for flag in ((), ("--hubness",)))
+    assert corrected["metrics"] == pytest.approx(expected)
+    assert corrected["metrics"] != plain["metrics"]
+    assert corrected["protocol"].keys() - plain["protocol"].keys() == {"hubness"}
+
+    only_test = table_set([("red", f"red {n}", "", f"patient-{n}", "test") for n in range(3)])
+    with pytest.raises(UserError, match="train samples with texts"):
+        evaluate("retrieval", model, only_test, "--hubness")

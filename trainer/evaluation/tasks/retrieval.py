@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainer.data.features import FeatureCache
+from trainer.evaluation.hubness import Hubness
 from trainer.evaluation.ranking import ranks
 from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
 from trainer.evaluation.scores import Measure, Scores, percent
@@ -25,9 +26,11 @@ class Retrieval(FrozenTask):
 
     Args:
         texts: A query is each text of a sample, or all of them joined, such as a whole report.
+        hubness: Lower the scores of images and texts that lie near to many queries of the train split.
     """
 
     texts: Literal["each", "whole"] = "each"
+    hubness: bool = False
 
     def __post_init__(self) -> None:
         split = self.split
@@ -35,6 +38,7 @@ class Retrieval(FrozenTask):
         if len(self.places) < 2:
             cure = "Score its classes with the task zero-shot." if split.dataset.classes else "Shard it with texts."
             raise Unsupported(f"Retrieval needs two samples with texts, and {split} has {len(self.places)}. {cure}")
+        self.hubs = Hubness(split.dataset, whole=self.texts == "whole") if self.hubness else None
 
     @property
     def names(self) -> list[str]:
@@ -55,11 +59,13 @@ class Retrieval(FrozenTask):
             "hit": "any right answer is in the top k; a text is right for every sample that has the very same text",
             "shared_texts": int((np.bincount(pairs[:, 1]) > 1).sum()),
             "ties": "wrong answers come first",
-        }
+        } | ({"hubness": self.hubs.protocol()} if self.hubs else {})
 
     def score(self, cache: FeatureCache, images: Tensor) -> Scores:
         texts, pairs = self.pairing
-        ranked = ranks(self.split.vectors(cache.model, images)[self.places], cache.text_embeddings(texts), pairs)
+        left, right = self.split.vectors(cache.model, images)[self.places], cache.text_embeddings(texts)
+        biases = (self.hubs.of_images(cache)(left), self.hubs.of_texts(cache)(right)) if self.hubs else None
+        ranked = ranks(left, right, pairs, biases)
         return Scores(self.split.groups(self.places), recall(*ranked, pairs), items=ranked)
 
     def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
@@ -98,6 +104,10 @@ class Retrieval(FrozenTask):
             f"A text query is {unit}. There are {len(pairs):,}, of which {len(texts):,} are distinct.",
             "Positives are the right answers of the mean query.",
         ]
+        if self.hubs:
+            notes.append(
+                "Cosines are corrected for hubness, so compare these only with figures that are corrected too."
+            )
         if (cut := results.get("cut_texts")) and cut["texts"]:
             notes.append("{texts:,} distinct texts were cut at the model's {max_tokens} tokens.".format(**cut))
         return notes
