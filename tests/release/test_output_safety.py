@@ -47,13 +47,17 @@ WRITERS = {
     "check": Writer("{root}/shapes --out {out}/page.html", file="page.html"),
     "train": Writer(flags_of(release.TRAIN), "results.json", begun="half-run"),
     "evaluate": Writer(f"{flags_of(release.EVALUATE['similarity'])} --out {{out}}", "similarity.png"),
+    "predict": Writer("{root}/run/model {root}/raw/0.png {out}/scores.csv --classes red blue", file="scores.csv"),
+    "predict --maps": Writer(
+        "{root}/run/model {root}/raw/0.png {root}/a.csv --classes red --maps {out}", "red/0.png.jpg"
+    ),
     "embed": Writer(flags_of(release.EMBED), "_SUCCESS"),
     "search": Writer("{root}/run/model {root}/shapes --text red --out {out}/page.html", file="page.html"),
     "export": Writer(flags_of(release.EXPORT), "config.json"),
     "sweep": Writer(f"{flags_of(release.SWEEP)} --out {{out}}", "results.json", begun="home/sweeps/*"),
     "compare": Writer("--runs {root}/run --out {out}", "results.json"),
 }
-NAMES = [name for name in COMMANDS if name not in WRITES_NOTHING]
+NAMES = [name for name in COMMANDS | WRITERS if name not in WRITES_NOTHING]
 
 
 @pytest.fixture
@@ -64,7 +68,7 @@ def writer(name):
 
 @pytest.fixture
 def run(name, writer, stored):
-    return lambda: release.call(f"{COMMANDS[name].module} {writer.flags}", stored, "out")
+    return lambda: release.call(f"{COMMANDS[name.split()[0]].module} {writer.flags}", stored, "out")
 
 
 def plant(out, names):
@@ -82,7 +86,7 @@ def contents(out):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_user_s_files_are_untouched(writer, run, stored):
     out = stored / "out"
-    markers = ["run.json", "study.json", "results.json", "manifest.json", "export.json", "_settings.json"]
+    markers = ["run.json", "study.json", "results.json", "manifest.json", "export.json", "_settings.json", "maps.json"]
     strangers = [[writer.file]] if writer.file else [*([name] for name in VISIBLE), markers]
     for names in strangers:
         planted = plant(out, names)

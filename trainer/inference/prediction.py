@@ -1,8 +1,10 @@
 """What `trainer.predict` does: a CSV with each picture's score for each class, written as the scores come."""
 
+import hashlib
 import io
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -25,8 +27,10 @@ from trainer.evaluation.classifiers.stored import ClassifierOrigin, load_classif
 from trainer.evaluation.labels import find_classes, has_class
 from trainer.evaluation.task import ROWS_AT_ONCE, Split, Views, in_space
 from trainer.evaluation.tasks.zero_shot import zero_shot_classifier
+from trainer.inference.map_folder import claim_maps, write_maps
 from trainer.inference.picture_files import decode_batches, file_names, picture_names
 from trainer.inference.workers import ModelHandle, WorkerOptions
+from trainer.model.devices import choose_device
 from trainer.model.preprocess import stack
 from trainer.model.prompts import Prompts
 
@@ -43,6 +47,7 @@ def predict(
     classifier: Annotated[str | None, "DIR"] = None,
     split: str | None = None,
     views: Views | None = None,
+    maps: Annotated[str | None, "DIR"] = None,
     trust_code: bool = False,
     **options: Any,
 ) -> None:
@@ -60,6 +65,7 @@ def predict(
         split: Of a data set: train, val, test or all. Default: all.
         views: Score a data set's sample by its first image, or by all of them. Default: as the classifier was
             fitted, or else first.
+        maps: Also draw each class's heat map over each picture, into this folder. A picture costs 25 embeddings.
         trust_code: Import the module:Class towers that the model names.
         options: The fields of WorkerOptions.
 
@@ -83,6 +89,24 @@ def predict(
     if stored and origin:
         _check_origin(handle, stored, origin, samples)
     chosen = stored or _zero_shot(handle, classes, prompts, samples.dataset if samples else None)
+    with ExitStack() as claims:
+        if folder := home.output(maps) if maps else None:
+            weights = hashlib.sha256(chosen.weight.numpy().tobytes()).hexdigest()[:16] if stored else None
+            settings = {"model": handle.expected, "classes": chosen.classes, "prompts": prompts, "classifier": weights}
+            claims.enter_context(claim_maps(folder, place, dict(settings)))
+        _write_scores(file, handle, chosen, samples, place, origin)
+        if folder:
+            _draw_maps(folder, handle, chosen, samples, place, origin)
+
+
+def _write_scores(
+    file: Location,
+    handle: ModelHandle,
+    chosen: Classifier,
+    samples: Split | None,
+    place: Location,
+    origin: ClassifierOrigin | None,
+) -> None:
     header = chosen.columns() if samples else chosen.columns("error")
     batches = _score_samples(handle, chosen, samples) if samples else _score_files(handle, chosen, place, origin)
     count = failed = 0
@@ -99,8 +123,33 @@ def predict(
         raise UserError(f"No picture of {place} can be read. The column `error` of {file} says why.")
     if failed:
         console.warn(f"{failed:,} of {count:,} files cannot be read. Their rows have no scores, and `error` says why.")
-    kind = "probabilities" if stored else "scores, which rise with a class but are no probabilities"
+    kind = "probabilities" if origin else "scores, which rise with a class but are no probabilities"
     console.say(f"Wrote {file}: {count:,} rows of {len(chosen.classes):,} {kind}.")
+
+
+def _draw_maps(
+    folder: Location,
+    handle: ModelHandle,
+    classifier: Classifier,
+    samples: Split | None,
+    place: Location,
+    origin: ClassifierOrigin | None,
+) -> None:
+    """In this process: for a sample's first image, or for each file that can be read."""
+    if handle.tower:
+        handle.model.image.load_state_dict(handle.tower)
+    model = handle.model.to(choose_device(0 if handle.options.gpus_per_worker == 0 else None))
+    if samples:
+        read = map(samples.dataset.read, samples.rows)
+        write_maps(folder, model, classifier, ((s.id, load_image(s.images[0])) for s in read), len(samples.rows))
+        return
+    root, names = (place.parent, [place.name]) if place.is_file() else (place, list(picture_names(place)))
+    decoding = (
+        {"size": origin.size, "dicom": origin.dicom} if origin else {"dicom": model.architecture.preprocess.dicom}
+    )
+    batches = decode_batches(root, names, partial(load_image, **decoding), 1)
+    pictures = ((name, picture) for ((name, picture),) in batches if isinstance(picture, Image.Image))
+    write_maps(folder, model, classifier, pictures, len(names))
 
 
 def _check_files(place: Location, flags: dict[str, Any]) -> None:

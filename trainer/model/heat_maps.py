@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.model.preprocess import Box, stack
+from trainer.model.preprocess import stack
 
 if TYPE_CHECKING:
     from trainer.model.dual_encoder import DualEncoder
@@ -40,9 +40,7 @@ def heat_maps(model: DualEncoder, picture: Image.Image, queries: Tensor, window:
         [Q, height, width], float32 on the CPU. Each map is stretched from 0 to 1, or is all 0 if it is flat.
     """
     rows, columns = window_grid(picture.size, window)
-    boxes = [(left, top, right, bottom) for (top, bottom), (left, right) in product(rows, columns)]
-    parts = [boxes[start : start + WINDOWS_AT_ONCE] for start in range(0, len(boxes), WINDOWS_AT_ONCE)]
-    cosines = queries @ torch.cat([_embed(model, picture, part) for part in parts]).T
+    cosines = queries @ model.project(model.image_head, window_features(model, picture, rows, columns)).T
     return spread(cosines.unflatten(1, (len(rows), len(columns))), rows, columns)
 
 
@@ -60,6 +58,15 @@ def window_grid(size: tuple[int, int], window: float) -> tuple[Spans, Spans]:
     return spans(size[1]), spans(size[0])
 
 
+def window_features(model: DualEncoder, picture: Image.Image, rows: Spans, columns: Spans) -> Tensor:
+    """The image tower's output for each window, row by row: [rows × columns, width], float32 on the CPU."""
+    boxes = [(left, top, right, bottom) for (top, bottom), (left, right) in product(rows, columns)]
+    pixels = stack([model.architecture.preprocess.square(picture, box) for box in boxes])
+    with model.inference():
+        parts = [model.image_features(part.to(model.device)) for part in pixels.split(WINDOWS_AT_ONCE)]
+    return torch.cat(parts).float().cpu()
+
+
 def spread(scores: Tensor, rows: Spans, columns: Spans) -> Tensor:
     """Maps [Q, height, width] from 0 to 1, from the windows' scores [Q, rows, columns]."""
     maps = _weights(rows) @ (scores - scores.mean((1, 2), keepdim=True)) @ _weights(columns).T
@@ -73,9 +80,3 @@ def _weights(spans: Spans) -> Tensor:
     starts, ends = torch.tensor(spans, dtype=torch.float32).T
     pixels = torch.arange(spans[-1][1])[:, None] + 0.5
     return (-0.5 * ((pixels - (starts + ends) / 2) / ((ends - starts) / 4)) ** 2).softmax(1)
-
-
-def _embed(model: DualEncoder, picture: Image.Image, boxes: list[Box]) -> Tensor:
-    pixels = stack([model.architecture.preprocess.square(picture, box) for box in boxes])
-    with model.inference():
-        return model.project(model.image_head, model.image_features(pixels.to(model.device)).float())

@@ -1,0 +1,67 @@
+"""The folder of `predict --maps`: each picture under each class's heat map, as CLASS/ID.jpg."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from PIL import Image
+
+from infra import console
+from infra.errors import UserError
+from infra.output_dir import OutputDir
+from infra.storage import Location
+from trainer.evaluation.classifiers.classifier import Classifier
+from trainer.evaluation.task import in_space
+from trainer.inference.overlays import overlay
+from trainer.model.dual_encoder import DualEncoder
+from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
+
+FORMAT = 1
+SETTINGS = "maps.json"
+SIZE = 512  # the most pixels on an overlay's short side
+MOST_CLASSES = 16  # for one picture: of more, those whose best window scores highest
+LONGEST_NAME = 200  # bytes; file systems allow 255
+
+
+@contextmanager
+def claim_maps(folder: Location, source: Location, settings: dict[str, object]) -> Iterator[None]:
+    """Hold the folder for the block. It must be new, or hold the maps of this same input and these `settings`."""
+    if f"{folder}/".startswith(f"{source}/"):
+        raise UserError(
+            f"--maps lies inside {source}, where maps would be taken for pictures. Give a folder beside it."
+        )
+    settings = {"format": FORMAT, "input": source.uri, **settings}
+    with OutputDir(folder, "heat maps", SETTINGS, format=FORMAT, flag="--maps").claim(settings):
+        (folder / SETTINGS).write_json(settings)
+        yield
+
+
+def write_maps(
+    folder: Location,
+    model: DualEncoder,
+    classifier: Classifier,
+    pictures: Iterable[tuple[str, Image.Image]],
+    total: int,
+) -> None:
+    """Draw where the classifier finds each class, by scoring windows of each (id, picture). `total` is their number."""
+    with console.progress("Drawing heat maps", total) as report:
+        for done, (name, picture) in enumerate(pictures, 1):
+            rows, columns = window_grid(picture.size, WINDOW)
+            vectors = in_space(model, window_features(model, picture, rows, columns), classifier.space)
+            scores = torch.from_numpy(classifier.scores(vectors)).float().T
+            for number in scores.amax(1).argsort(descending=True)[:MOST_CLASSES].tolist():
+                heat = spread(scores[number].view(1, len(rows), len(columns)), rows, columns)[0]
+                file = folder / file_name(classifier.classes[number]) / f"{file_name(name)}.jpg"
+                file.write_bytes(overlay(picture, heat, SIZE))
+            report(done)
+    console.say(f"Wrote {folder}: a folder of heat maps for each class.")
+
+
+def file_name(text: str) -> str:
+    """One part of a path, distinct for each id or class. What a path would read as more than text is %-escaped."""
+    name = re.sub(r'^\.|[%/\\:*?"<>|\x00-\x1f]', lambda match: f"%{ord(match[0]):02X}", text).encode()
+    if len(name) <= LONGEST_NAME:
+        return name.decode()
+    return f"{name[: LONGEST_NAME - 20].decode(errors='ignore')}-{hashlib.sha256(name).hexdigest()[:16]}"
