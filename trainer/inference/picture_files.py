@@ -29,7 +29,8 @@ def picture_names(root: Location) -> Iterator[str]:
     """Those of `file_names` that are pictures or DICOM files, by the rule of the source `folder`."""
     names = file_names(root)
     while some := list(islice(names, NAMES_AT_ONCE)):
-        yield from images_among(root, some)
+        found = set(images_among(root, list(filter(str.isprintable, some))))  # a name that is not UTF-8 opens no file
+        yield from (name for name in some if name in found or is_image_name(name))
 
 
 def decode_batches(

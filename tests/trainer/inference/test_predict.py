@@ -17,6 +17,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline import DataSet
 from trainer import evaluate, load_model, predict
+from trainer.evaluation.saved_work import SavedWork
 from trainer.inference import picture_files, prediction
 
 SHORT = ("--fractions", 100, "--steps", 4, "--batch_size", 8)
@@ -104,6 +105,7 @@ def test_a_folder_gets_a_row_for_each_picture_and_says_why_one_cannot_be_read(ru
     (raw / "deep/IM0001").write_bytes(layouts.dicom(np.arange(1600, dtype=np.uint16).reshape(40, 40)))
     (raw / "deep/up").symlink_to(raw)
     (raw / os.fsdecode(b"caf\xe9.png")).touch()
+    (raw / os.fsdecode(b"caf\xe9")).touch()
 
     rows = {row["id"]: row for row in run(raw, "--classes", "red", "id", "@blue", "--batch_size", 2)}
     assert list(rows) == ["'-1.png", "'=SUM(A1).png", "caf\\xe9.png", "deep/IM0001", "deep/a,b.png", "deep/cut.png"]
@@ -117,7 +119,7 @@ def test_a_folder_gets_a_row_for_each_picture_and_says_why_one_cannot_be_read(ru
         torch.tensor(scored), load_model(trained / "model").classify(files, ["red", "id", "@blue"])
     )
     said = capsys.readouterr()
-    assert "2 of 6 files cannot be read" in said.err and "Passing over 1 file" in said.out
+    assert "2 of 6 files cannot be read" in said.err and "Passing over 2 file" in said.out
 
     assert [row["id"] for row in run(raw / good[2], "--classes", "red", "id", "@blue")] == ["a,b.png"]
     with pytest.raises(UserError, match="No picture of"):
@@ -177,6 +179,14 @@ def test_a_classifier_refuses_another_model_and_damage(run, evaluated, labelled,
         (copy / name).write_bytes(data.replace(b"red", b"rex") if name.endswith("json") else data[:-40] + bytes(40))
         with pytest.raises(UserError, match="damaged"):
             run(labelled, "--classifier", copy, "--local")
+
+
+def test_on_a_gpu_a_finetune_saves_its_state_and_its_classifier_predicts(cuda, run, evaluated, labelled, monkeypatch):
+    monkeypatch.setattr(SavedWork, "is_due", lambda self: True)
+    folder, _ = evaluated("finetune", labelled, *SHORT, "--steps", 1)
+    stored = [float(row["red"]) for row in read(folder / "predictions.csv")]
+    assert [float(row["red"]) for row in run(labelled, "--split", "test", "--classifier", folder, "--local")] == stored
+    assert len(run(labelled.with_name("labelled-raw") / "test", "--classifier", folder, out=folder / "files.csv")) == 12
 
 
 @pytest.mark.ray
