@@ -41,7 +41,7 @@ def studies(tmp_path_factory):
                 (number, name, text, "|".join([*labels, "any"]), split, "F" if number % 7 < 4 else "M", number)
             )
     layouts.write(raw, {"t.csv": layouts.as_csv(("study", "image", "text", "label", "split", "sex", "age"), *lines)})
-    options = {"id_column": "study", "local": True, "quiet": True}
+    options = {"id_column": "study", "keep_columns": ["sex", "age"], "local": True, "quiet": True}
     return make_dataset("table", raw / "t.csv", raw / "studies", **options).location.path
 
 
@@ -142,13 +142,7 @@ def test_a_probe_that_cannot_see_the_training_says_so(evaluate, tiny_config, lab
     assert "froze" not in capsys.readouterr().err and "after the head" in after["protocol"]["features"]
 
 
-def test_subgroups_get_their_scores_and_the_interval_of_each_gap(model, studies, tmp_path, capsys, monkeypatch):
-    numbers = list(map(int, DataSet(studies).index["id"].to_pylist()))
-    kept = {"sex": ["F" if number % 7 < 4 else "M" for number in numbers], "age": list(map(str, numbers))}
-    with pytest.raises(UserError, match="no kept column 'site'"):
-        main(["zero-shot", str(model), str(studies), "--by", "site"])
-    monkeypatch.setattr(DataSet, "extra", lambda self, name: kept[name])
-
+def test_subgroups_get_their_scores_and_the_interval_of_each_gap(model, studies, tmp_path, capsys):
     def run(column):
         main(["zero-shot", str(model), str(studies), "--by", column, "--out", str(tmp_path / column)])
         return json.loads((tmp_path / column / "results.json").read_text())["subgroups"]
@@ -168,6 +162,8 @@ def test_subgroups_get_their_scores_and_the_interval_of_each_gap(model, studies,
     assert "A gap is against F" in capsys.readouterr().out
 
     assert {row["value"] for row in run("age")["rows"]} == {"56 to 62", "63 to 69", "70 to 76", "77 to 83"}
+    with pytest.raises(UserError, match="no kept column 'site'"):
+        run("site")
 
 
 class Elements(HTMLParser):
