@@ -38,8 +38,10 @@ def settle(config: Config, dicom: str | None = None, earlier: Config | None = No
         dicom: How the run's data sets turned DICOM files into pixels.
         earlier: The stored config of the run that is carried on, if there is one.
     """
-    if config.model.lora and config.model.freeze == "both":  # they are frozen anyway, but their features do change
+    warnings = []
+    if config.model.lora and config.model.freeze == "both":  # which elsewhere means that the features never change
         config = _with(config, {"model.freeze": "none"})
+        warnings.append("model.lora trains adapters in both frozen encoders. To train the heads alone, set it to 0.")
     if earlier and not (_has_the_model_of(earlier, config) and names_code(earlier.model) <= names_code(config.model)):
         earlier = None
     try:
@@ -51,9 +53,10 @@ def settle(config: Config, dicom: str | None = None, earlier: Config | None = No
         kept = [key for key in BROUGHT if key not in config.given and _value(earlier, key) != "default"]
         same_loss = earlier.loss.name == config.loss.name
         settled = Settled(_with(config, _values(earlier, (k for k in kept if same_loss or "loss." not in k))), [])
+    config = settled.config
     if earlier and config.model.init:  # format 1's first runs stored the ignored keys as they were given
-        return Settled(_with(settled.config, _values(earlier, DECIDED_BY_INIT)), settled.warnings)
-    return settled
+        config = _with(config, _values(earlier, DECIDED_BY_INIT))
+    return Settled(config, warnings + settled.warnings)
 
 
 def with_brought_keys(config: Config) -> Config:
@@ -81,7 +84,7 @@ def _of_image_tower(config: Config) -> Config:
 def _of_init(config: Config, dicom: str | None) -> Settled:
     architecture, defaults = outline_of(config.model)
     image, text, shown = architecture.image.name, architecture.text.name, architecture.preprocess
-    values = (image, text, True, architecture.head, architecture.dim, architecture.text_pooling, {}, {})
+    values: tuple = (image, text, True, architecture.head, architecture.dim, architecture.text_pooling, {}, {})
     real = dict(zip(DECIDED_BY_INIT, values, strict=True))
     own = _inputs(architecture) | _temperature(config, defaults)
     brought = own | NOTHING_FROZEN if defaults.binding else {}

@@ -32,7 +32,9 @@ SLOW_START_SECONDS = 120
 
 def check_paths(job: Job) -> None:
     config = job.config
-    models = [name for name in (config.model.text, config.model.init) if name and name.startswith("/")]
+    models = [
+        name for name in (config.model.image, config.model.text, config.model.init) if name and name.startswith("/")
+    ]
     data = [entry.path for entry in [*config.data, *(config.val.data or [])]]
     cluster.require_shared(*map(Location, [*data, *models]), job.run.location)
 

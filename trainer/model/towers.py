@@ -189,7 +189,9 @@ class TransformersTower(TransformersEncoder):
 
 def check_patches(tower: nn.Module, size: int) -> None:
     """Refuse an image size that is not a whole number of the tower's patches, whose edge it would drop unseen."""
-    patch = getattr(tower.encoder.config, "patch_size", None) if isinstance(tower, TransformersImageTower) else None
+    if not isinstance(tower, TransformersImageTower):
+        return
+    patch = getattr(tower.encoder.config, "patch_size", None)
     patch = patch[0] if isinstance(patch, list | tuple) else patch
     if isinstance(patch, int) and size % patch and size != getattr(tower.encoder.config, "image_size", None):
         fitting = [str(side) for side in (size - size % patch, size - size % patch + patch) if side >= 16]

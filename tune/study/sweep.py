@@ -8,7 +8,7 @@ from infra import console
 from infra.commands import spelled
 from infra.storage import Location
 from infra.tracking.store import Store
-from trainer.launch.model_keys import with_brought_keys
+from trainer.launch.model_keys import settle
 from tune.reports import sweep_report
 from tune.study import driver
 from tune.study.folder import StudyFolder, Trial, file_name
@@ -26,9 +26,7 @@ def sweep(plan: StudyPlan) -> dict[str, Any]:
         if not folder.results_file.exists():
             for file, trial in files.items():
                 config = plan.arm(trial.arm).config.changed(trial.params | {"out": None, "max_minutes": None})
-                file.write_text(
-                    yaml.safe_dump(with_brought_keys(config).to_dict(), sort_keys=False, allow_unicode=True)
-                )
+                file.write_text(yaml.safe_dump(settle(config).config.to_dict(), sort_keys=False, allow_unicode=True))
             folder.report_file.write_text(sweep_report.render(plan, folder))
             folder.write_results(metric, best=best.summary())
 

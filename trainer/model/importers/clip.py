@@ -57,7 +57,7 @@ def from_transformers(name: str, config: Any) -> DualEncoder:
     model = DualEncoder(architecture, *modules, hub.tokenizer("the model", name)).eval()
     model.defaults = Defaults.of_logits(source.logit_scale.item(), None, binding=False)
 
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for kind, tower, projection in (
         ("image", _vit_weights(source.vision_model.state_dict()), source.visual_projection),
         ("text", source.text_model.state_dict(), source.text_projection),

@@ -141,7 +141,7 @@ def _convert(source: Any, settings: dict[str, Any], name: str) -> DualEncoder:
     )
     modules = towers.rebuild(image_side.spec, towers.IMAGE_TOWERS), towers.rebuild(text_side.spec, towers.TEXT_TOWERS)
     model = DualEncoder(architecture, *modules, tokenizer).eval()
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for kind, side in (("image", image_side), ("text", text_side)):
         weights |= {f"{kind}.encoder.{key}": tensor for key, tensor in side.weights.items()}
         weights |= {f"{kind}_head.{key}": tensor for key, tensor in side.head(dim).items()}
