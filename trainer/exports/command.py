@@ -10,7 +10,7 @@ from infra import console, home
 from infra.errors import UserError
 from infra.output_dir import OutputDir
 from infra.storage import Location
-from trainer.exports import to_mlflow, to_model, to_onnx, to_timm
+from trainer.exports import to_mlflow, to_model, to_onnx, to_timm, to_transformers
 from trainer.exports.blend import mix_with_start
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
@@ -26,13 +26,15 @@ class Form(NamedTuple):
     write: Callable[[DualEncoder, Path], None]
     last: str  # the file without which nothing loads, and which therefore marks the folder whole
     use: Callable[[str], str]
+    write_history: Callable[[DualEncoder, str, float | None, Path], None] | None = None  # its lineage and card
 
 
 FORMS = {
     "timm": Form(to_timm.write, "config.json", to_timm.use),
     "onnx": Form(to_onnx.write, to_onnx.PREPROCESS, to_onnx.use),
     "mlflow": Form(to_mlflow.write, "MLmodel", to_mlflow.use),
-    "model": Form(to_model.write, "config.json", to_model.use),
+    "model": Form(to_model.write, "config.json", to_model.use, to_model.write_history),
+    "transformers": Form(to_transformers.write, "config.json", to_transformers.use, to_transformers.write_history),
 }
 
 
@@ -43,7 +45,7 @@ def export(model: str, out: str, *, to: str, blend: float | None = None, trust_c
         model: A model folder, or anything that model.init takes.
         out: A new folder.
         to: timm is the image backbone; onnx both towers, with a script to run them; mlflow a model to serve;
-            model a model folder.
+            transformers a folder for AutoModel; model a model folder.
         blend: Write this share of the trained weights, mixed with those that the run began with (WiSE-FT).
         trust_code: Import the module:Class towers that the model names.
     """
@@ -63,8 +65,8 @@ def export(model: str, out: str, *, to: str, blend: float | None = None, trust_c
         else:
             with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
                 form.write(encoder, Path(scratch))
-                if to == "model":
-                    to_model.write_history(encoder, model, blend, Path(scratch))
+                if form.write_history:
+                    form.write_history(encoder, model, blend, Path(scratch))
                 (folder / SETTINGS).write_json(settings)
                 for name in sorted(Location(scratch).files(), key=lambda name: name == form.last):
                     with (folder / name).writing() as partial:

@@ -4,6 +4,7 @@ import base64
 import shlex
 import tempfile
 import warnings
+from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from infra.storage import Location
 from trainer.model.devices import choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_model, save_model
+from trainer.model.prompts import TEMPLATES, Prompts
 
+COLUMNS = ("text", "image", "classes", "prompts")
+MAX_PROMPTS = 20_000  # classes × templates in a row; ImageNet with "photo" has 12,000
 CODE = ("infra", "pipeline", "trainer")
 REQUIREMENTS = (
     "filelock",
@@ -41,10 +45,12 @@ def write(model: DualEncoder, folder: Path) -> None:
     """Write a pyfunc model with our packages, the model folder and pinned requirements into an empty folder."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema, TensorSpec
+    from mlflow.types import ColSpec, DataType, Schema, TensorSpec
+    from mlflow.types.schema import Array
 
+    kinds = dict.fromkeys(COLUMNS, DataType.string) | {"classes": Array(DataType.string)}
     signature = ModelSignature(
-        inputs=Schema([ColSpec("string", name, required=False) for name in ("text", "image")]),
+        inputs=Schema([ColSpec(kind, name, required=False) for name, kind in kinds.items()]),
         outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.architecture.dim))]),
     )
     with tempfile.TemporaryDirectory(prefix="unireco-") as scratch, warnings.catch_warnings():
@@ -64,19 +70,46 @@ def write(model: DualEncoder, folder: Path) -> None:
 class Served:
     """The model that MLflow serves.
 
-    Each row holds either a `text`, or an `image`: a file's bytes in base64, and never a path or an address.
+    Each row holds either a `text`, or an `image`: a file's bytes in base64, and never a path or an address. Its
+    answer is an embedding. An image with `classes`, and perhaps `prompts`, gets a score for each class instead.
     """
 
     def __init__(self, model: DualEncoder) -> None:
         self.model = model
 
-    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> np.ndarray:
+    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> np.ndarray | list[Any]:
         from mlflow.exceptions import MlflowException
 
         try:
-            return self._embed(rows.reindex(columns=["text", "image"]))
+            return self._answer(rows.reindex(columns=COLUMNS))
         except UserError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None  # status 400
+
+    def _answer(self, rows: Any) -> np.ndarray | list[Any]:
+        has_classes, has_prompts = rows["classes"].notna().to_numpy(), rows["prompts"].notna().to_numpy()
+        if (has_classes & rows["image"].isna().to_numpy()).any() or (has_prompts & ~has_classes).any():
+            raise UserError('"classes" goes with an "image", and "prompts" with "classes".')
+        embeddings = self._embed(rows)
+        if not has_classes.any():
+            return embeddings
+        answers, weights_of = embeddings.tolist(), cache(self._class_weights)
+        for number in np.flatnonzero(has_classes):
+            row = rows.iloc[number]
+            classes = tuple(map(str, row["classes"]))
+            scores = weights_of(classes, row["prompts"] if has_prompts[number] else "photo") @ embeddings[number]
+            answers[number] = dict(zip(classes, scores.tolist(), strict=True))
+        return answers
+
+    def _class_weights(self, classes: tuple[str, ...], choice: str) -> np.ndarray:
+        """`choice` is the name of a set of prompts, or templates, one a line. It never names a file of the server."""
+        if not classes or not all(name.strip() for name in classes):
+            raise UserError('"classes" needs a name for each class, such as ["dog", "cat"].')
+        if choice not in TEMPLATES and "{}" not in choice:
+            raise UserError(f'"prompts" must be {", ".join(TEMPLATES)}, or templates with {{}}, one a line.')
+        prompts = Prompts.of(choice if choice in TEMPLATES else choice.splitlines())
+        if len(classes) * len(prompts.lines) > MAX_PROMPTS:
+            raise UserError(f"A row may have at most {MAX_PROMPTS:,} classes × templates. Give fewer.")
+        return prompts.class_weights(classes, self.model.embed_texts).numpy()
 
     def _embed(self, rows: Any) -> np.ndarray:
         is_text, is_image = rows["text"].notna().to_numpy(), rows["image"].notna().to_numpy()

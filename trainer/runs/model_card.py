@@ -1,5 +1,7 @@
 """What a model folder says of itself: its card, README.md, and the lineage that the card is written from."""
 
+from typing import NamedTuple
+
 from infra.storage import Location
 from trainer.model.architecture import Architecture
 from trainer.model.folder import CARD
@@ -7,26 +9,38 @@ from trainer.runs.lineage import Lineage, Training
 
 HEADER = """\
 ---
-library_name: unireco
+library_name: {library}
 pipeline_tag: zero-shot-image-classification
 ---
-# An image-text model trained with unireco
+# An image-text model {made} with unireco
 """
-FOOTER = """\
-## Use
-
+EXAMPLE = """\
 ```python
 from trainer import load_model
 
 model = load_model("this-folder")
 cosines = model.embed_texts(["a dog on a beach"]) @ model.embed_images(["photo.jpg"]).T
 ```
+"""
+FOOTER = """\
+## Use
 
+{example}
 The terms of the data and of the pretrained encoders apply to these weights. A model can reveal things about its
 training data, and this one is not a medical device.
 """
 
 Rows = list[tuple[str, str]]
+
+
+class Usage(NamedTuple):
+    """The library that opens a folder, by its name on the hub, and an example in Markdown."""
+
+    library: str
+    example: str
+
+
+UNIRECO = Usage("unireco", EXAMPLE)
 
 
 def write_card(folder: Location, architecture: Architecture, lineage: Lineage) -> None:
@@ -35,7 +49,12 @@ def write_card(folder: Location, architecture: Architecture, lineage: Lineage) -
     (folder / CARD).write_text(model_card(architecture, lineage))
 
 
-def model_card(architecture: Architecture, lineage: Lineage) -> str:
+def bare_card(usage: Usage) -> str:
+    """The card of an export of a model that no run has trained."""
+    return "\n".join([HEADER.format(library=usage.library, made="exported"), FOOTER.format(example=usage.example)])
+
+
+def model_card(architecture: Architecture, lineage: Lineage, usage: Usage = UNIRECO) -> str:
     """The card of a model that at least one run has trained, in Markdown."""
     *parents, own = lineage.trainings
     origin = lineage.origin
@@ -45,7 +64,8 @@ def model_card(architecture: Architecture, lineage: Lineage) -> str:
         ("Text encoder", f"{text}, up to {architecture.max_tokens} tokens, {architecture.text_pooling} pooling"),
         ("Embeddings", f"{architecture.dim} dimensions, from {architecture.head} heads"),
     ]
-    sections = [HEADER, _table(rows + _training(own, lineage, len(parents)))]
+    header = HEADER.format(library=usage.library, made="trained")
+    sections = [header, _table(rows + _training(own, lineage, len(parents)))]
     if own.scores:
         scores = [(name, f"{score:.1f}") for name, score in own.scores.items()]
         note = "On the validation splits, which also chose among this run's steps. They are not test scores.\n"
@@ -53,7 +73,7 @@ def model_card(architecture: Architecture, lineage: Lineage) -> str:
     for number, parent in reversed(list(enumerate(parents))):
         first_score = [(name, f"{score:.1f}") for name, score in parent.scores.items()][:1]
         sections += [f"## Earlier run {number + 1}\n", _table(_training(parent, lineage, number) + first_score)]
-    return "\n".join([*sections, FOOTER])
+    return "\n".join([*sections, FOOTER.format(example=usage.example)])
 
 
 def _training(training: Training, lineage: Lineage, earlier_runs: int) -> Rows:

@@ -48,6 +48,7 @@ def noise(*shape, dtype=np.uint8):
 
 PICTURES = [Image.fromarray(noise(*shape)) for shape in [(40, 57, 3), (33, 32), (64, 48, 4)]]
 PICTURES.append(Image.fromarray(noise(40, 40, dtype=np.uint16)))
+PIXEL = base64.b64encode(layouts.encode(PICTURES[1], "PNG")).decode()
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +138,7 @@ def ask(trained, tmp_path_factory):
         body = json.dumps({"dataframe_records": rows}).encode()
         request = Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"})
         with build_opener(ProxyHandler({})).open(request, timeout=120) as answer:
-            return torch.tensor(json.load(answer)["predictions"])
+            return json.load(answer)["predictions"]
 
     try:
         while not listens(port):
@@ -159,13 +160,40 @@ def test_a_served_model_embeds_texts_pictures_and_dicom(ask, model):
     files = [layouts.encode(PICTURES[0], "PNG"), layouts.dicom(noise(40, 40, dtype=np.uint16))]
     images = [{"image": base64.b64encode(file).decode()} for file in files]
     expected = torch.cat([model.embed_images(files), model.embed_texts([TEXTS[0], "007"])])
-    torch.testing.assert_close(ask(*images, {"text": TEXTS[0]}, {"text": "007"}), expected, atol=1e-5, rtol=0)
-    torch.testing.assert_close(ask({"text": "007"}), expected[3:], atol=1e-5, rtol=0)
+    np.testing.assert_allclose(ask(*images, {"text": TEXTS[0]}, {"text": "007"}), expected, atol=1e-5, rtol=0)
+    np.testing.assert_allclose(ask({"text": "007"}), expected[3:], atol=1e-5, rtol=0)
+
+
+def test_a_served_model_scores_each_row_s_classes(ask, model):
+    image = {"image": base64.b64encode(layouts.encode(PICTURES[0], "PNG")).decode()}
+    classes, templates = ["red", "green", "blue"], ["a {} circle", "the bar is {}"]
+    default, named, own, plain = ask(
+        image | {"classes": classes},
+        image | {"classes": classes[:1], "prompts": "chest-pairs"},
+        image | {"classes": classes[1:], "prompts": "\n".join(templates)},
+        {"text": "red", "classes": None},
+    )
+    for found, names, prompts in (
+        (default, classes, "photo"),
+        (named, ["red"], "chest-pairs"),
+        (own, classes[1:], templates),
+    ):
+        expected = dict(zip(names, model.classify(PICTURES[:1], names, prompts)[0].tolist(), strict=True))
+        assert found == pytest.approx(expected, abs=1e-5)
+    np.testing.assert_allclose(plain, model.embed_texts("red")[0], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [({"text": "a", "image": "YQ=="}, "either"), ({"image": "YQ=="}, "no known image"), ({"image": "a.jpg"}, "base64")],
+    [
+        ({"text": "a", "image": "YQ=="}, "either"),
+        ({"image": "YQ=="}, "no known image"),
+        ({"image": "a.jpg"}, "base64"),
+        ({"text": "a", "classes": ["a"]}, "goes with"),
+        ({"image": PIXEL, "classes": ["a", " "]}, "a name for each"),
+        ({"image": PIXEL, "classes": ["a"], "prompts": "model/MLmodel"}, "one a line"),  # a file that the server has
+        ({"image": PIXEL, "classes": ["a"] * 2000}, "at most"),
+    ],
 )
 def test_a_served_model_refuses_a_bad_row(ask, row, message):
     with pytest.raises(HTTPError) as refusal:

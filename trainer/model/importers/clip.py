@@ -20,6 +20,7 @@ from trainer.model.folder import load_weights
 from trainer.model.options import describe
 from trainer.model.preprocess import Preprocess
 
+VIT = "vit_base_patch16_clip_224"
 TO_TIMM = {
     "embeddings.patch_embedding": "patch_embed.proj",
     "embeddings.class_embedding": "cls_token",
@@ -71,7 +72,7 @@ def from_transformers(name: str, config: Any) -> DualEncoder:
 def vit(*, size: int, patch: int, width: int, depth: int, heads: int, mlp_ratio: float, activation: str) -> TowerSpec:
     """A CLIP vision transformer of any shape, as options of one of timm's."""
     shape = {"img_size": size, "patch_size": patch, "embed_dim": width, "depth": depth, "num_heads": heads}
-    return TowerSpec("timm", "vit_base_patch16_clip_224", shape | {"mlp_ratio": mlp_ratio, "act_layer": activation})
+    return TowerSpec("timm", VIT, shape | {"mlp_ratio": mlp_ratio, "act_layer": activation})
 
 
 def identity(dim: int) -> dict[str, Tensor]:
