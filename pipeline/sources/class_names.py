@@ -1,19 +1,19 @@
-"""Files that name classes, and classes that a source numbers."""
+"""The names of classes that a source numbers, or whose folders have ids."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.formats.tables import NotText, as_text, fold, open_table, whole_number
-from pipeline.formats.text import read_json, read_text
-from pipeline.sources.files import extension
+from pipeline.formats.tables import fold, whole_number
+from pipeline.sources.name_files import read_entries
 from pipeline.sources.unused import counted
 
 SEPARATOR = re.compile(r"\s*[\t,;:=|]\s*|\s+")
 NUMBERED_LINE = re.compile(r"""["']?(\d{1,6})(?:\.0)?["']? *[\t,;:=|]\s*(.*)""")
+NAME_FIRST = re.compile(r"(.*\D)[\t,;:=|] ?(\d{1,6})")
 HEADERS = {"name", "names", "class", "classes", "classname", "classnames", "label", "labels", "category", "categories"}
 LONGEST_ID = 255  # of a folder's name
 
@@ -55,11 +55,14 @@ def numbered_classes(names: Sequence[str]) -> dict[str, list[str]]:
 
 def names_by_number(file: Location, encoding: str) -> list[str]:
     """The names of the classes 0, 1, 2…: one a line, or each after its number. A blank line keeps its place."""
-    lines = _lines(file, encoding)
-    numbered = [match for line in lines if (match := NUMBERED_LINE.fullmatch(line))]
-    if not numbered or len(numbered) < sum(map(bool, lines)) - 2:  # a title and a header may stand above
+    lines = read_entries(file, encoding)
+    written = [line for line in lines if fold(line)]
+    numbered = [match for line in written if (match := NUMBERED_LINE.fullmatch(line))]
+    pairs = [(match[1], match[2]) for match in numbered]
+    pairs = pairs or [(match[2], match[1]) for line in written if (match := NAME_FIRST.fullmatch(line))]
+    if 2 * len(pairs) <= len(written):  # a title and a header may stand above
         return [_unquoted(line) for line in _without_header(lines)]
-    names = {int(match[1]): _unquoted(match[2].rstrip(",;")).replace("\t", ", ") for match in numbered}
+    names = {int(number): _unquoted(name.rstrip(",;")).replace("\t", ", ") for number, name in pairs}
     return [names.get(number, "") for number in range(max(names) + 1)]
 
 
@@ -71,7 +74,7 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
     Raises:
         UserError: The file names no class, or leaves out one whose id is no name.
     """
-    lines = _lines(file, encoding)
+    lines = read_entries(file, encoding)
     id_of = {_key(class_id): class_id for class_id in ids} | {class_id.casefold(): class_id for class_id in ids}
     names: dict[str, list[str]] = {}
     unmatched = []
@@ -110,7 +113,7 @@ def _named(line: str, id_of: dict[str, str]) -> tuple[str, list[str]] | None:
             return class_id, names
     if line.casefold() in id_of and not needs_name(line):
         return id_of[line.casefold()], own_name(line)
-    name_first = re.fullmatch(r"(.*\D)[\t,;:=|] ?(\d+)", line)
+    name_first = NAME_FIRST.fullmatch(line)
     if name_first and (class_id := id_of.get(_key(name_first[2]))) and (names := _synonyms(name_first[1])):
         return class_id, names
     return None
@@ -141,38 +144,3 @@ def _unquoted(text: str) -> str:
 
 def _without_header(lines: list[str]) -> list[str]:
     return lines[1:] if lines and fold(lines[0]) in HEADERS else lines
-
-
-def _lines(file: Location, encoding: str) -> list[str]:
-    """A file's entries as lines, whether it is text, JSON or a workbook, without the blank ones at its end."""
-    if not file.is_file():
-        raise UserError(f"There is no file {file}. Check --class_names.")
-    if extension(file.name) == "xlsx":
-        table = open_table(file, [], numbers=["0"])
-        rows = {row.number: "\t".join(map(row.text, table.columns)) for row in table.sound_rows(table.columns)}
-        lines = [rows.get(number, "") for number in range(1, max(rows, default=0) + 1)]
-    elif extension(file.name) == "json":
-        try:
-            lines = list(_json_lines(read_json(file, encoding)))
-        except NotText as error:
-            raise UserError(f"{file} is no list of names, or mapping from ids to names: {error}.") from None
-    else:
-        lines = read_text(file, encoding).split("\n")
-    lines = [line.strip() for line in lines]
-    while lines and not lines[-1]:
-        lines.pop()
-    return lines
-
-
-def _json_lines(document: Any) -> Iterator[str]:
-    """A list of names, or a mapping from an id to its names or, as in a model's label2id, from a name to its number."""
-    if isinstance(document, dict):
-        document = document.get("id2label", document)
-    if not isinstance(document, dict):
-        yield from map(as_text, document if isinstance(document, list) else [document])
-        return
-    for key, value in document.items():
-        names = list(map(as_text, value if isinstance(value, list) else [value]))
-        if isinstance(value, int) and not key.isdigit():
-            key, names = str(value), [key]
-        yield "\t".join([key, *names])

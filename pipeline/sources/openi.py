@@ -48,7 +48,8 @@ class OpenI(Source):
         if not films.names:
             raise not_found("images", films.folder, "Give their folder as --images.")
         if len(tables) >= 2:
-            return Contents(self._read_tables(origin / tables[0], origin / tables[-1], films))
+            records = list(self._read_tables(origin / tables[0], origin / tables[-1], films))
+            return Contents(records, unused=films.unused("a report's rows in indiana_projections.csv"))
         if self.views != "all":
             raise UserError("Open-i's XML reports do not give views. Drop --views, or use the CSV form.")
         require_kept([], self.keep_columns)

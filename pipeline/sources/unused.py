@@ -48,11 +48,11 @@ def unused_files(
         cures: The source's own advice for a kind of file, or None to say nothing of that kind.
     """
     names = [name for name in names if not base_name(name).startswith(".")]
+    left = [name for name in names if name not in used and not NOT_DATA.fullmatch(base_name(name).lower())]
     stems = {_stem(name) for name in names if is_image_name(name) or (name in used and not extension(name))}
     found: dict[str, list[str]] = {}
-    for name in names:
-        if name not in used and not NOT_DATA.fullmatch(base_name(name).lower()):
-            found.setdefault(_kind(name, stems), []).append(name)
+    for name in left:
+        found.setdefault(_kind(name, stems), []).append(name)
     advice = CURES | dict(cures or {})
     return [
         f"{counted(files, kind, PLURALS.get(kind))}: {advice[kind]}." for kind, files in found.items() if advice[kind]

@@ -5,7 +5,8 @@ import re
 
 from infra.errors import UserError
 
-WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")  # 1,000 and 1.000 may be a thousand
+WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](?:0{1,2}|0{4,})")  # 1,000 and 1.000 may be a thousand
+SCIENTIFIC = re.compile(r"(-?\d)(?:\.(\d+))?[eE]\+(\d\d)")  # as numpy.savetxt writes every number
 
 
 class NotText(UserError):
@@ -31,7 +32,13 @@ def as_text(value: object) -> str:
 
 def whole_number(text: str) -> str:
     """An id or a label without the `.0` that pandas and spreadsheets add. Leading zeros stay."""
-    return number[1] if (number := WHOLE_NUMBER.fullmatch(text)) else text
+    if number := WHOLE_NUMBER.fullmatch(text):
+        return number[1]
+    if number := SCIENTIFIC.fullmatch(text):
+        digits, places = number[2] or "", int(number[3])
+        if len(digits) >= places and not digits[places:].strip("0"):  # in 1.23457E+11, digits are lost
+            return number[1] + digits[:places]
+    return text
 
 
 def fold(name: str) -> str:

@@ -9,9 +9,9 @@ from pipeline.formats.tables import fold
 from pipeline.sharding.splits import split_named
 
 # Folders that only hold files. Those of the second set may also be classes, so they count only if they stand alone.
-IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
+IMAGE_FOLDERS = {"images", "imgs", "img", "jpegimages"}
 PLAIN_FOLDERS = IMAGE_FOLDERS | {
-    *("photos", "pictures", "pics", "data", "dataset", "files", "dicom", "dicoms", "jpg", "jpeg", "png"),
+    *("image", "photos", "pictures", "pics", "data", "dataset", "files", "dicom", "dicoms", "jpg", "jpeg", "png"),
     *("raw", "all", "unlabeled", "unlabelled"),
 }
 MASK_FOLDERS = re.compile(r".*(masks?|segmentations?|segmentationclass|segmentationobject)|labels?|annotations?")

@@ -1,8 +1,10 @@
 """The source `table`: any table that names or embeds images."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Annotated
 
+from infra.errors import UserError
 from infra.settings import added
 from infra.storage import Location
 from pipeline.formats.record import Contents
@@ -17,7 +19,7 @@ TABLE_FILES = (r".*\.parquet", r".*\.(csv|tsv|jsonl|ndjson)(\.gz)?", r"(?!~\$).*
 ROWS_IN_A_DRY_RUN = 20_000  # of each table
 CURES = {
     "image": "named by no row",
-    "table": "give one as INPUT to read it",
+    "table": "give one as INPUT, or several as --tables",
     "list of class names": "--class_map renames classes",
     "split list": "--split_lists takes the splits from such files",
     **dict.fromkeys(("tar", "archive", "other file")),
@@ -43,6 +45,7 @@ class Table(Source):
         label_separators: The characters that separate the labels in a cell; '' for none.
         ignore_labels: Labels that mean nothing, such as todo.
         split_lists: Files that each list the images of one split, such as train_val_list.txt and test_list.txt.
+        tables: If INPUT is a folder, the tables to read, such as '*_captions.csv'. Default: all.
         sheet: The sheet of a workbook. Default: those named after splits, or else the one with the best header.
         keep_columns: Columns to carry into each sample and the index, such as a site to score by.
     """
@@ -57,6 +60,7 @@ class Table(Source):
     label_separators: str = "|;,"
     ignore_labels: Annotated[list[str] | None, "LABEL"] = None
     split_lists: Annotated[list[str] | None, "FILE"] = added(None)
+    tables: Annotated[list[str] | None, "PATTERN"] = added(None)
     sheet: str | None = added(None)
     keep_columns: KeepOption = added(None)
 
@@ -72,15 +76,7 @@ class Table(Source):
 
     def _read(self, origin: Location, most: int | None) -> Contents:
         root = origin.parent if origin.is_file() else origin
-        if origin.is_file():
-            tables: dict[str, str | None] = {origin.name: None}
-        else:
-            names = list_files(origin, datasets=False)
-            found = next(filter(None, (matching(names, pattern) for pattern in TABLE_FILES)), None)
-            if not found:
-                raise not_found("CSV, TSV, JSON, Parquet or .xlsx file", origin, "Give the table as INPUT.")
-            tables = {name: split_of_file(name) for name in sorted(found)}
-
+        tables = self._tables(origin)
         reading = TableReading(self, root, most)
         counts = [reading.add(name, tables[name]) for name in (first_of_each_split(tables) if most else tables)]
         is_part = most in counts or len(counts) < len(tables)
@@ -93,3 +89,19 @@ class Table(Source):
         read = {*((root / name).uri for name in tables), *(file.uri for file in lists)}
         contents.unused = [*contents.unused, *reading.unused_files(read, CURES | {"image": None} if is_part else CURES)]
         return contents
+
+    def _tables(self, origin: Location) -> dict[str, str | None]:
+        """The relative names of the tables, each with the split that its name tells."""
+        if origin.is_file():
+            if self.tables:
+                raise UserError(f"--tables chooses among a folder's files, and {origin} is a file. Drop it.")
+            return {origin.name: None}
+        names = list_files(origin, datasets=False)
+        if self.tables:
+            found = [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.tables)]
+        else:
+            found = next(filter(None, (matching(names, pattern) for pattern in TABLE_FILES)), [])
+        if not found:
+            what = " or ".join(self.tables or ["CSV, TSV, JSON, Parquet or .xlsx file"])
+            raise not_found(what, origin, "Give the table as INPUT, or its path below INPUT as --tables.")
+        return {name: split_of_file(name) for name in sorted(found)}

@@ -1,6 +1,7 @@
 """A row's classes: from cells that name them, from numbers that the schema names, or from columns of yes and no."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ BLANKS = ("", "na", "n/a", "nan", "null", "-")
 ANSWERS = WORDS | {
     **dict.fromkeys(("1", "x", "✓", "t", "present", "positive"), YES),
     **dict.fromkeys(("0", "f", "absent", "negative", *BLANKS), NO),
-    **dict.fromkeys(("-1", "−1", "?", "uncertain", "unsure", "maybe"), UNCERTAIN),
+    **dict.fromkeys(("-1", "?", "uncertain", "unsure", "maybe"), UNCERTAIN),
 }
 # A column of such a name holds classes, and is not itself the name of one.
 GENERIC_HEADER = re.compile(r".*(label|class|categor|target|answer|result|truth).*|finding|diagnosis|value|y|gt|\d+")
@@ -31,7 +32,7 @@ class BadLabel(UserError):
 def written(value: object) -> str:
     """A cell as it is counted and compared. Lists and objects are all alike."""
     try:
-        return as_text(value).casefold()
+        return unicodedata.normalize("NFKC", as_text(value)).casefold().replace("−", "-")
     except NotText:
         return "[]"
 
@@ -124,14 +125,17 @@ class LabelReader:
 
 
 def _holds_answers(column: str, counts: Counter[str], several: bool) -> bool:
-    values = set(counts) - set(BLANKS)
+    """Whether a column holds yes and no. A stray cell rejects its row, and does not change the column's meaning."""
+    filled = Counter({value: count for value, count in counts.items() if value not in BLANKS})
     if not several:
         # One column of 0 and 1 is as often two numbered classes, so it takes words, or marks among blanks.
-        is_marked = "" in counts and values in ({"1"}, {"x"}, {"1", "0", "-1"})
-        return not GENERIC_HEADER.fullmatch(fold(column)) and bool(values) and (values <= set(WORDS) or is_marked)
-    if all(re.fullmatch(r"-?\d+", value) for value in values):
-        return values <= set(ANSWERS)
-    return 2 * sum(counts[value] for value in values if value in ANSWERS) > sum(counts[value] for value in values)
+        is_marked = "" in counts and set(filled) in ({"1"}, {"x"}, {"1", "0", "-1"})
+        is_worded = sum(filled[word] for word in WORDS) > 0.95 * filled.total()
+        return (is_marked or is_worded) and not GENERIC_HEADER.fullmatch(fold(column))
+    others = sum(count for value, count in filled.items() if value not in ANSWERS)
+    if others > 1 and all(re.fullmatch(r"-?\d+", value) for value in filled):
+        return False  # grades, most of which may be 0; one other number is a row of totals
+    return not others or 2 * others < filled.total()
 
 
 def _named(labels: Iterable[str], ids: Sequence[str]) -> list[str]:

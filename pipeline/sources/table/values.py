@@ -44,7 +44,7 @@ def texts_in(value: object) -> list[str]:
         NotText: It holds an object with no text.
     """
     items = as_list(value)
-    if items is None or (isinstance(value, str) and any(isinstance(item, int | float) for item in items)):
+    if items is None or (isinstance(value, str) and not all(isinstance(item, str | dict | None) for item in items)):
         return [as_text(value)]  # a caption such as "[1]" is no list
     return [text for item in items for text in _texts_of(item)]
 
@@ -68,6 +68,8 @@ def paths_in(value: object) -> list[str]:
     if items is not None:
         return [as_text(_under(item, PATH_KEYS)) for item in items]
     text = as_text(value)
+    if text.count(".") < 2:
+        return [text]
     paths = BETWEEN_PATHS.sub("\\1\0", text).rstrip("\0").split("\0")
     return paths if "\0" not in text and all(map(is_image_name, paths)) else [text]
 
@@ -98,6 +100,6 @@ def _parsed(text: str) -> object:
             continue
         if isinstance(value, tuple | set) and value and all(isinstance(item, str) for item in value):
             return sorted(value) if isinstance(value, set) else list(value)
-        is_data = isinstance(value, dict) or (isinstance(value, list) and ... not in value)
+        is_data = (isinstance(value, dict) and bool(value)) or (isinstance(value, list) and ... not in value)
         return value if is_data else None
     return None

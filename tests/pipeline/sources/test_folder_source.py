@@ -40,6 +40,7 @@ def test_wrappers_are_looked_through_and_splits_known(raw, shard, train, test):
         (["bullet_train", "test_tube"], ["bullet_train", "test_tube"]),
         (["00000", "00001"], ["00000", "00001"]),
         (["drawings", "photos"], ["drawings", "photos"]),
+        (["image", "text"], ["image", "text"]),
         (["cat/2024"], ["cat"]),
         (["train/cat", "train/dog", "val/cat/a", "val/cat/b"], ["cat", "dog"]),
         (["images_001/images", "images_002/images"], []),
@@ -132,7 +133,7 @@ def test_a_metadata_file_with_a_column_for_each_caption(raw, shard):
         ("n.txt", "1\xa0 pink primrose\n2 sweet pea"),
         ("n.txt", "\ufeff002: 'sweet pea',\r\n001: 'pink primrose',\r\n"),
         ("n.csv", 'id;name;\n1.0;"pink primrose";\n2.0;sweet pea;\n'),
-        ("n.csv", "name,id\npink primrose,1\nsweet pea,2\n"),
+        ("n.csv", "class,label,remark\npink primrose,1,checked\nsweet pea,2,\n"),
     ],
 )
 def test_class_names_as_people_save_them(raw, shard, name, content):

@@ -158,3 +158,11 @@ def test_our_own_tars_can_be_sharded_again(raw, shard):
     second = shard("webdataset", first.location)
     assert (samples(second), splits(second), second.classes) == (samples(first), splits(first), first.classes)
     assert stock(second)["50000001"]["json"] == stock(first)["50000001"]["json"]
+
+
+def test_a_photo_that_is_there_twice_is_taken_only_if_both_are_the_same(raw, shard):
+    copies = dict.fromkeys(["x/a.jpg", "x/x/a.jpg"], picture("a"))
+    write(raw, copies | pictures("x/b.jpg", "y/b.jpg", "x/c.jpg") | {"captions.txt": "image,caption\na.jpg,A\nb.jpg,B"})
+    dataset = shard("flickr", raw)
+    assert (texts(dataset), reasons(dataset)) == ({"a.jpg": ["A"]}, {"b.jpg": "ambiguous name"})
+    assert dataset.manifest["unused"] == ["1 image (x/c.jpg): not named by captions.txt."]

@@ -200,7 +200,9 @@ def test_findings_and_impression_are_one_report(raw, shard):
     assert texts(shard("table", file, text_column="findings"))["a.jpg"][0] == rows[0][1]
 
 
-@pytest.mark.parametrize(("yes", "no"), [("YES", "NO"), ("1", "0"), ("1.0", ""), ("TRUE", "false"), ("x", "")])
+@pytest.mark.parametrize(
+    ("yes", "no"), [("YES", "NO"), ("1", "0"), ("1.0", ""), ("TRUE", "false"), ("1.000e+00", "0E+00"), ("x", "")]
+)
 def test_columns_of_yes_and_no_are_classes(raw, tmp_path, yes, no):
     rows = [("a.jpg", no, yes, "test"), ("b.jpg", yes, "-1", "val"), ("c.jpg", no, no, "val")]
     file = table(raw, ("Image Index", "Fracture", "Pneumothorax", "Set Id"), *rows)
@@ -227,6 +229,12 @@ def test_what_label_columns_mean(raw, shard, header, cells, expected):
     assert [found[name].classes + found[name].uncertain for name in ("a.jpg", "b.jpg")] == expected
 
 
+def test_a_row_of_totals_does_not_change_what_the_columns_mean(raw, shard):
+    file = table(raw, ("image", "Mass", "Edema"), ("a.jpg", 1, 0), ("b.jpg", 1, 1), ("Total", 2, 1))
+    dataset = shard("table", file, label_column=["Mass", "Edema"])
+    assert (list(dataset.classes), reasons(dataset)) == (["Mass", "Edema"], {"t.csv:4": "malformed row"})
+
+
 def test_one_column_may_stand_before_input_and_is_stored_as_a_string(raw, tmp_path):
     file, out = table(raw, ("image", "alt"), ("a.jpg", "x")), str(tmp_path / "out")
     main(["table", "--text_column", "alt", str(file), out, "--local"])
@@ -247,6 +255,17 @@ def test_one_column_may_stand_before_input_and_is_stored_as_a_string(raw, tmp_pa
 def test_columns_by_number(raw, shard, text):
     dataset = shard("table", write(raw, PHOTOS | {"t.txt": text}) / "t.txt", image_column=0, text_column="1")
     assert (texts(dataset), reasons(dataset)) == ({"a.jpg": ["CT, with a cyst."], "b.jpg": ['"Halo" sign']}, {})
+
+
+def test_rocos_captions_of_each_split(raw, shard):
+    for number, split in enumerate(["train", "validation"]):
+        files = {"captions.txt": f"ROCO_{number}\t A film.\n", "cuis.txt": "x", f"images/ROCO_{number}.jpg": None}
+        write(raw / split / "radiology", files)
+    dataset = shard("table", raw, tables="*/radiology/captions.txt", image_column=0, text_column=1)
+    assert splits(dataset) == {
+        "train/radiology/images/ROCO_0.jpg": "train",
+        "validation/radiology/images/ROCO_1.jpg": "val",
+    }
 
 
 def test_a_table_with_no_header_is_refused_with_that_cause(raw, shard):

@@ -33,6 +33,8 @@ def in_order(dataset):
         ("\nnear\nfar\n", ["0", "near", "far"]),
         ("near\r\n\r\nfar\r\n\r\n", ["near", "1", "far"]),
         ("crane\nCrane\nfar", ["crane (0)", "Crane (1)", "far"]),
+        ("My classes\n\nName;Seen;ID\nhere;x;0\n;;\nnear;x;1\nfar;x;2\n", ["here", "near", "far"]),
+        ("here,0\nfar,2\nnear,1\n", ["here", "near", "far"]),
         ("id,name\n2,far\n0,here\n1,near\n", ["here", "near", "far"]),
     ],
 )
