@@ -79,7 +79,8 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
     names: dict[str, list[str]] = {}
     unmatched = []
     for line in filter(None, lines):
-        if found := _named(line, id_of):
+        # Keras's imagenet_class_index.json has a number before each WordNet id.
+        if found := _named(line, id_of) or _named(re.sub(r"^\d+\t(?=n\d{8}\t)", "", line), id_of):
             names[found[0]] = found[1]
         else:
             unmatched.append(line)

@@ -31,7 +31,7 @@ KINDS = {
 CURES = {kind: cure for kind, (_, cure) in KINDS.items()} | {
     "image": "nothing names it",
     "sidecar": "`folder --sidecars EXTENSION` takes such files as captions",
-    "split list": "`table --split_lists` takes splits from such lists",
+    "split list": "--split_lists of `folder` and `table` takes such files",
 }
 PLURALS = {"list of class names": "lists of class names"}
 CAPTION_EXTENSIONS = ("txt", "caption", "captions", "cap", "text", "tags", "json")

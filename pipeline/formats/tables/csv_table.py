@@ -22,6 +22,8 @@ class CsvTable(TableFile):
         delimiters = _likely_delimiters(head) if header.numbers else DELIMITERS
         self.delimiter, self.header = header.choose({each: split_rows(head, each) for each in delimiters}, ",")
         self.columns = self.header.names
+        if self.header.line and header.numbers and all(map(str.isdecimal, self.columns)):
+            self.unused = [f"The first row of {file.name}: taken as its header. If it is data, put a header above it."]
 
     def rows(self, columns: Iterable[str | None]) -> Iterator[Row]:
         grid = split_rows(read_lines(self.file, self.encoding), self.delimiter)

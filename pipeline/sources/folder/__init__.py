@@ -19,9 +19,18 @@ from pipeline.sources.base import PathOption, Source
 from pipeline.sources.class_names import ClassNames, names_by_id, needs_name, own_name
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
 from pipeline.sources.folder import imagenet
-from pipeline.sources.folder.layout import Layout, are_parts, are_patients, mask_folders, may_be_shards, read_layout
+from pipeline.sources.folder.layout import (
+    Layout,
+    are_parts,
+    are_patients,
+    mask_folders,
+    may_be_shards,
+    read_layout,
+    shared_subfolders,
+)
 from pipeline.sources.folder.sidecars import find_sidecars, sidecar_document
 from pipeline.sources.kept_columns import KeepOption
+from pipeline.sources.split_lists import SplitListsOption, in_listed_splits
 from pipeline.sources.table import Names, Table
 from pipeline.sources.table.reading import TableReading
 from pipeline.sources.unused import counted, unused_files
@@ -44,6 +53,7 @@ class Folder(Source):
         class_names: Lines of `FOLDER name, another name`, or JSON. Default: LOC_synset_mapping.txt.
         text_column: The metadata file's columns of texts.
         label_column: The metadata file's columns of labels.
+        split_lists: Files that each list the images of one split, such as train.txt and test.txt.
         sidecars: The extension of the caption files; '' for none. Default: txt, caption or json.
         keep_columns: The metadata file's columns to carry into each sample and the index.
     """
@@ -52,8 +62,13 @@ class Folder(Source):
     class_names: PathOption = None
     text_column: Names = None
     label_column: Names = None
+    split_lists: SplitListsOption = added(None)
     sidecars: Annotated[str | None, "EXTENSION"] = added(None)
     keep_columns: KeepOption = added(None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.split_lists = [Location(file).uri for file in self.split_lists or []] or None
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"folders": self.folders or "classes"}  # as the first release stores it
@@ -76,6 +91,9 @@ class Folder(Source):
             contents = self._read_metadata(root, metadata, images, layout, used)
         else:
             contents = self._read_folders(root, names, images, layout, used)
+        if self.split_lists:
+            contents.records = in_listed_splits(contents.records, self.split_lists, self.encoding)
+            used.update(uri.removeprefix(f"{root.uri}/") for uri in self.split_lists)
         cures = CURES | ({"sidecar": "the metadata file gives the texts"} if metadata else {})
         unused = [*contents.unused, *unused_files(names, used, cures)]
         return replace(contents, notes=[*_describe(layout), *contents.notes], unused=unused)
@@ -98,6 +116,8 @@ class Folder(Source):
                 used.add(file.uri.removeprefix(f"{root.uri}/"))
                 notes.append(f"{len(listed):,} images have their classes from {file.name}.")
             named = self._name_classes(root, sorted(set(filter(None, labels.values()))), used, notes)
+            if len(shared := shared_subfolders(layout)) > 1:
+                notes.append(f"Each holds {counted(shared, 'folder')}. If those are the classes, give one as INPUT.")
             if named.classes and (loose := [name for name in images if not labels[name] and _has_split(name, layout)]):
                 notes.append(f"Not labelled, since no class's folder holds them: {counted(loose, 'image')}.")
         elif self.class_names:

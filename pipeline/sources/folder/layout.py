@@ -12,7 +12,7 @@ from pipeline.sharding.splits import split_named
 IMAGE_FOLDERS = {"images", "imgs", "img", "jpegimages"}
 PLAIN_FOLDERS = IMAGE_FOLDERS | {
     *("image", "photos", "pictures", "pics", "data", "dataset", "files", "dicom", "dicoms", "jpg", "jpeg", "png"),
-    *("raw", "all", "unlabeled", "unlabelled"),
+    *("raw", "all", "unlabeled", "unlabelled", "unknown"),
 }
 MASK_FOLDERS = re.compile(r".*(masks?|segmentations?|segmentationclass|segmentationobject)|labels?|annotations?")
 # A numbered part of a download: images_001, part-0007, batch 2.
@@ -46,6 +46,9 @@ def read_layout(folders: Iterable[str]) -> Layout:
     """Read [WRAPPER/][SPLIT/][WRAPPER/][CLASS/] or CLASS/SPLIT/ from the names of the folders that hold images."""
     layout = Layout()
     paths = _unwrapped({folder: tuple(filter(None, folder.split("/"))) for folder in folders}, layout, ())
+    if not _top_splits(paths.values()) and (top := _only_top_with_splits(paths.values())):
+        layout.wrappers[top] = None  # whatever lies beside it, such as samples/, is in no split
+        paths = {folder: path[1:] if path[:1] == (top,) else () for folder, path in paths.items()}
     layout.split_folders, level = _top_splits(paths.values()), 0
     if not layout.split_folders:
         layout.split_folders, level = _splits_inside_classes(paths.values()), 1
@@ -64,8 +67,9 @@ def read_layout(folders: Iterable[str]) -> Layout:
     known = {top for own in tops if len(own) > 1 and not all(map(_is_plain, own)) for top in own}
     for part in parts.values():
         for folder, path in _unwrapped(part, layout, known).items():
-            is_label = path and fold(path[0]) not in IMAGE_FOLDERS and (path[0] in known or not _is_plain(path[0]))
-            layout.labels[folder] = path[0] if is_label else None
+            name = path[0] if path and fold(path[0]) not in IMAGE_FOLDERS else ""
+            is_label = name and (name in known or not (_is_plain(name) or name in layout.split_folders))
+            layout.labels[folder] = name if is_label else None
     return layout
 
 
@@ -80,6 +84,17 @@ def mask_folders(folders: Collection[str]) -> set[str]:
         for folder, path in paths.items()
         if any(tuple(path[:at]) in with_images and MASK_FOLDERS.fullmatch(fold(name)) for at, name in enumerate(path))
     }
+
+
+def shared_subfolders(layout: Layout) -> list[str]:
+    """The folders that every label's folder holds. If there are several, they may be the real classes."""
+    inside: dict[str, set[str]] = defaultdict(set)
+    for folder, label in layout.labels.items():
+        if label:
+            names = folder.split("/")
+            inside[label].update(names[names.index(label) + 1 :][:1])
+    shared = set.intersection(*inside.values()) if len(inside) > 1 else set()
+    return sorted(name for name in shared if not _is_plain(name) and name not in layout.split_folders)
 
 
 def are_parts(names: Collection[str]) -> bool:
@@ -147,6 +162,16 @@ def _top_splits(paths: Collection[Parts]) -> dict[str, str]:
     splits = _splits_among(tops)
     is_nested = any(len(path) > 1 and path[0] in splits for path in paths)
     return splits if len(splits) == len(tops) or len(splits) > 1 or is_nested else {}
+
+
+def _only_top_with_splits(paths: Collection[Parts]) -> str | None:
+    """The top folder that holds splits with folders in them, if just one does."""
+    inner: dict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        if len(path) > 2:
+            inner[path[0]].add(path[1])
+    found = [top for top, names in inner.items() if len(set(_splits_among(names).values())) > 1]
+    return found[0] if len(found) == 1 and not _splits_inside_classes(paths) else None
 
 
 def _splits_inside_classes(paths: Collection[Parts]) -> dict[str, str]:

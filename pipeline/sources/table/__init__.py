@@ -11,8 +11,8 @@ from pipeline.formats.record import Contents
 from pipeline.sources.base import PathOption, Source, first_of_each_split
 from pipeline.sources.files import list_files, matching, not_found, split_of_file
 from pipeline.sources.kept_columns import KeepOption
+from pipeline.sources.split_lists import SplitListsOption, in_listed_splits
 from pipeline.sources.table.reading import TableReading
-from pipeline.sources.table.split_lists import in_listed_splits, read_split_lists
 
 # The tables of a folder are those of the first of these kinds that it has. Excel keeps ~$NAME beside an open file.
 TABLE_FILES = (r".*\.parquet", r".*\.(csv|tsv|jsonl|ndjson)(\.gz)?", r"(?!~\$).*\.xlsx", r".*\.json(\.gz)?")
@@ -21,7 +21,6 @@ CURES = {
     "image": "named by no row",
     "table": "give one as INPUT, or several as --tables",
     "list of class names": "--class_map renames classes",
-    "split list": "--split_lists takes the splits from such files",
     **dict.fromkeys(("tar", "archive", "other file")),
 }
 
@@ -59,7 +58,7 @@ class Table(Source):
     id_column: str | None = None
     label_separators: str = "|;,"
     ignore_labels: Annotated[list[str] | None, "LABEL"] = None
-    split_lists: Annotated[list[str] | None, "FILE"] = added(None)
+    split_lists: SplitListsOption = added(None)
     tables: Annotated[list[str] | None, "PATTERN"] = added(None)
     sheet: str | None = added(None)
     keep_columns: KeepOption = added(None)
@@ -81,12 +80,11 @@ class Table(Source):
         counts = [reading.add(name, tables[name]) for name in (first_of_each_split(tables) if most else tables)]
         is_part = most in counts or len(counts) < len(tables)
         contents = reading.contents()
-        lists = [Location(file) for file in self.split_lists or []]
-        if lists:
-            contents.records = in_listed_splits(contents.records, read_split_lists(lists, self.encoding))
+        if self.split_lists:
+            contents.records = in_listed_splits(contents.records, self.split_lists, self.encoding)
         if is_part:
             contents.notes = [*contents.notes, f"Read only the first {sum(counts):,} rows, so the counts are theirs."]
-        read = {*((root / name).uri for name in tables), *(file.uri for file in lists)}
+        read = {*((root / name).uri for name in tables), *(self.split_lists or [])}
         contents.unused = [*contents.unused, *reading.unused_files(read, CURES | {"image": None} if is_part else CURES)]
         return contents
 

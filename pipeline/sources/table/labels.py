@@ -115,6 +115,8 @@ class LabelReader:
     def _labels(self, value: object, items: list | None, split: bool) -> list[str]:
         if items is None:
             text = composed(as_text(value))
+            if text.startswith(("['", '["', "[{", "{'", '{"')):
+                raise BadLabel(f"its labels start as a list or an object does, and are none: {text[:60]!r}")
             labels = re.split(f"[{re.escape(self.separators)}]", text) if split and self.separators else [text]
         else:
             labels = labels_in(items)

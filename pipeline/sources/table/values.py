@@ -15,6 +15,7 @@ from pipeline.sources.files import IMAGE_EXTENSIONS, is_image_name
 QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 # NumPy prints a list with no commas, and Python would read its strings as one.
 NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{QUOTED}|-?\d++\.?)\s*+){{2,}}+\]")
+BARE_NAN = re.compile(r"(?<=\[)nan, |, nan(?=[,\]])")  # as pandas prints a missing item
 BETWEEN_PATHS = re.compile(rf"(\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))}))(?: *[,;|\n]\s*| +)", re.IGNORECASE)
 # The keys under which an object holds what a cell is read for.
 TEXT_KEYS = ("caption", "text", "raw", "sentence")
@@ -92,6 +93,7 @@ def _parsed(text: str) -> object:
         return None
     if NUMPY_LIST.fullmatch(text):
         text = f"[{','.join(re.findall(QUOTED + r'|-?[0-9]+', text))}]"
+    text = BARE_NAN.sub("", text)
     for parse in (parse_json, ast.literal_eval):
         try:
             with warnings.catch_warnings(action="ignore"):

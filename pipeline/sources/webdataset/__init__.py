@@ -149,7 +149,7 @@ def _unused_members(found: dict[str, TarContents]) -> list[str]:
     cure = "--text_field or --label_field takes one"
     one_picture = "a sample's pictures are one member, or numbered ones such as .0.jpg and .1.jpg"
     lines = [
-        f"{count:,} members .{field}: {one_picture if is_image_field(field) else cure}."
+        f"The member .{field} of {count:,} sample{'s' * (count > 1)}: {one_picture if is_image_field(field) else cure}."
         for field, count in counts.most_common()
         if not field.startswith("json:")
     ][:FIELDS_TO_LIST]

@@ -77,8 +77,9 @@ def _by_last_dot(members: list[TarMember]) -> list[list[TarMember]]:
     for member in members:
         middle, _, field = member.field.rpartition(".")
         parts.setdefault(middle, []).append(member._replace(key=f"{member.key}.{middle}", field=field))
-    has_pairs = any(len({is_image_field(member.field) for member in part}) == 2 for part in parts.values())
-    return list(parts.values()) if has_pairs else [members]
+    # In 0.input.jpg, 0.input.json and 0.output.txt, the dots belong to the fields.
+    kinds = [{is_image_field(member.field) for member in part} for part in parts.values()]
+    return list(parts.values()) if kinds.count({True, False}) > kinds.count({False}) else [members]
 
 
 class _Headers:

@@ -41,6 +41,7 @@ def test_wrappers_are_looked_through_and_splits_known(raw, shard, train, test):
         (["00000", "00001"], ["00000", "00001"]),
         (["drawings", "photos"], ["drawings", "photos"]),
         (["image", "text"], ["image", "text"]),
+        (["train/cat", "train/dog", "test/test"], ["cat", "dog"]),
         (["cat/2024"], ["cat"]),
         (["train/cat", "train/dog", "val/cat/a", "val/cat/b"], ["cat", "dog"]),
         (["images_001/images", "images_002/images"], []),
@@ -60,6 +61,18 @@ def test_img2datasets_folders_are_shards(raw, shard, capsys):
     printed = capsys.readouterr().out
     assert "Taken as shards" in printed and "--folders classes" in printed and "1 sidecar" in printed
     assert list(shard("folder", raw, folders="classes").classes) == ["00000", "00001"]
+
+
+def test_what_lies_beside_the_folder_of_splits_is_in_none(raw, shard):
+    dataset = shard("folder", write(raw, pictures("set/Train/cat/1.jpg", "set/Test/dog/1.jpg", "samples/1.jpg")))
+    assert (list(dataset.classes), reasons(dataset)) == (["cat", "dog"], {"samples/1.jpg": "in no split"})
+
+
+def test_food_101s_splits_are_in_lists(raw, shard):
+    write(raw, pictures("images/pie/1.jpg", "images/sushi/1.jpg") | {"train.txt": "pie/1", "test.txt": "sushi/1"})
+    assert "--split_lists" in shard("folder", raw).manifest["unused"][0]
+    dataset = shard("folder", raw, split_lists=[raw / "train.txt", raw / "test.txt"])
+    assert splits(dataset) == {"images/pie/1.jpg": "train", "images/sushi/1.jpg": "test"}
 
 
 def test_patients_folders_are_groups(raw, shard):

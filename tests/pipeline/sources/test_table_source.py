@@ -218,6 +218,7 @@ def test_columns_of_yes_and_no_are_classes(raw, tmp_path, yes, no):
     [
         (["Fracture"], [["YES"], ["NO"]], [["Fracture"], []]),
         (["Fracture"], [["1"], ["0"]], [["1"], ["0"]]),
+        (["label"], [["['a', nan, ' b']"], ["[nan, 'c']"]], [["a", "b"], ["c"]]),
         (["label"], [["yes"], ["no"]], [["yes"], ["no"]]),
         (["Bald", "Young"], [["1", "-1"], ["-1", "-1"]], [["Bald"], []]),
         (["colour", "grade"], [["red", "2"], ["blue", "0"]], [["red", "grade 2"], ["blue", "grade 0"]]),

@@ -62,16 +62,25 @@ def test_names_with_dots_of_their_own(raw, shard):
 
 
 def test_the_only_text_member_is_the_caption(raw, shard):
-    write(raw, {"a.tar": as_tar({"s0.depth.png": None, "s0.input.jpg": None, "s0.outputs.txt": "A moth"})})
+    write(
+        raw,
+        {
+            "a.tar": as_tar(
+                {"s0.depth.png": None, "s0.input.jpg": None, "s0.input.json": "{}", "s0.outputs.txt": "A moth"}
+            )
+        },
+    )
     dataset = shard("webdataset", raw)
     assert (texts(dataset), samples(dataset)["s0"].images) == ({"s0": ["A moth"]}, [picture("s0.input.jpg")])
-    assert dataset.manifest["unused"][0].startswith("1 members .depth.png")
+    assert dataset.manifest["unused"][0].startswith("The member .depth.png of 1 sample:")
 
 
 def test_among_several_text_members_the_user_chooses(raw, shard):
     facts = json.dumps({"alt": "Third", "kind": ["a", "b"]})
     write(raw, {"a.tar": as_tar({"s0.jpg": None, "s0.en.txt": "One", "s0.de.txt": "Eins", "s0.json": facts})})
-    with pytest.raises(UserError, match=r"(?s)\.en\.txt: --text_field.*\.de\.txt.*alt, kind.*starts with s0\.jpg"):
+    with pytest.raises(
+        UserError, match=r"(?s)\.en\.txt of 1 sample: --text_field.*\.de\.txt.*alt, kind.*starts with s0\.jpg"
+    ):
         shard("webdataset", raw)
     assert texts(shard("webdataset", raw, text_field="de.txt")) == {"s0": ["Eins"]}
     sample = samples(shard("webdataset", raw, text_field="alt", label_field="kind"))["s0"]

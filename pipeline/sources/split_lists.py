@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from typing import Annotated
 
 from infra.errors import UserError
 from infra.storage import Location
@@ -12,8 +13,26 @@ from pipeline.formats.text import read_text
 from pipeline.sharding.splits import most_held_out
 from pipeline.sources.files import is_image_name, split_of_file
 
+SplitListsOption = Annotated[list[str] | None, "FILE"]
 
-def read_split_lists(files: Sequence[Location], encoding: str) -> dict[str, str]:
+
+def in_listed_splits(
+    samples: Iterable[Record | Rejection], files: Sequence[str], encoding: str
+) -> Iterator[Record | Rejection]:
+    """The samples, each in the split of the file that lists its id or one of its images. Any other is rejected."""
+    splits = _read_lists(map(Location, files), encoding)
+    for sample in samples:
+        if isinstance(sample, Rejection):
+            yield sample
+            continue
+        found = [
+            split for name in (sample.id, *(image.name for image in sample.images)) if (split := _find(name, splits))
+        ]
+        sample.split = reduce(most_held_out, found) if found else None
+        yield sample if found else Rejection(sample.id, NO_SPLIT, "none of the --split_lists has it")
+
+
+def _read_lists(files: Iterable[Location], encoding: str) -> dict[str, str]:
     """The split of each path, name or id that the files list, one a line. A file's name tells its split."""
     splits: dict[str, str] = {}
     for file in files:
@@ -27,19 +46,6 @@ def read_split_lists(files: Sequence[Location], encoding: str) -> dict[str, str]
             if key := _key(line.strip(' \t\xa0",;').replace("\\", "/")):
                 splits[key] = most_held_out(split, splits.get(key, split))
     return splits
-
-
-def in_listed_splits(samples: Iterable[Record | Rejection], splits: dict[str, str]) -> Iterator[Record | Rejection]:
-    """The samples, each in the split that lists its id or one of its images. Any other is rejected."""
-    for sample in samples:
-        if isinstance(sample, Rejection):
-            yield sample
-            continue
-        found = [
-            split for name in (sample.id, *(image.name for image in sample.images)) if (split := _find(name, splits))
-        ]
-        sample.split = reduce(most_held_out, found) if found else None
-        yield sample if found else Rejection(sample.id, NO_SPLIT, "none of the --split_lists has it")
 
 
 def _key(name: str) -> str:
