@@ -23,6 +23,8 @@ figcaption { max-height: 13rem; overflow-y: auto; font-size: .87em; }
 figcaption p { margin: .4rem 0 0; }
 img { max-width: 100%; }
 .scrolls { overflow-x: auto; }
+.figures td:not(.number) { min-width: 5rem; }
+.figures td:first-child { min-width: 9rem; }
 .warning { padding: .4rem .7rem; border-left: 3px solid #d55e00; background: var(--faint); }
 .cards.wide { grid-template-columns: repeat(auto-fill, minmax(min(20rem, 100%), 1fr)); }
 .chart { flex: 1; min-width: 0; max-height: 13rem; font-size: 9px; text-anchor: middle; fill: currentColor; }
@@ -30,7 +32,8 @@ img { max-width: 100%; }
 .chart .line { fill: none; stroke: var(--accent); stroke-width: 1.5; }
 .chart circle { fill: #d55e00; }
 .matrix td { text-align: center; padding: .25rem .45rem; white-space: nowrap; }
-.matrix th { vertical-align: bottom; padding: .25rem .45rem; }
+.matrix th { vertical-align: bottom; padding: .25rem .45rem; max-width: 16rem; overflow-wrap: anywhere; }
+.matrix th:first-child { min-width: 7rem; }
 .matrix th span { writing-mode: vertical-rl; rotate: 180deg; max-height: 10rem; }
 details { margin: 1.2rem 0; }
 """
@@ -79,15 +82,25 @@ def bar(share: float) -> Html:
     return tag("div", class_="bar", style=f"width: {20 * share:.2f}rem")
 
 
-def table(header: Sequence[object], rows: Sequence[Sequence[object]]) -> Html:
-    """A table. Numbers are aligned to the right: integers with separators, floats with one decimal."""
+def table(header: Sequence[object], rows: Sequence[Sequence[object]], figures_from: int | None = None) -> Html:
+    """A table that scrolls sideways where it does not fit.
+
+    Numbers stand to the right: integers with separators, floats with one decimal. So do all columns from
+    `figures_from` on, such as intervals.
+    """
     numeric = [any(isinstance(row[column], int | float) for row in rows) for column in range(len(header))]
+    if figures_from is not None:
+        numeric[figures_from:] = [True] * (len(header) - figures_from)
 
     def line(cell_tag: str, cells: Sequence[object]) -> Html:
         styles = ({"class_": "number"} if is_number else {} for is_number in numeric)
         return tag("tr", *(tag(cell_tag, _format(cell), **style) for cell, style in zip(cells, styles, strict=True)))
 
-    return tag("div", tag("table", line("th", header), *(line("td", row) for row in rows)), class_="scrolls")
+    return tag(
+        "div",
+        tag("table", line("th", header), *(line("td", row) for row in rows)),
+        class_="scrolls" if figures_from is None else "scrolls figures",
+    )
 
 
 def render(title: str, *body: object) -> str:

@@ -29,19 +29,21 @@ def render_report(
         page.note(f"{summary.scope}. The model is {model}."),
         page.note("This page holds samples' ids, pictures and texts. Share it only as you would share the data."),
         *(page.tag("p", warning, class_="warning") for warning in [*leaks, *warnings]),
-        page.table(summary.header, summary.short_rows),
+        page.table(summary.header, summary.short_rows, figures_from=1),
     ]
     if len(summary.short_rows) < len(summary.rows):
-        body.append(_folded("Every class", page.table(summary.header, summary.rows)))
+        body.append(_folded("Every class", page.table(summary.header, summary.rows, figures_from=1)))
     body += [page.tag("p", note) for note in summary.notes]
     if by := summary.subgroups:
-        body += [page.tag("h2", "Subgroups"), page.note(by.caption), page.table(by.header, by.rows)]
+        body += [page.tag("h2", "Subgroups"), page.note(by.caption), page.table(by.header, by.rows, figures_from=2)]
     body += predictions.sections
     for title, mistakes in predictions.mistakes.items():
         if mistakes:
             body += [page.tag("h2", title), page.cards(_card(mistake, dataset) for mistake in mistakes)]
     rules = [(key, _text(value)) for key, value in results["protocol"].items()]
-    return page.render(summary.title, *body, _folded("The protocol", page.table(["key", "value"], rules)))
+    return page.render(
+        summary.title, *body, _folded("The protocol", page.table(["key", "value"], rules, figures_from=2))
+    )
 
 
 def _card(mistake: Mistake, dataset: DataSet) -> Html:

@@ -159,6 +159,9 @@ class Transfer(Classification):
             if missed := sorted(set(choice["not_learned"]).difference(undefined)):
                 who = f"a draw of {name}" if scored else name
                 notes.append(f"Scored, although {who} has nothing to learn them from: {some_of(missed)}.")
+        if len(self.drawn) > 1 or self.draws:
+            last = "the last draw of " * (len(self.drawn[self.prefixes[-1]]) > 1) + self.prefixes[-1]
+            notes.append(f"The stored classifier, its predictions and its curves are those of {last}.")
         if not self.draws and self.fractions[0] < 100:
             notes.append("Each fraction is one draw, whose luck its interval does not show. --draws 5 averages five.")
         return notes + super().notes(results)
