@@ -151,7 +151,8 @@ def make_dataset(
         console.say(f"Wrote {folder}. Next:")
         console.say(f"  {spelled('pipeline.check', folder)}")
         if can_train(dataset):
-            console.say(f"  {spelled('trainer.run', '--data', folder)}")
+            for recipe, machine in (("align", "a laptop"), ("finetune-siglip", "a GPU")):
+                console.say(f"  {spelled('trainer.run', '--config', recipe, '--data', folder)}  # on {machine}")
     return dataset
 
 

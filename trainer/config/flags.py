@@ -56,7 +56,7 @@ def config_from(recipe: str | None, changes: Mapping[str, Any]) -> Config:
     is_named = recipe is not None
     if recipe is None and changes.get("data"):
         recipe = "small"
-        console.say("No --config was given, so this uses the recipe small.")
+        console.say("No --config was given, so this uses the recipe small. For a better model, give --config align.")
     settings = override(override({}, read_settings(recipe or "demo")), changes)
     if not settings.get("data") and recipe in (None, "demo"):
         settings["data"] = [demo_dataset()]

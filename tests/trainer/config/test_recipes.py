@@ -1,6 +1,7 @@
 import importlib
 import json
 import math
+import re
 import shutil
 
 import layouts
@@ -53,6 +54,11 @@ def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
     assert [line["step"] for line in lines] == [1, 2]
     assert all(0 < line[key] < math.inf for line in lines for key in ("loss", "gradient_norm"))
     shutil.rmtree(tmp_path / "run" / "model")  # half a gigabyte
+
+
+def test_the_hint_after_sharding_leads_with_align(tmp_path, capsys):
+    make_dataset("flickr", flickr(tmp_path / "raw"), tmp_path / "set", local=True, val=0, test=0)
+    assert re.findall(r"--config (\S+) --data", capsys.readouterr().out) == ["align", "finetune-siglip"]
 
 
 def test_the_two_mimic_recipes_differ_only_in_the_loss():

@@ -1,18 +1,26 @@
-epochs: 20
-batch_size: 512
+# For a laptop, and the recipe to start with: frozen DINOv2-small and MiniLM, joined by linear heads.
+#
+#   python -m pipeline.shard flickr flickr8k sets/flickr8k
+#   python -m trainer.run --config align --data sets/flickr8k --out runs/align
+#
+# That scores a mean recall of 59.3 on Flickr8k's test split, and 62.8 with `trainer.evaluate retrieval --hubness`. It
+# takes 11 minutes on one core of an AMD EPYC, nearly all of them to encode 5,000 photos and their captions.
+epochs: 10
+batch_size: 64
 model:
   image: facebook/dinov2-small
   text: sentence-transformers/all-MiniLM-L6-v2
-  freeze: both
+  freeze: both  # so each picture and text is encoded once, and a later run takes seconds
   head: linear
   head_init: cca
   dim: 256
 inputs:
-  image_size: 154
+  image_size: 154  # 11 × 11 patches, for Flickr8k's copy at 160 px. Larger photos may gain from 224, at twice the time.
   resize: squash
   augment: none
   max_tokens: 64
 loss:
-  name: unicl
+  name: sigmoid
+  tau: 0.07
 optim:
-  lr: 1.0e-3
+  head_lr: 3.0e-4

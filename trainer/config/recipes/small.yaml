@@ -1,4 +1,5 @@
-# For a laptop: ResNet-18 at 128 px and MiniLM, of which the upper layers train.
+# What --data alone trains. The recipe align scores far higher in about the same time.
+# This one is for a laptop too: ResNet-18 at 128 px and MiniLM, of which the upper layers train.
 #
 #   python -m trainer.run --config small --data sets/flickr8k --steps 312 --out runs/reco-0
 #
