@@ -82,7 +82,6 @@ def save_model(
     model: DualEncoder,
     folder: Location,
     weights: Mapping[str, Tensor] | None = None,
-    card: str | None = None,
     *,
     merge: bool = True,
 ) -> None:
@@ -92,7 +91,6 @@ def save_model(
         model: The model.
         folder: Where to write.
         weights: A `snapshot` of the model's state dict, to write in place of its present one.
-        card: The text of README.md.
         merge: Add LoRA's adapters to their matrices. A checkpoint keeps them apart, to carry on exactly.
     """
     weights = snapshot(model.state_dict()) if weights is None else weights
@@ -100,8 +98,6 @@ def save_model(
     write_tensors(folder / WEIGHTS, lora.merged(weights, model) if merge else weights)
     tokenizer = model.tokenize.tokenizer.to_str().encode()
     (folder / TOKENIZER).write_bytes(tokenizer)
-    if card:
-        (folder / CARD).write_text(card)
     stored = {"format": FORMAT, "blueprint": as_stored(model.architecture), "defaults": as_stored(model.defaults)}
     write_sealed(
         folder / CONFIG,
