@@ -175,11 +175,8 @@ class Folder(Source):
             raise UserError(f"{root / next(iter(tables))} gives the texts, so there is no use for --sidecars. Drop it.")
         table = Table(self.encoding, None, next(iter(tables.values())), self.text_column, self.label_column)
         table.keep_columns = self.keep_columns
-        reading = TableReading(table, root)
-        for name in tables:
-            reading.add(name, layout.splits.get(dirname(name)))
+        contents = TableReading(table, root).read({name: layout.splits.get(dirname(name)) for name in tables})
         used.update(tables)
-        contents = reading.contents()
 
         records = list(contents.records)
         samples = [record for record in records if isinstance(record, Record)]

@@ -77,13 +77,15 @@ class Table(Source):
         root = origin.parent if origin.is_file() else origin
         tables = self._tables(origin)
         reading = TableReading(self, root, most)
-        counts = [reading.add(name, tables[name]) for name in (first_of_each_split(tables) if most else tables)]
-        is_part = most in counts or len(counts) < len(tables)
-        contents = reading.contents()
+        contents = reading.read({name: tables[name] for name in first_of_each_split(tables)} if most else tables)
+        is_part = most in reading.counts or len(reading.counts) < len(tables)
         if self.split_lists:
             contents.records = in_listed_splits(contents.records, self.split_lists, self.encoding)
         if is_part:
-            contents.notes = [*contents.notes, f"Read only the first {sum(counts):,} rows, so the counts are theirs."]
+            contents.notes = [
+                *contents.notes,
+                f"Read only the first {sum(reading.counts):,} rows, so the counts are theirs.",
+            ]
         read = {*((root / name).uri for name in tables), *(self.split_lists or [])}
         contents.unused = [*contents.unused, *reading.unused_files(read, CURES | {"image": None} if is_part else CURES)]
         return contents

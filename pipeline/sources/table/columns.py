@@ -47,7 +47,7 @@ def choose_columns(table: TableFile, given: Mapping[str, Sequence[str] | None]) 
         elif role == "image":
             roles[role] = [table.require(*USUAL_NAMES[role], *_json_key(table), cure=_cure(table, role))]
         elif names is None:
-            roles[role] = _usual_texts(table) if role == "text" else _found(table, [USUAL_NAMES[role]])
+            roles[role] = _usual_texts(table, given) if role == "text" else _found(table, [USUAL_NAMES[role]])
         else:
             roles[role] = []
     return roles
@@ -94,12 +94,14 @@ def _json_key(table: TableFile) -> list[str]:
     return ["key"] if table.columns[:1] == ["key"] else []
 
 
-def _usual_texts(table: TableFile) -> list[str]:
+def _usual_texts(table: TableFile, given: Mapping[str, Sequence[str] | None]) -> list[str]:
     """A usual column with its numbered fellows (caption_0, caption_1), or else the sections of a report."""
     usual = _found(table, [USUAL_NAMES["text"]])
     numbered = [(match[1], column) for column in table.columns if (match := NUMBERED_TEXT.fullmatch(fold(column)))]
     stem = fold(usual[0]) if usual else numbered[0][0] if numbered else None
-    return usual + [column for own, column in numbered if own == stem] or _found(table, SECTIONS)
+    taken = {fold(name) for names in given.values() for name in names or []}  # `findings` may be the labels
+    more = [column for own, column in numbered if own == stem] if stem else _found(table, SECTIONS)
+    return usual + [column for column in more if fold(column) not in taken]
 
 
 def _found(table: TableFile, choices: Iterable[Sequence[str]]) -> list[str]:

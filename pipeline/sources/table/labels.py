@@ -2,9 +2,8 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from infra.errors import UserError
 from pipeline.formats.tables import NotText, Row, as_text, fold, whole_number
@@ -37,46 +36,54 @@ def written(value: object) -> str:
         return "[]"
 
 
-@dataclass
 class LabelReader:
-    """Reads the label columns of one table.
+    """Reads the label columns of a data set's tables. Call `count` for each column, then `decide`, then `read`.
 
     Args:
         separators: The characters between the labels in a cell.
         ignored: Labels that mean nothing.
+        several: Whether each table has several label columns.
+
+    Attributes:
+        findings: The class that each column of yes and no stands for, by the column's name.
     """
 
-    separators: str
-    ignored: Collection[str]
-    findings: dict[str, str] = field(default_factory=dict, init=False)  # the class of each column of yes and no
-    unsplit: set[str] = field(default_factory=set, init=False)  # the columns whose cells are one label each
-    answers: Mapping[str, int] = field(default_factory=ANSWERS.copy, init=False)
+    def __init__(self, separators: str, ignored: Collection[str], several: bool) -> None:
+        self.separators, self.several = separators, several
+        self.ignored = {whole_number(composed(label.strip())).casefold() for label in ignored}
+        self.findings: dict[str, str] = {}
+        self._answers = ANSWERS
+        self._spellings: dict[str, list[str]] = defaultdict(list)  # of each column, by its folded name
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter)  # of its values, likewise
+        self._split: set[str] = set()  # the columns whose cells may hold several labels
 
-    def __post_init__(self) -> None:
-        self.ignored = {whole_number(composed(label.strip())).casefold() for label in self.ignored}
+    def count(self, column: str, values: Counter[str]) -> None:
+        """Take note of how often one table's column has each `written` value."""
+        self._spellings[fold(column)].append(column)
+        for value, count in values.items():
+            self._counts[fold(column)][whole_number(value)] += count
+        if any(whole_number(value) == value for value in values if value):
+            self._split.add(column)  # if not, 1,0 is a number with a decimal comma, and not two labels
 
-    def survey(self, values: Mapping[str, Counter[str]]) -> list[str]:
-        """Decide how to read each column, from how often it has each `written` value. Returns lines for the user."""
-        counts: dict[str, Counter[str]] = {column: Counter() for column in values}
-        for column, own in values.items():
-            for value, count in own.items():
-                counts[column][whole_number(value)] += count
-            if all(whole_number(value) != value for value in own if value):
-                self.unsplit.add(column)  # 1,0 is then a number with a decimal comma, and not two labels
-        several = len(counts) > 1
-        self.findings = {name: composed(name) for name, own in counts.items() if _holds_answers(name, own, several)}
+    def decide(self) -> list[str]:
+        """Decide which columns hold yes and no. Returns lines for the user."""
+        counts = {columns[0]: self._counts[key] for key, columns in self._spellings.items()}
+        for first, own in counts.items():
+            if _holds_answers(first, own, self.several):
+                self.findings |= dict.fromkeys(self._spellings[fold(first)], composed(first))
         if not self.findings:
             named = {column: own for column, own in counts.items() if not GENERIC_HEADER.fullmatch(fold(column))}
             numbers = [column for column, own in named.items() if set(own) - {""} == {"0", "1"}]
             cure = "Several such columns would each be a class, named by its header."
             return [f"The classes are the 0 and 1 of {column!r}. {cure}" for column in numbers]
-        found = {answer for column in self.findings for answer in counts[column]}
+        found = {answer for column in self.findings for answer in self._counts[fold(column)]}
         meaning = ", and -1 is uncertain" if "-1" in found else ""
         if found == {"1", "-1"}:  # as in CelebA
-            self.answers, meaning = ANSWERS | {"-1": NO}, ", and since no cell is 0 or blank, -1 is no"
+            self._answers, meaning = ANSWERS | {"-1": NO}, ", and since no cell is 0 or blank, -1 is no"
         return [f"Columns of yes and no are classes named by their headers{meaning}."]
 
     def keeps(self, label: str) -> bool:
+        """Whether a label is neither blank nor ignored."""
         return bool(label) and label.casefold() not in self.ignored
 
     def read(self, row: Row, columns: Mapping[str, Sequence[str] | None]) -> tuple[list[str] | None, list[str] | None]:
@@ -95,17 +102,17 @@ class LabelReader:
         for column, ids in columns.items():
             value = row.cells.get(column)
             if not ids and (name := self.findings.get(column)):
-                answer, answered = self.answers.get(whole_number(written(value))), True
+                answer, answered = self._answers.get(whole_number(written(value))), True
                 if answer is None:
                     raise BadLabel(f"{column!r} is {as_text(value)[:40]!r}, and not yes, no, 1, 0, -1 or blank")
                 {YES: classes, UNCERTAIN: uncertain, NO: []}[answer].append(name)
                 continue
             items = as_list(value)
             is_empty_list |= items == []
-            labels = self._labels(value, items, split=not ids and column not in self.unsplit)
+            labels = self._labels(value, items, split=not ids and column in self._split)
             if ids:
                 labels = _named(labels, ids)
-            elif len(columns) > 1:  # the 2 of one column is not the 2 of another
+            elif self.several:  # the 2 of one column is not the 2 of another
                 labels = [f"{column} {label}" if re.fullmatch(r"[-\d.]+", label) else label for label in labels]
             classes += labels
         classes = list(filter(self.keeps, classes))
@@ -141,6 +148,7 @@ def _holds_answers(column: str, counts: Counter[str], several: bool) -> bool:
 
 
 def _named(labels: Iterable[str], ids: Sequence[str]) -> list[str]:
+    """The ids of the classes that these numbers stand for."""
     numbers = [int(label) for label in labels if label.isdecimal()]  # -1 means unlabelled
     if beyond := [number for number in numbers if number >= len(ids)]:
         raise BadLabel(f"the label {beyond[0]} has no name in the schema")

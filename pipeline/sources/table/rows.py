@@ -63,8 +63,8 @@ class RowReader:
                 self.classes |= classes
                 self.label_ids[column] = list(classes) or None
 
-    def survey(self) -> tuple[set[str], dict[str, Counter[str]]]:
-        """The paths that the table names, and how often each label column has each value."""
+    def survey(self, labels: LabelReader) -> set[str]:
+        """A first pass, which shows `labels` each label cell. Returns the paths that the table names."""
         paths: set[str] = set()
         files = [column for column in self.roles["image"] if column not in self.embedded]
         counts: dict[str, Counter[str]] = {column: Counter() for column, ids in self.label_ids.items() if not ids}
@@ -73,7 +73,9 @@ class RowReader:
                 counts[column][written(row.cells.get(column))] += 1
             with suppress(NotText):
                 paths.update(path for column in files for path in paths_in(row.cells.get(column)))
-        return paths, counts
+        for column, own in counts.items():
+            labels.count(column, own)
+        return paths
 
     def unused_splits(self) -> list[str]:
         """A line for the user on each column that is not used, and whose first rows all name splits."""

@@ -170,6 +170,14 @@ def test_another_image_of_the_same_name_is_not_taken(raw, shard, written, names)
         shard("table", table(raw, ("image", "text"), *((path, "x") for path in written), photos=pictures(*names)))
 
 
+def test_a_table_may_lie_beside_its_images_folder_but_takes_none_from_another_split(raw, shard):
+    files = {"tables/t.csv": "image,text\n1,x", "train/t.csv": "image,text\n2.jpg,y"} | pictures(
+        "x/1.jpg", "test/2.jpg"
+    )
+    dataset = shard("table", write(raw, files))
+    assert (texts(dataset), reasons(dataset)) == ({"x/1.jpg": ["x"]}, {"train/2.jpg": "missing file"})
+
+
 def test_two_candidates_are_a_rejection_that_names_both(raw, shard):
     photos = pictures("a.jpg", "x/b.jpg", "y/b.jpg", "c.jpg", "c.png", "x/a.jpg", "x/unnamed.jpg")
     file = table(raw, ("image", "text"), ("a.jpg", "1"), ("b.jpg", "2"), ("c", "3"), photos=photos)
@@ -198,6 +206,7 @@ def test_findings_and_impression_are_one_report(raw, shard):
     sentences = {"a.jpg": ["Lungs are clear.", "No edema.", "No acute disease."], "b.jpg": ["Small effusion."]}
     assert texts(shard("table", file)) == sentences
     assert texts(shard("table", file, text_column="findings"))["a.jpg"][0] == rows[0][1]
+    assert texts(shard("table", file, label_column="findings"))["a.jpg"] == ["No acute disease."]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +237,17 @@ def test_what_label_columns_mean(raw, shard, header, cells, expected):
     file = table(raw, ["image", *header], ["a.jpg", *cells[0]], ["b.jpg", *cells[1]])
     found = samples(shard("table", file, label_column=header))
     assert [found[name].classes + found[name].uncertain for name in ("a.jpg", "b.jpg")] == expected
+
+
+def test_a_label_column_means_the_same_in_every_table(raw, shard):
+    table(raw, ("image", "Edema"), ("a.jpg", "-1.0"), ("b.jpg", ""), name="train.csv")
+    table(raw, ("image", "edema"), ("c.jpg", 1), ("d.jpg", 0), name="valid.csv", photos=pictures("d.jpg"))
+    assert classes(shard("table", raw, label_column="Edema")) == {
+        "a.jpg": [],
+        "b.jpg": [],
+        "c.jpg": ["Edema"],
+        "d.jpg": [],
+    }
 
 
 def test_a_row_of_totals_does_not_change_what_the_columns_mean(raw, shard):
