@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from infra import console
-from infra.errors import UserError
+from infra.errors import UserError, storage_faults
 from infra.storage import Location
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import ImageRef
@@ -146,7 +146,10 @@ def _normal(written: str) -> str:
 
 def _files_in(folder: str) -> set[str]:
     try:
-        with os.scandir(folder.encode()) as entries:  # as bytes, so that the locale plays no part
+        with (
+            storage_faults(folder),
+            os.scandir(folder.encode()) as entries,
+        ):  # as bytes, so that the locale plays no part
             return {entry.name.decode(errors="replace") for entry in entries if not entry.is_dir()}
     except (OSError, ValueError):
         return set()

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+import layouts
 import pytest
 
 from infra import cli, storage
@@ -60,6 +61,17 @@ def test_a_training_set_that_cannot_be_read_is_not_called_gone(unreadable, train
     assert trained_on(history, scored, set())["labelled"] is None
     out, err = capsys.readouterr()
     assert "gone" not in out and "labelled was not checked" in err
+
+
+def test_a_folder_on_a_failing_disk_is_not_taken_for_empty(tmp_path, monkeypatch):
+    table = layouts.table(tmp_path / "raw")
+
+    def scandir(folder):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="Input/output error"):
+        patch.setattr(os, "scandir", scandir)
+        make_dataset("table", table, tmp_path / "out", local=True)
 
 
 def test_a_full_disk_during_a_download_is_no_wrong_name(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from infra.errors import StorageError, UserError
+from infra.errors import StorageError, UserError, storage_faults
 from infra.storage import Location
 from pipeline.formats.images import BadImage, read_file
 from pipeline.sources.files import is_image_name, list_files
@@ -63,7 +63,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
     if any(each.is_relative_to(real) for each in above):  # a link back up
         return
     try:
-        with os.scandir(folder) as entries:
+        with storage_faults(folder), os.scandir(folder) as entries:
             while some := sorted(islice(entries, NAMES_AT_ONCE), key=lambda entry: entry.name):
                 for entry in some:
                     if entry.name.startswith(".") or entry.name == "__MACOSX":

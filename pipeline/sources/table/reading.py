@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from infra.errors import Failure
+from infra.errors import UserError
 from infra.storage import Location
 from pipeline.formats.record import Contents, Record, Rejection
 from pipeline.formats.tables import open_table
@@ -101,7 +101,7 @@ class TableReading:
     def _beside_tables(self) -> Iterable[str]:
         try:
             return self.root.files(recursive=False)
-        except (Failure, UnicodeDecodeError):  # a folder that may be read but not listed
+        except (UserError, UnicodeDecodeError):  # a folder that may be read but not listed
             return []
 
     def _locate(self, paths: set[str], table: str) -> ImageFinder:
