@@ -30,6 +30,15 @@ def test_calibration_finds_the_true_probabilities():
     assert np.abs(Calibration.fit(scores, classes).probabilities(scores) - truth).mean() < 0.01
 
 
+def test_a_class_that_is_scored_backwards_gets_its_prevalence_and_spoils_no_other():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(300, 6))
+    truth = 1 / (1 + np.exp(-(scores * [-1, 1, 1, 1, 1, 1] - [0, 2, 2, 2, 2, 2])))
+    probabilities = Calibration.fit(scores, (rng.random(truth.shape) < truth).astype(np.int8)).probabilities(scores)
+    assert probabilities[:, 0].std() < 0.01
+    assert np.abs(probabilities - truth)[:, 1:].mean() < 0.03
+
+
 @given(seeds, st.integers(2, 40))
 def test_calibration_keeps_the_order_and_cuts_where_youdens_index_is_greatest(seed, count):
     rng = np.random.default_rng(seed)
@@ -70,6 +79,7 @@ def test_draws_are_averaged_and_each_has_every_class(evaluate, model, labelled, 
     assert "labels_8 is the mean of 3 draws" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "saves"), [("ce", 3), ("ce", 9), ("supcon", 8)])
 def test_an_interrupted_finetune_carries_on_to_the_same_result(
     model, labelled, tmp_path, monkeypatch, capsys, loss, saves

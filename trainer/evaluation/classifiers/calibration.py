@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from trainer.evaluation.classifiers.linear import IGNORED
 
-# Standard deviations of Gaussian priors on log slopes, for scores of unit variance.
+# The scales of the priors on log slopes, for scores of unit variance.
 SHARED_SLOPE_PRIOR, CLASS_SLOPE_PRIOR = 2.0, 0.5
 FALLBACK_THRESHOLD = 0.5
 
@@ -84,7 +84,8 @@ def _platt(scores: np.ndarray, targets: np.ndarray) -> tuple[list[float], list[f
 
     def loss() -> Tensor:
         fit = F.binary_cross_entropy_with_logits((shared + own).exp() * inputs + bias, smoothed, known, reduction="sum")
-        return fit + ((shared / SHARED_SLOPE_PRIOR).square() + (own / CLASS_SLOPE_PRIOR).square().sum()) / 2
+        # A class's prior is Cauchy, whose long tail lets a class that the scores get wrong fall to its prevalence.
+        return fit + (shared / SHARED_SLOPE_PRIOR).square() / 2 + (own / CLASS_SLOPE_PRIOR).square().log1p().sum()
 
     _minimise(loss, shared, own, bias)
     slopes = (shared + own).detach().exp().numpy() / spread

@@ -10,7 +10,7 @@ from infra.page import Html
 SIDE, LEFT, TOP, BOTTOM = 100, 24, 5, 24  # the plotting square and its margins, in SVG units
 MOST_POINTS = 300
 BINS = 10
-SAMPLES_IN_A_BIN = 30
+SAMPLES_IN_A_BIN, POSITIVES_IN_A_BIN = 30, 4  # on average; with fewer, the curve is noise
 
 
 def roc_curve(scores: np.ndarray, truth: np.ndarray, decided: np.ndarray | None) -> Html:
@@ -24,7 +24,7 @@ def roc_curve(scores: np.ndarray, truth: np.ndarray, decided: np.ndarray | None)
 
 def calibration_curve(probabilities: np.ndarray, truth: np.ndarray, observed: str = "share positive") -> Html:
     """The share of true cases against the mean probability, in bins of equally many samples."""
-    count = int(np.clip(len(truth) // SAMPLES_IN_A_BIN, 1, BINS))
+    count = int(np.clip(min(len(truth) // SAMPLES_IN_A_BIN, truth.sum() // POSITIVES_IN_A_BIN), 2, BINS))
     edges = np.quantile(probabilities, np.arange(1, count) / count)
     bins = np.searchsorted(edges, probabilities)  # equal probabilities share a bin
     points = [(probabilities[bins == at].mean(), truth[bins == at].mean()) for at in np.unique(bins)]

@@ -145,7 +145,7 @@ def _curves(name: str, values: np.ndarray, targets: np.ndarray, figures: dict[st
     return page.card(
         [charts.roc_curve(values, truth, values >= figures["threshold"]), charts.calibration_curve(values, truth)],
         heading,
-        "From {threshold:.3f}: sensitivity {sensitivity:.0f}%, specificity {specificity:.0f}%.".format(**figures),
+        "Threshold {threshold:.3f}: sensitivity {sensitivity:.0f}%, specificity {specificity:.0f}%.".format(**figures),
         "Brier score {brier:.4f}; by val's prevalence alone {brier_of_prevalence:.4f}.".format(**figures),
         page.note("Positives in val: {val_positives:,}.".format(**figures)),
     )

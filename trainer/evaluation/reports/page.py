@@ -1,5 +1,6 @@
 """report.html: one self-contained page with an evaluation's table, curves and worst errors."""
 
+import html
 import json
 from typing import Any
 
@@ -29,13 +30,13 @@ def render_report(
         page.note(f"{summary.scope}. The model is {model}."),
         page.note("This page holds samples' ids, pictures and texts. Share it only as you would share the data."),
         *(page.tag("p", warning, class_="warning") for warning in [*leaks, *warnings]),
-        page.table(summary.header, summary.short_rows, figures_from=1),
+        _metrics(summary.header, summary.short_rows),
     ]
     if len(summary.short_rows) < len(summary.rows):
-        body.append(_folded("Every class", page.table(summary.header, summary.rows, figures_from=1)))
+        body.append(_folded("Every class", _metrics(summary.header, summary.rows)))
     body += [page.tag("p", note) for note in summary.notes]
     if by := summary.subgroups:
-        body += [page.tag("h2", "Subgroups"), page.note(by.caption), page.table(by.header, by.rows, figures_from=2)]
+        body += [page.tag("h2", "Subgroups"), page.note(by.caption), _metrics(by.header, by.rows, names=2)]
     body += predictions.sections
     for title, mistakes in predictions.mistakes.items():
         if mistakes:
@@ -44,6 +45,12 @@ def render_report(
     return page.render(
         summary.title, *body, _folded("The protocol", page.table(["key", "value"], rules, figures_from=2))
     )
+
+
+def _metrics(header: list[str], rows: list[list[Any]], names: int = 1) -> Html:
+    """A table whose first `names` columns are words. On a narrow screen a metric's name breaks after a slash."""
+    breakable = [[Html(html.escape(metric).replace("/", "/<wbr>")), *rest] for metric, *rest in rows]
+    return page.table(header, breakable, figures_from=names)
 
 
 def _card(mistake: Mistake, dataset: DataSet) -> Html:

@@ -50,4 +50,4 @@ class Predictions:
 def some_of(names: Sequence[str]) -> str:
     """A list in words, cut short if it is long."""
     more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
+    return ("; " if any("," in name for name in names) else ", ").join(names[:NAMES_SHOWN]) + more
