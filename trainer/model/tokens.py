@@ -67,7 +67,7 @@ def round_rows(rows: int, texts: int) -> int:
     """The next of a few row counts that holds `rows`, for a batch of this many texts.
 
     The total length of N texts varies by a share that falls as 1/√N, and so do the steps between the counts. On
-    Flickr8k's captions and Open-i's sentences, the batches of a run then take at most three.
+    Flickr8k's captions and Open-i's sentences, the batches of a run then take at most four.
     """
     rounded = ROW_STEP
     while rounded < rows:
