@@ -50,8 +50,10 @@ def connect() -> Iterator[None]:
             options = {"logging_level": logging.ERROR, "log_to_driver": False}
             on_terminate = signal.getsignal(signal.SIGTERM)
             if private:
-                ray_private.forget_token()
                 stack.callback(ray_private.forget_token)
+                # Ray 2.53 wants no token unless it is told to.
+                stack.enter_context(env.overridden({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}))
+                ray_private.forget_token()
                 _start_private(options)
             else:
                 _join(options)

@@ -9,10 +9,11 @@ def machine_cpus() -> float:
 
 
 def forget_token() -> None:
-    """Make Ray read its token anew. It keeps the first one for the life of the process, and has no public reset.
+    """Make Ray read its token and RAY_AUTH_MODE anew. It keeps the first that it read, and has no public reset.
 
     A private Ray has a token of its own, so a Ray that the same program starts before or after would not answer.
     """
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]  # Ray's stub lacks it
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]  # not in Ray's stub
 
     AuthenticationTokenLoader.instance().reset_cache()
+    Config.initialize("")

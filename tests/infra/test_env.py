@@ -115,5 +115,5 @@ def test_a_private_ray_s_workers_have_the_variables_and_the_caller_keeps_none(mo
         import ray
 
         theirs = ray.get(ray.remote(lambda: dict(os.environ)).remote())
-    assert env.DEFAULTS.items() <= theirs.items()
+    assert env.DEFAULTS.items() <= theirs.items() and theirs["RAY_AUTH_MODE"] == "token"
     assert not {*env.NO_CHATTER, "RAY_AUTH_TOKEN_PATH"} & set(os.environ)
