@@ -19,7 +19,13 @@ import torch
 from infra import console
 
 ROOT = Path(__file__).parents[1]
-BENCHMARKS = ["benchmarks.augment", "benchmarks.loss_memory", "benchmarks.train paper", "benchmarks.train small"]
+BENCHMARKS = [
+    "benchmarks.augment",
+    "benchmarks.loss_memory",
+    "benchmarks.train paper",
+    "benchmarks.train small",
+    "benchmarks.loader",
+]
 
 
 def tests() -> str:

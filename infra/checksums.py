@@ -37,10 +37,12 @@ def read_sealed(file: Location, newest: int | None = None) -> dict[str, Any]:
         raise Damaged(file, f"it is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise Damaged(file, "it is not a JSON object")
-    if newest and "format" in content:
+    if newest and isinstance(version := content.get("format"), int) and version > newest:
         check_format(content, newest, file)
     if KEY in content and content.pop(KEY) != _checksum(content):
         raise Damaged(file, f'it does not match its checksum; after an edit of your own, delete its "{KEY}" key')
+    if newest and "format" in content:
+        check_format(content, newest, file)
     return content
 
 

@@ -14,6 +14,7 @@ import yaml
 from infra import cli, commands
 from infra.errors import Stopped
 from pipeline import DataSet
+from trainer.inference.embeddings import embed
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 
@@ -45,11 +46,17 @@ READERS = {
         lambda out, printed: [part.read_bytes() for part in sorted(out.glob("part-*"))],
     ),
     "search": ("search {model} {data} --text red", lambda out, printed: printed),
+    "search embeddings": ("search {model} {data} --text red --embeddings {embeddings}", lambda out, printed: printed),
+    "predict": (
+        "predict {model} {data} {out}/scores.csv --classes red blue --local",
+        lambda out, printed: (out / "scores.csv").read_bytes(),
+    ),
     "export": ("export {model} {out} --to timm", lambda out, printed: weights(out)),
 }
 READ_BY = {
-    "data": ["shard", "check", "train", "evaluate", "embed", "search"],
-    "model": ["train heads", "evaluate", "embed", "search", "export"],
+    "data": ["shard", "check", "train", "evaluate", "embed", "search", "predict"],
+    "model": ["train heads", "evaluate", "embed", "search", "predict", "export"],
+    "embeddings": ["search embeddings"],
     "checkpoint": ["resume"],
     "cache": ["train heads", "evaluate", "search"],
 }
@@ -72,7 +79,9 @@ def stored(tiny_config, tmp_path_factory):
         run_job(Job(config.changed({"out": root / "killed"})), track=False, on_line=kill)
     shutil.copytree(root / "killed", root / "complete")
     run_job(Job(config.changed({"out": root / "complete"})), track=False)
+    embed(str(root / "complete" / "model"), str(data), str(root / "embeddings"), local=True)
     return SimpleNamespace(
+        embeddings=root / "embeddings",
         raw=root / "data-raw",
         data=data,
         config=root / "config.yaml",
@@ -80,6 +89,11 @@ def stored(tiny_config, tmp_path_factory):
         killed=root / "killed",
         checkpoint=root / "killed" / "checkpoints" / "step-00000002",
     )
+
+
+def test_every_command_is_tried():
+    """A sweep and a comparison read these files through the `train` of each trial, and the UI reads none."""
+    assert {line.split()[0] for line, _ in READERS.values()} == set(commands.COMMANDS) - {"sweep", "compare", "ui"}
 
 
 @pytest.mark.parametrize(("kind", "reader"), [(kind, reader) for kind in READ_BY for reader in READ_BY[kind]])
@@ -113,5 +127,9 @@ def test_every_file(stored, kind, reader, tmp_path, monkeypatch, capsys):
             with damage.restored(file):
                 harm(file)
                 code, found = call()
-            may_fail = kind in ("data", "model")  # the others have a checkpoint before them, or can be made again
+            may_fail = kind in (
+                "data",
+                "model",
+                "embeddings",
+            )  # the others have a checkpoint before them, or can be made again
             assert (code, found) == sound or (may_fail and code == 2 and str(file) in found), (file, harm, found)

@@ -1,12 +1,14 @@
 """Run a model's towers over many samples without training: for validation, evaluation and `embed`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from infra.errors import Failure
 from pipeline.dataset.reader import DataSet
 from trainer.data.loader import default_loaders, load, load_in_threads
 from trainer.data.pictures import Pictures, decode
@@ -52,13 +54,22 @@ class BatchEncoder:
     def pixels(self, pixels: Tensor) -> Tensor:
         """The features of one batch of squares, uint8 [N, 1 or 3, size, size]."""
         with self.model.inference(), autocast(self.model.device, self.dtype):
-            return self.model.image_features(pixels.to(self.model.device)).float().cpu()
+            return _halving(lambda some: self.model.image_features(some.to(self.model.device)).float().cpu(), pixels)
 
     def texts(self, texts: Sequence[str]) -> Iterator[Tensor]:
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             with autocast(self.model.device, self.dtype):
-                features = self.model.features_of_texts(texts[start : start + TEXTS_AT_ONCE])
+                features = _halving(self.model.features_of_texts, texts[start : start + TEXTS_AT_ONCE])
             yield features
+
+
+def _halving(encode: Callable[[Any], Tensor], items: Any) -> Tensor:
+    """`encode(items)`, in halves for as long as the GPU runs out of memory, as it may beside a model in training."""
+    with suppress(torch.OutOfMemoryError):
+        return encode(items)
+    if not (half := len(items) // 2):
+        raise Failure("The GPU has too little free memory to encode one sample. End what else uses it.")
+    return torch.cat([_halving(encode, items[:half]), _halving(encode, items[half:])])
 
 
 class ImageBatches:

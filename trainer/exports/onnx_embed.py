@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 
 class Model:
-    """Embeddings are float32 rows of length one. Each call is one batch."""
+    """Embeddings are float32 unit vectors. Each call is one batch."""
 
     def __init__(self, folder: str | Path) -> None:
         self.settings = json.loads(Path(folder, "preprocess.json").read_text())

@@ -31,7 +31,7 @@ class UnirecoConfig(PreTrainedConfig):
 
 @dataclass
 class UnirecoOutput(ModelOutput):
-    """As CLIP's output: embeddings of length one, and their cosines divided by the temperature, plus the bias."""
+    """As CLIP's output: embeddings as unit vectors, and their cosines divided by the temperature, plus the bias."""
 
     image_embeds: Tensor | None = None
     text_embeds: Tensor | None = None

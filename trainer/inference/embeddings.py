@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from infra import console, home
+from infra.checksums import write_sealed
 from infra.commands import spelled
-from infra.errors import UserError, check_format
-from infra.output_dir import OutputDir
+from infra.errors import Damaged, UserError
+from infra.output_dir import OutputDir, read_record
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.evaluation.ranking import require_finite
@@ -70,7 +71,7 @@ def embed(
         left = sum(len(part.rows) for part in parts)
         with handle.running(f"Embedding {left:,} samples", samples.dataset.location, folder):
             (folder / SUCCESS).remove()
-            (folder / SETTINGS).write_json(settings)
+            write_sealed(folder / SETTINGS, settings)
             if done := len(samples.rows) - left:
                 console.say(f"{done:,} were done before.")
             with console.progress("Embedding", len(samples.rows), done) as report:
@@ -88,8 +89,7 @@ def stored_embeddings(folder: Location, model: DualEncoder, samples: Split) -> I
     """The samples' embeddings in order, a part [n, dim] at a time, from a folder that `embed` wrote."""
     if not ((folder / SETTINGS).is_file() and (folder / SUCCESS).is_file()):
         raise UserError(f"{folder} holds no finished embeddings. Run `{spelled('trainer.embed')}` to its end there.")
-    stored = (folder / SETTINGS).read_json()
-    check_format(stored, FORMAT, folder / SETTINGS)
+    stored = read_record(folder / SETTINGS, FORMAT, {"model": str, "dataset": str, "split": str})
     fits = {
         "model": stored["model"] == fingerprint(model),
         "dataset": stored["dataset"] == samples.dataset.fingerprint,
@@ -105,9 +105,11 @@ def stored_embeddings(folder: Location, model: DualEncoder, samples: Split) -> I
 
 def _read(file: Location) -> Tensor:
     try:
-        column = pq.read_table(pa.BufferReader(file.read_bytes()), columns=["embedding"])["embedding"].combine_chunks()
-    except (FileNotFoundError, pa.ArrowInvalid):
-        raise UserError(f"{file} is missing or damaged. Delete it, and embed again.") from None
+        stored = pa.BufferReader(file.read_bytes())
+        column = pq.read_table(stored, columns=["embedding"], page_checksum_verification=True)["embedding"]
+    except (OSError, ValueError):  # Arrow's words for a missing file, a bad checksum and a bad footer
+        raise Damaged(file, "it is missing or not as it was written", "Delete it, and embed again.") from None
+    column = column.combine_chunks()
     return torch.tensor(column.flatten().to_numpy()).view(len(column), -1)
 
 
@@ -134,5 +136,5 @@ class _Embedder:
         columns["embedding"] = pa.FixedSizeListArray.from_arrays(embeddings.flatten().numpy(), embeddings.shape[1])
         columns["model"] = pa.repeat(self.handle.expected, len(part.rows))
         with part.file.writing() as partial:
-            pq.write_table(pa.table(columns), partial, use_dictionary=["split", "model"])
+            pq.write_table(pa.table(columns), partial, use_dictionary=["split", "model"], write_page_checksum=True)
         return len(part.rows)

@@ -19,7 +19,7 @@ from trainer.data.loader import default_loaders
 from trainer.evaluation.backbone import open_any
 from trainer.evaluation.task import Space, Split
 from trainer.launch.resources import reserve
-from trainer.model.devices import Precisions
+from trainer.model.devices import Precisions, choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
 
@@ -111,7 +111,7 @@ class ModelHandle:
         """The model at work, on the device that `running` reserved."""
         if self.tower:
             self.model.image.load_state_dict(self.tower)
-        model = self.model.to("cuda" if self.resources["GPU"] else "cpu")
+        model = self.model.to(choose_device(self.resources["GPU"]))
         loaders = default_loaders(model.device, self.resources["CPU"])
         return BatchEncoder(model, self.options.precision, loaders, self.options.batch_size)
 

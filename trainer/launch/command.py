@@ -16,6 +16,7 @@ from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.launch import demo
 from trainer.launch.driver import train
 from trainer.launch.job import Job
+from trainer.runs.folder import RunFolder
 
 FIRST_TASKS = {"retrieval": Retrieval, "zero-shot": ZeroShot}
 
@@ -52,12 +53,13 @@ def _report(config: Config, results: dict[str, Any]) -> None:
     elif after:
         console.table([f"After {results['steps']:,} steps", "%"], list(after.items()))
     console.say(f"\nThe model is in {out}/model")
-    if best and best["step"] < results["steps"]:
+    has_best = RunFolder(out).best.exists()
+    if has_best and best and best["step"] < results["steps"]:
         console.say(f"The best, with {best['metric']} {best['score']:.1f} at step {best['step']:,}, is in {out}/best")
     worse = False
     if before and (metric := config.val.metric) in before:
         console.say(f"{metric} was {before[metric]:.1f} before training, and is {after[metric]:.1f} after it.")
-        if worse := after[metric] < before[metric]:
+        if worse := has_best and after[metric] < before[metric]:
             console.warn(
                 f"Training made the model worse on validation, so use {out}/best. To gain from this data, lower "
                 "optim.lr and optim.head_lr, take fewer steps, or freeze more."

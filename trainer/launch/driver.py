@@ -165,18 +165,26 @@ def _mirror(job: Job, track: bool, status: str) -> Iterator[None]:
 @contextmanager
 def _stop_requests(began: float, max_minutes: float | None) -> Iterator[Callable[[], bool]]:
     """Yield a function that says whether to save and stop. A second Ctrl-C stops without saving."""
-    asked = False
+    asked = has_begun = False
+
+    def should_stop() -> bool:
+        nonlocal has_begun
+        has_begun = True
+        return asked or (max_minutes is not None and time.monotonic() - began > 60 * max_minutes)
 
     def on_signal(number: int, frame: object) -> None:
         nonlocal asked
         if asked and number == signal.SIGINT:
             raise KeyboardInterrupt
+        if not (asked or has_begun):  # there is nothing to save, and encoding a data set may take an hour
+            asked = True
+            raise Stopped("Stopped before the first step.")
         asked = True
 
     in_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
     try:
-        yield lambda: asked or (max_minutes is not None and time.monotonic() - began > 60 * max_minutes)
+        yield should_stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

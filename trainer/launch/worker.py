@@ -50,6 +50,9 @@ def run_worker(
             torch.set_num_threads(max(int(config.cpus_per_worker), 1))
         with world.sync_failures():  # before anyone looks for a checkpoint, no earlier worker can add one
             lease = job.run.take_lease() if first else ""
+            if first and model is None:
+                start, model = job.resume()
+                job.checkpoints.remove_after(start)  # damaged ones, which the other ranks would choose
         with world.sync_failures():
             start = job.saved_step()
             model = (model or job.model_at(start)).to(device)

@@ -72,10 +72,13 @@ def _import(name: str) -> DualEncoder | None:
         return _from_transformers(name)
     if place.is_file():
         raise UserError(f"{place} is a file. Give a model's folder or, for open_clip, open_clip:ARCHITECTURE:{place}.")
+    stored = read_sealed(place / CONFIG) if (place / CONFIG).is_file() else {}
+    if "blueprint" in stored:  # whatever else it holds, it gets the checks of a model folder
+        return None
     if (place / open_clip.CONFIG).is_file():
         with place.local_folder() as folder:
             return open_clip.read(f"{open_clip.FOLDER_PREFIX}{folder}")
-    if (place / CONFIG).is_file() and "model_type" in read_sealed(place / CONFIG):
+    if "model_type" in stored:
         with place.local_folder() as folder:
             return _from_transformers(str(folder))
     return None

@@ -67,6 +67,19 @@ def check_sizes(architecture: Architecture, weights: Mapping[str, Tensor]) -> No
                 raise UserError(f"Its {kind} tower would take far more memory than its weights.")
 
 
+@contextmanager
+def no_larger_than(weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Around the making of the heads: refuse a tensor that is larger than any stored one, before it is filled."""
+    most, thread = max((tensor.numel() for tensor in weights.values()), default=0), threading.get_ident()
+
+    def check(module: nn.Module, name: str, parameter: Tensor) -> None:
+        if threading.get_ident() == thread and parameter.numel() > most:
+            raise UserError(f"Its heads would hold a tensor of {list(parameter.shape)}, and the weights have none.")
+
+    with register_module_parameter_registration_hook(check):
+        yield
+
+
 def misfits(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> str:
     """The first names and shapes in which `weights` differ from what is `wanted`, in words. Empty if none do."""
     faults = [f"{name} is missing" for name in wanted if name not in weights]

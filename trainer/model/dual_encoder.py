@@ -88,7 +88,7 @@ class DualEncoder(nn.Module):
                 DICOM included. Each is resized and normalised as the model was trained.
 
         Returns:
-            Rows of length one, [images, dim], float32 on the CPU.
+            Unit vectors, [images, dim], float32 on the CPU.
 
         Raises:
             ValueError: A file is missing, or is not a picture.
@@ -104,7 +104,7 @@ class DualEncoder(nn.Module):
             texts: Any number of strings, or just one. A long one is cut at `architecture.max_tokens`.
 
         Returns:
-            Rows of length one, [texts, dim], float32 on the CPU.
+            Unit vectors, [texts, dim], float32 on the CPU.
         """
         return self.project(self.text_head, self.features_of_texts([texts] if isinstance(texts, str) else list(texts)))
 

@@ -65,7 +65,8 @@ def load_model(
         with nullcontext() if is_own_code else checks.building():
             image = towers.rebuild(architecture.image, towers.IMAGE_TOWERS)
             text = towers.rebuild(architecture.text, towers.TEXT_TOWERS)
-            model = DualEncoder(architecture, image, text, tokenizer)
+            with checks.no_larger_than(weights):
+                model = DualEncoder(architecture, image, text, tokenizer)
         with checks.building():
             weights = lora.merged(weights, model)
     load_weights(model, weights, folder)

@@ -121,8 +121,9 @@ def timm_loading_strictly(name: str, is_adapted: bool) -> Iterator[None]:
     def note(module: nn.Module, keys: Any) -> None:  # the whole model's hook is the last to be called
         weights = module.state_dict()
         missing.clear()
-        # A norm or a bias that is missing starts as it should. A matrix would be random.
-        missing.update(key for key in keys.missing_keys if key in weights and weights[key].ndim > 1)
+        # A norm or a bias that an option has added starts as it should. Batch norm's counter is no weight.
+        least = 2 if is_adapted else 1
+        missing.update(key for key in keys.missing_keys if key in weights and weights[key].ndim >= least)
         unexpected.update(keys.unexpected_keys)
 
     def watch(parent: nn.Module, *_: object) -> None:  # timm makes and loads the model in one call

@@ -44,6 +44,10 @@ class LogWriter:
         else:
             file.write_bytes(b"".join(self._encoded))
 
+    def __len__(self) -> int:
+        """The lines that an upload would send."""
+        return len(self._encoded)
+
     def append(self, line: Line) -> None:
         if self.file.is_remote:
             self._encoded.append(_encode(line))

@@ -10,6 +10,7 @@ from trainer.training.loop import Callback, TrainState
 from trainer.training.step import Trainer
 
 SECONDS_BETWEEN_UPLOADS = 5
+LINES_A_SECOND = 200  # an upload sends the whole log, so a long one is sent less often
 
 
 class Logger(Callback):
@@ -47,7 +48,8 @@ class Logger(Callback):
         if not remote:
             self.writer.check_lease()
         self.log.append(line)
-        if remote and time.monotonic() - self._uploaded_at > SECONDS_BETWEEN_UPLOADS and self.writer.is_idle():
+        pause = max(SECONDS_BETWEEN_UPLOADS, len(self.log) / LINES_A_SECOND)
+        if remote and time.monotonic() - self._uploaded_at > pause and self.writer.is_idle():
             self.writer.submit(self.log.upload)
             self._uploaded_at = time.monotonic()
         try:

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+import simulated_cuda
 import torch
 
 from infra.errors import Failure, Stopped
@@ -107,3 +108,28 @@ def test_features_in_mixed_precision_are_cached_apart(cuda, trained, captioned):
         for precision in ("fp16", "fp32")
     )
     assert not torch.equal(half, full)
+
+
+def test_a_full_card_encodes_in_smaller_batches(simulated, trained):
+    encoder = encode.BatchEncoder(load_model(trained / "model", device=simulated), "fp32", 0)
+    pixels = torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8)
+    expected = encoder.pixels(pixels)
+    with simulated_cuda.memory_limit(2**19):
+        torch.testing.assert_close(encoder.pixels(pixels), expected, atol=1e-4, rtol=0)
+    with simulated_cuda.memory_limit(2**10), pytest.raises(Failure, match="too little free memory"):
+        encoder.pixels(pixels)
+
+
+def test_1000_steps_on_a_card_show_the_text_tower_at_most_four_shapes(cuda, tiny_config, monkeypatch):
+    config = tiny_config(steps=1000)
+    model = build_model(config.model, config.inputs).to(cuda)
+    batches = RawBatches(Triplets(Mix(config), config, slice(None)), model)
+    monkeypatch.setattr("trainer.data.batches.decode", lambda *_: None)  # the pictures would only take time
+    assert len({tuple(shape for *_, shape in batches[index].rest.places) for index in range(1000)}) <= 4
+
+
+def test_a_signal_before_the_first_step_stops_at_once(tiny_config, tmp_path):
+    job = Job(tiny_config({"val.at_start": True}, out=tmp_path / "run"))
+    with pytest.raises(Stopped, match="before the first step"):
+        run_job(job, track=False, on_line=lambda line: signal.raise_signal(signal.SIGTERM))
+    assert job.saved_step() == 0

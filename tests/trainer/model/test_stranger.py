@@ -13,7 +13,7 @@ from infra.checksums import read_sealed, write_sealed
 from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig
-from trainer.model.build import build_model
+from trainer.model.build import build_model, open_model
 from trainer.model.folder import load_model, save_model
 
 CODE = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
@@ -116,6 +116,29 @@ def test_a_crafted_config_is_refused_before_memory_is_taken(crafted, key, value,
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < peak + 300_000  # KiB
 
 
+def test_huge_heads_are_refused_also_if_the_weights_have_none(crafted):
+    folder = crafted("dim", 10**7).path
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: t.clone() for name, t in weights.items() if "_head" not in name}, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"heads would hold a tensor of \[10000000"):
+        load_model(folder)
+
+
+def test_a_file_of_another_library_does_not_lead_around_the_checks(crafted):
+    folder = crafted("image.options.checkpoint_path", "weights.pt")
+    (folder / "open_clip_config.json").write_text("{}")
+    with pytest.raises(UserError, match="checkpoint_path"):
+        open_model(str(folder))
+
+
+def test_timm_weights_with_renamed_norms_are_refused(text_encoder, tmp_path):
+    options = _resnet_weights(tmp_path)
+    weights = load_file(file := options["pretrained_cfg_overlay"]["file"])
+    save_file({name.replace("bn1", "norm1"): tensor.clone() for name, tensor in weights.items()}, file)
+    with pytest.raises(UserError, match=r"lacks bn1\."):
+        build(text_encoder, image_options=options)
+
+
 def test_a_folder_with_an_auto_map_opens_with_trust_and_still_runs_no_code(crafted, honest):
     trusted = load_model(crafted("text.options.auto_map", CODE), trust_code=True)
     assert torch.equal(trusted.embed_texts("a red bar"), load_model(honest).embed_texts("a red bar"))
@@ -137,7 +160,7 @@ def test_a_text_encoder_with_other_keys_is_refused(changed, text_encoder, rename
 def test_an_image_encoder_with_other_keys_is_refused(changed, text_encoder, dinov2, tmp_path):
     with pytest.raises(UserError, match=r"lacks embeddings.cls_token.* has backbone\."):
         build(text_encoder, changed(dinov2, lambda name: f"backbone.{name}"))
-    with pytest.raises(UserError, match=r"lacks conv1.* has trunk\."):
+    with pytest.raises(UserError, match=r"lacks bn1.* has trunk\."):
         build(text_encoder, image_options=_resnet_weights(tmp_path, "trunk."))
 
 

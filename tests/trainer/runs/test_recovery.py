@@ -6,12 +6,15 @@ import shutil
 import damage
 import pytest
 import runs
+import torch
 
 from infra.errors import Damaged, Stopped
 from trainer import load_model
 from trainer.data.features import FeatureCache
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
+from trainer.training.distributed import World
 
 # Warm-up takes the whole run, up to a rate that wrecks the model, so an early step is the best.
 SETTINGS = {"steps": 8, "optim.lr": 1.0, "optim.warmup": 1, "val.every": 1, "checkpoint_every": 3}
@@ -55,8 +58,9 @@ def assert_complete(run, made):
         ("training.safetensors", damage.flip),
         ("training.safetensors", lambda file: file.unlink()),
         ("checkpoint.json", lambda file: file.write_text("")),
+        ("config.json", lambda file: file.write_text(file.read_text().replace('"format": 1', '"format": 0'))),
     ],
-    ids=["cut", "flipped", "missing", "empty"],
+    ids=["cut", "flipped", "missing", "empty", "format"],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(copy, made, capsys, name, harm):
     run, config = copy("killed")
@@ -65,6 +69,13 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(copy, made, capsys, na
     out, err = capsys.readouterr()
     assert f"{file} is damaged" in err
     assert "Carrying on from step 3" in out
+    assert_complete(run, made)
+
+
+def test_a_restarted_worker_also_goes_back(copy, made):
+    run, config = copy("killed")
+    damage.flip(run / "checkpoints" / "step-00000006" / "model.safetensors")
+    run_worker(Job(config), torch.device("cpu"), World(), lambda: False)
     assert_complete(run, made)
 
 
