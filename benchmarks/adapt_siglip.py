@@ -43,10 +43,11 @@ FINDINGS = {
 FILMS = {"train": (80, 176), "val": (50, None), "test": (None, None)}
 PHOTOS, CAPTIONS = 100, 2
 FROZEN_LAYERS = 10
-SHARED = {"batch_size": 32, "inputs.augment": "none", "precision": "fp32", "val.every": 0, "local": True}
+SHARED = {"inputs.augment": "none", "precision": "fp32", "val.every": 0, "local": True}
 RUNS: dict[str, dict[str, Any]] = {
-    "heads": {"model.lora": 0, "model.freeze": "both", "steps": 100},
-    "LoRA": {"model.frozen_image_layers": FROZEN_LAYERS, "model.frozen_text_layers": FROZEN_LAYERS, "steps": 36},
+    "heads": {"model.lora": 0, "model.freeze": "both", "steps": 96, "batch_size": 32},
+    "LoRA": {f"model.frozen_{kind}_layers": FROZEN_LAYERS for kind in ("image", "text")}
+    | {"steps": 32, "batch_size": 16},
 }
 
 
@@ -137,9 +138,8 @@ def main() -> None:
     films, photos = cut_films(args.open_i, folder), cut_photos(args.flickr8k, folder)
     with lower_layers_once(folder / "lower-layers"):
         models = {"as downloaded": MODEL} | {name: train(name, films, folder) for name in RUNS}
-        for name in RUNS:
-            export(models[name], str(folder / f"{name}-blend"), to="model", blend=0.5)
-            models[f"{name}, blend 0.5"] = str(folder / f"{name}-blend")
+        models["LoRA, blend 0.5"] = str(folder / "blend")
+        export(models["LoRA"], str(folder / "blend"), to="model", blend=0.5)
         rows = [score(name, model, films, photos) for name, model in models.items()]
     with (folder / "siglip.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0], lineterminator="\n")

@@ -103,6 +103,11 @@ def _of_init(config: Config, dicom: str | None) -> Settled:
             warnings.append(
                 f"{key} is {now}, but model.init was trained with {value}. To keep that, give --{key} {value}."
             )
+    if defaults.bias is not None and "lam" in settled.loss.resolved():
+        warnings.append(
+            f"{config.loss.name} pulls the cosine of each matching pair to 1, and SigLIP's are about 0.15, so it moves "
+            "the model far from what it knows. To keep more of that, give --loss.name unicl."
+        )
     if dicom and dicom != shown.dicom:
         warnings.append(f"The data was sharded with --dicom {dicom}, but model.init has {shown.dicom}.")
     return Settled(settled, warnings)

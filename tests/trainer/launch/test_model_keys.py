@@ -44,6 +44,11 @@ def test_a_siglip_brings_its_keys_unless_a_flag_or_a_named_recipe_sets_them(flag
     assert settled(flags(init | {"loss.name": "unicl"}))[-2:] == [0.01, None]  # its lowest τ
 
 
+def test_reco_on_a_siglip_is_warned_of(flags, siglip):
+    (warning,) = settle(flags({"model.init": str(siglip)})).warnings
+    assert warning.startswith("reco pulls the cosine")
+
+
 def test_in_python_a_key_is_given_by_a_mapping_another_value_or_a_later_change(siglip):
     config = Config(model={"init": str(siglip)}, inputs={"resize": "crop"})
     for copy in (config, config.changed({"seed": 1}), replace(config, seed=1), pickle.loads(pickle.dumps(config))):

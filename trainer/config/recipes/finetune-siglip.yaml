@@ -8,12 +8,12 @@
 epochs: 5
 batch_size: 64
 model:
-  init: google/siglip2-base-patch16-224  # which brings its own image size, resizing, context, τ and bias
+  init: google/siglip2-base-patch16-224  # which brings its own image size, resizing, context and τ
   lora: 8
 inputs:
   augment: none
 loss:
-  name: sigmoid
+  name: unicl  # on chest films, heads trained with it validated at 68, and with SigLIP's own sigmoid at 60
 optim:
   lr: 1.0e-3
   head_lr: 1.0e-4
