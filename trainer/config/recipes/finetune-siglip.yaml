@@ -5,6 +5,7 @@
 #
 # It wants a GPU; if its memory runs out, add --micro_batch 16. On a laptop train the heads alone, on cached features:
 # add --model.lora 0 --model.freeze both. The run scores SigLIP 2 before its first step, so you see what training adds.
+# On 256 chest films the heads alone lift its zero-shot AUC from 52.9 to 70.5 (docs/results.md).
 epochs: 5
 batch_size: 64
 model:
