@@ -1,7 +1,6 @@
 """No command deletes or overwrites a user's file, or writes where another command is writing."""
 
 import shutil
-from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
@@ -36,6 +35,7 @@ class Writer(NamedTuple):
     last: str = ""  # the file that completes its folder. Without it the same command writes again.
     begun: str = ""  # a fixture that it carries on
     file: str = ""
+    again: bool = True  # False if `last` is also what marks the folder as ours
 
 
 def flags_of(command):
@@ -46,7 +46,7 @@ WRITERS = {
     "shard": Writer(f"{flags_of(release.SHARD)} --local", "manifest.json", begun="half-shapes"),
     "check": Writer("{root}/shapes --out {out}/page.html", file="page.html"),
     "train": Writer(flags_of(release.TRAIN), "results.json", begun="half-run"),
-    "evaluate": Writer(f"{flags_of(release.EVALUATE['similarity'])} --out {{out}}", "similarity.png"),
+    "evaluate": Writer(f"{flags_of(release.EVALUATE['similarity'])} --out {{out}}", "results.json", again=False),
     "predict": Writer("{root}/run/model {root}/raw/0.png {out}/scores.csv --classes red blue", file="scores.csv"),
     "predict --maps": Writer(
         "{root}/run/model {root}/raw/0.png {root}/a.csv --classes red --maps {out}", "red/0.png.jpg"
@@ -99,8 +99,8 @@ def test_a_user_s_files_are_untouched(writer, run, stored):
         shutil.copytree(next(stored.glob(writer.begun)), out)
     planted = plant(out, HIDDEN + (VISIBLE + INSIDE if writer.begun else []))
     for _ in range(2):
-        with suppress(FileNotFoundError):
-            (out / (writer.last or "nothing")).unlink()
+        if writer.last and writer.again:
+            (out / writer.last).unlink(missing_ok=True)
         run()
         assert (out / (writer.last or writer.file)).is_file()
         assert planted.items() <= contents(out).items()

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from infra import console, home
 from infra.commands import spelled
 from infra.errors import unknown
+from infra.output_dir import is_incidental
 from infra.storage import Location
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
@@ -175,7 +176,7 @@ def _unseen_training(task: str, job: Task, history: lineage.Lineage) -> list[str
 
 
 def _say_where(folder: Location, model: str, was_complete: bool) -> None:
-    files = folder.files()
+    files = [name for name in folder.files(recursive=False) if not is_incidental(name)]
     console.say(f"{folder} was already complete." if was_complete else f"Wrote {folder}: {', '.join(files)}")
     if REPORT not in files:
         console.say(f"It has no {REPORT}. For that and each sample's scores, give a new folder as --out.")
