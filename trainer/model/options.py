@@ -60,7 +60,8 @@ def check(tower: TowerSpec, trust_code: bool) -> None:
     else:
         refused = []
     if refused:
-        raise UserError(f"The option {refused[0]} of {tower.name} could run code or fetch files. Remove it.")
+        cure = ", or give trust_code, which leaves it out" if tower.library == "transformers" else ""
+        raise UserError(f"The option {refused[0]} of {tower.name} could run code or fetch files. Remove it{cure}.")
 
 
 def _architectural(model_type: str, options: dict[str, Any]) -> dict[str, Any]:

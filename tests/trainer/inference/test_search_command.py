@@ -84,7 +84,7 @@ def test_stored_embeddings_give_the_same_hits_if_they_fit(search, trained, capti
         (labelled, "all", "another dataset"),
         (captioned, "val", "another split"),
         (captioned, "none", "no finished embeddings"),
-        (captioned, "all", "part-000001.parquet is missing or damaged"),
+        (captioned, "all", "part-000001.parquet is damaged"),
     ]:
         with pytest.raises(UserError, match=message):
             search(dataset, "--text", "red", "--embeddings", tmp_path / folder)
@@ -94,11 +94,11 @@ def test_the_page_shows_users_text_as_text_and_replaces_only_its_own_kind(search
     raw = layouts.write(tmp_path / "raw", {"<i>.jpg": None, "<i>.txt": "<script>alert(1)</script>"})
     make_dataset("folder", raw, tmp_path / "set", local=True, val=0, test=0, quiet=True)
     page = tmp_path / "page.html"
-    for text in ("first", '"><script>'):
+    for text in ("earlier words", '"><script>'):
         search(tmp_path / "set", "--text", text, "--out", page)
     html = page.read_text("utf-8")
     assert "&lt;script&gt;alert(1)" in html
-    assert not [markup for markup in ("<script", "<i>.jpg", "first") if markup in html]
+    assert not [markup for markup in ("<script", "<i>.jpg", "earlier words") if markup in html]
 
     page.write_text("my own page")
     with pytest.raises(UserError, match="never overwritten"):

@@ -79,6 +79,16 @@ def test_a_restarted_worker_also_goes_back(copy, made):
     assert_complete(run, made)
 
 
+def test_a_run_that_stored_an_encoders_auto_map_carries_on(copy, made):
+    run, config = copy("killed")
+    for file in run.rglob("config.json"):
+        stored = {key: value for key, value in json.loads(file.read_text()).items() if key != "checksum"}
+        stored["blueprint"]["text"]["options"]["auto_map"] = {"AutoModel": "own.Model"}
+        file.write_text(json.dumps(stored))
+    finish(config)
+    runs.assert_same_weights(run / "model", made / "complete" / "model")
+
+
 def test_with_no_sound_checkpoint_nothing_is_lost(copy):
     run, config = copy("killed")
     for file in (files := sorted(run.glob("checkpoints/*/model.safetensors"))):

@@ -54,6 +54,8 @@ def load_classifier(folder: Location) -> tuple[Classifier, ClassifierOrigin]:
     Raises:
         UserError: The folder holds no classifier, or a damaged one.
     """
+    if not folder.exists():
+        raise UserError(f"--classifier {folder} does not exist. Give the --out of an evaluation.")
     if not (folder / CLASSIFIER).is_file():
         raise UserError(f"{folder} holds no classifier. {_why_none(folder)}")
     record, tensors = read_record(folder / CLASSIFIER, FORMAT, KEYS), read_tensors(folder / WEIGHTS)
