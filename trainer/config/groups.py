@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from infra import plugins
@@ -104,7 +105,8 @@ class ModelConfig(ConfigGroup):
         self._check_range(1, math.inf, "dim")
         self._check_range(0, math.inf, "frozen_image_layers", "frozen_text_layers")
         self._check_range(0, 1024, "lora")
-        if (Location(self.image) / "preprocessor_config.json").is_file():  # and not a folder named like a timm model
+        # Not just any folder that is named like a timm model.
+        if Path(self.image, "preprocessor_config.json").expanduser().is_file():
             self.image = _absolute_if_there(self.image)
         self.text = _absolute_if_there(self.text)
         self.init = self.init and _absolute_if_there(self.init)
