@@ -13,7 +13,7 @@ demo: .venv/.installed  ## shard, train on Ray, score and search
 quick: .venv/.installed-dev  ## ruff, and the tests that start no Ray and download nothing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder -m "not ray and not slow"
+	$(BIN)/python $(PYTEST) -m "not ray and not slow"
 
 test: .venv/.installed-dev
 	$(BIN)/python $(PYTEST)

@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.stem))
         if "cuda" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+        if item.path.parent == Path(__file__).parent / "cluster":  # they start servers
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

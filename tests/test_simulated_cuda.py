@@ -84,6 +84,7 @@ def test_attention_and_its_gradient_are_the_cpus(options):
     assert_close(on("cuda"), on("cpu"))
 
 
+@pytest.mark.slow
 def test_a_child_process_has_the_device_too():
     code = "import torch; print(torch.ones(2, device='cuda').sum().item())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2.0\n"

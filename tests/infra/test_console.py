@@ -119,6 +119,7 @@ def test_printing_never_raises_and_keeps_what_it_can(text, encoding, errors):
         assert stream.buffer.getvalue() == f"{text}\n".encode(encoding, "backslashreplace")
 
 
+@pytest.mark.slow
 def test_a_command_works_in_an_ascii_locale(tmp_path):
     table = "image,label\n0.jpg,épanchement\n1.jpg,normal\n".encode()
     layouts.write(tmp_path, layouts.pictures("0.jpg", "1.jpg") | {"t.csv": table})

@@ -18,6 +18,7 @@ MODEL = {
 
 
 @pytest.mark.parametrize("source", layouts.LAYOUTS)
+@pytest.mark.slow
 def test_open_clip_trains_on_each_sources_shards(tmp_path, raw, shard, source, monkeypatch):
     dataset = shard(source, layouts.LAYOUTS[source](raw), shard_size=2)
     tars = "::".join(str(dataset.location / "shards" / each["name"]) for each in dataset.manifest["shards"])

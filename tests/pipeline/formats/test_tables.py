@@ -128,6 +128,7 @@ def test_an_accent_typed_apart_is_the_same_label_and_patient(raw, shard):
     assert (list(dataset.classes), dataset.groups()) == (["café"], {"Zoé"})
 
 
+@pytest.mark.slow
 def test_a_huge_row_is_passed_over_without_being_held(raw, shard):
     with (write(raw, PHOTOS) / "t.csv").open("wb") as file:
         file.write(b"image,text\na.jpg,x\nb.jpg,x")

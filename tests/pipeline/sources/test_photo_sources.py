@@ -58,6 +58,7 @@ def test_karpathys_folder_is_not_the_split(raw, shard):
     assert (splits(dataset), reasons(dataset)) == ({"a.jpg": "train"}, {"dataset_coco.json:1": "malformed row"})
 
 
+@pytest.mark.slow
 def test_real_coco_and_flickr(real_data, shard):
     coco = shard("coco", real_data / "coco-tiny")
     assert (len(coco), coco.column("texts").sum(), coco.manifest["rejected"]) == (100, 500, 0)

@@ -39,6 +39,7 @@ LAYOUTS = layouts.LAYOUTS | {"mimic-cxr": mimic, "flickr": flickr}  # with enoug
 
 
 @pytest.mark.parametrize("name", recipes())
+@pytest.mark.slow
 def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
     sources = [words[0] for module, words in pages.commands(recipes()[name]) if module == "pipeline.shard"]
     for source in (sources := [source for source in sources if source in LAYOUTS] or ["flickr"]):

@@ -61,6 +61,7 @@ def onnx(trained, tmp_path_factory):
     return export(trained / "model", tmp_path_factory.mktemp("onnx"), "onnx")
 
 
+@pytest.mark.slow
 def test_onnx_runtime_gives_the_model_s_embeddings_for_any_batch_and_length(onnx, model):
     exported = runpy.run_path(str(onnx / "embed.py"))["Model"](onnx)
     for count in (1, 4):
@@ -69,6 +70,7 @@ def test_onnx_runtime_gives_the_model_s_embeddings_for_any_batch_and_length(onnx
         np.testing.assert_allclose(exported.embed_texts(texts), model.embed_texts(texts), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_onnx_script_needs_no_torch_and_none_of_our_code(onnx, model, tmp_path):
     layouts.write(tmp_path, {f"{name}.py": "raise ImportError" for name in ("torch", "transformers", "trainer")})
     PICTURES[0].save(tmp_path / "picture.png")
@@ -156,6 +158,7 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+@pytest.mark.slow
 def test_a_served_model_embeds_texts_pictures_and_dicom(ask, model):
     files = [layouts.encode(PICTURES[0], "PNG"), layouts.dicom(noise(40, 40, dtype=np.uint16))]
     images = [{"image": base64.b64encode(file).decode()} for file in files]
@@ -164,6 +167,7 @@ def test_a_served_model_embeds_texts_pictures_and_dicom(ask, model):
     np.testing.assert_allclose(ask({"text": "007"}), expected[3:], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_served_model_scores_each_row_s_classes(ask, model):
     image = {"image": base64.b64encode(layouts.encode(PICTURES[0], "PNG")).decode()}
     classes, templates = ["red", "green", "blue"], ["a {} circle", "the bar is {}"]
@@ -195,6 +199,7 @@ def test_a_served_model_scores_each_row_s_classes(ask, model):
         ({"image": PIXEL, "classes": ["a"] * 2000}, "at most"),
     ],
 )
+@pytest.mark.slow
 def test_a_served_model_refuses_a_bad_row(ask, row, message):
     with pytest.raises(HTTPError) as refusal:
         ask(row)

@@ -63,6 +63,7 @@ def test_stops_at_and_after_an_epochs_end_change_nothing(tiny_config, unbroken, 
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_for_bit_in_one_mlflow_run(loss, tiny_config, captioned, labelled, trained, tmp_path):
     config = tiny_config(SETTINGS | {"loss.name": loss}, data=[captioned, labelled], steps=10, checkpoint_every=4)
     processes = multiprocessing.get_context("forkserver")

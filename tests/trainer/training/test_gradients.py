@@ -60,6 +60,7 @@ def test_the_gradient_is_that_of_one_plain_backward_pass(name, plain, whole):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("divided", ["{}", "{} in parts"])
+@pytest.mark.slow
 def test_two_ranks_give_the_gradient_of_one(name, divided, two_ranks, whole):
     first, second = (results[divided.format(name)] for results in two_ranks)
     assert_same(first, whole[name])
@@ -74,12 +75,14 @@ def test_parts_give_the_gradient_of_the_whole(name, micro_batch, plain, whole):
     assert_same(raw_step(trainer, batch), whole[name])
 
 
+@pytest.mark.slow
 def test_two_ranks_start_from_the_same_cca_heads_as_one(two_ranks, plain):
     alone = raw_step(*prepare(plain("reco", {"model.head_init": "cca"})))
     for results in two_ranks:
         assert_same(results["cca"], alone)
 
 
+@pytest.mark.slow
 def test_a_weight_that_only_one_rank_used_has_its_gradient_on_both(two_ranks):
     assert [results["skipping"]["gradients"]["loss.bias"] for results in two_ranks] == [0.5, 0.5]
 
@@ -139,6 +142,7 @@ def test_running_statistics_see_each_part_once(checkpointing, tiny_config):
     assert statistics["image.encoder.bn1.num_batches_tracked"] == 4
 
 
+@pytest.mark.slow
 def test_ranks_keep_one_set_of_running_statistics(two_ranks):
     first, second = (results["batch norm"]["statistics"] for results in two_ranks)
     assert_close(first, second, rtol=0, atol=0)
@@ -169,6 +173,7 @@ def test_tau_at_its_limit_in_half_precision(name, precision, plain):
     assert group["weight_decay"] == 0
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_both_and_keeps_the_last_good_checkpoint(two_ranks, diverging):
     assert all("not finite at step 3." in results["error"] for results in two_ranks)
     checkpoints = Checkpoints(Job(diverging).run.checkpoints)
@@ -200,6 +205,7 @@ def test_the_loss_curve_is_the_stored_one(name, plain):
     assert curve == pytest.approx(json.loads(CURVES.read_text())[name], rel=2e-3), f"new curve: {curve}"
 
 
+@pytest.mark.slow
 def test_a_compiled_run_learns_the_same_and_saves_a_folder_that_loads(plain, tmp_path):
     texts, embeddings = ["a red circle", "the bar is blue ."], []
     for compiled in (False, True):

@@ -94,6 +94,7 @@ def test_a_collapse_is_warned_of_once(tiny_config, tmp_path, capsys):
     assert capsys.readouterr().err.count("below zero") == 1
 
 
+@pytest.mark.slow
 def test_the_core_trains_without_ray_and_mlflow(tiny_config, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(tiny_config(out=tmp_path / "run").to_dict()))
     program = """
