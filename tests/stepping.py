@@ -2,6 +2,7 @@
 
 import itertools
 
+import sharing
 import torch
 from torch import distributed as dist
 from torch import nn
@@ -78,9 +79,10 @@ def assert_same(one, other, tolerance=1e-4):
         assert (one["gradients"][name] - gradient).norm() <= tolerance * (gradient.norm() + noise), name
 
 
-def raw_steps(world, configs, device="cpu", diverging=None):
+def raw_steps(world, configs, device="cpu", diverging=None, validated=None):
     """This rank's `raw_step` for each named config, and its error when `diverging` meets a NaN on rank 1."""
     results = {name: raw_step(*prepare(config, world, device)) for name, config in configs.items()}
+    results |= {"validated": sharing.validate(world, *validated)} if validated else {}
     return results | ({"error": _diverge(Job(diverging), world)} if diverging else {})
 
 

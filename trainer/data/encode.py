@@ -42,7 +42,11 @@ class BatchEncoder:
 
     def images(self, dataset: DataSet, rows: np.ndarray, *, every: bool = False) -> Iterator[Tensor]:
         """The features of each sample's first image, or of `every` image of each, in order."""
-        batches, device = ImageBatches(dataset, rows, every, self), self.model.device
+        return self.picked(dataset, pick_images(dataset, rows, every))
+
+    def picked(self, dataset: DataSet, picks: np.ndarray) -> Iterator[Tensor]:
+        """The features of the images that `pick_images` gave, or of some of them."""
+        batches, device = ImageBatches(dataset, picks, self), self.model.device
         indices = range(len(batches))
         if self.loaders and len(batches) >= BATCHES_WORTH_PROCESSES:
             loaded = load(batches, indices, self.loaders, device)
@@ -63,6 +67,13 @@ class BatchEncoder:
             yield features
 
 
+def pick_images(dataset: DataSet, rows: np.ndarray, every: bool) -> np.ndarray:
+    """A line (row, which of its images) for each sample's first image, or for `every` image of each."""
+    counts = dataset.column("images")[rows] if every else np.ones(len(rows), int)
+    images = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.stack([np.repeat(rows, counts), images], axis=1)
+
+
 def _halving(encode: Callable[[Any], Tensor], items: Any) -> Tensor:
     """`encode(items)`, in halves for as long as the GPU runs out of memory, as it may beside a model in training."""
     with suppress(torch.OutOfMemoryError):
@@ -75,18 +86,16 @@ def _halving(encode: Callable[[Any], Tensor], items: Any) -> Tensor:
 class ImageBatches:
     """A data set's pictures, unaugmented. It holds no weights, so it is cheap to give to a loader process."""
 
-    def __init__(self, dataset: DataSet, rows: np.ndarray, every: bool, encoder: BatchEncoder) -> None:
-        counts = dataset.column("images")[rows] if every else np.ones(len(rows), int)
-        self.rows = np.repeat(rows, counts)
-        self.images = np.arange(len(self.rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-        self.dataset, self.is_remote, self.size = dataset, dataset.location.is_remote, encoder.batch_size
+    def __init__(self, dataset: DataSet, picks: np.ndarray, encoder: BatchEncoder) -> None:
+        self.dataset, self.picks = dataset, picks
+        self.is_remote, self.size = dataset.location.is_remote, encoder.batch_size
         self.preprocess, self.device = encoder.model.architecture.preprocess, encoder.model.device
 
     def __len__(self) -> int:
-        return -(-len(self.rows) // self.size)
+        return -(-len(self.picks) // self.size)
 
     def __getitem__(self, index: int) -> Pictures:
         start, end = index * self.size, (index + 1) * self.size
-        self.dataset.prefetch(self.rows[start : end + self.size])
-        places = zip(self.rows[start:end].tolist(), self.images[start:end].tolist(), strict=True)
-        return decode([self.dataset.read(row).images[image] for row, image in places], self.preprocess, self.device)
+        self.dataset.prefetch(self.picks[start : end + self.size, 0])
+        jpegs = [self.dataset.read(row).images[image] for row, image in self.picks[start:end].tolist()]
+        return decode(jpegs, self.preprocess, self.device)

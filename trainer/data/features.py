@@ -7,7 +7,9 @@ run that trains only heads on the same frozen encoders.
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +21,39 @@ from infra.home import cache
 from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from trainer.data.encode import BatchEncoder
+from trainer.data.encode import TEXTS_AT_ONCE, BatchEncoder, pick_images
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import weights_digest
 from trainer.model.tensors import read_tensors, write_tensors
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Images or texts whose features are wanted.
+
+    Cut between two batches, its parts give the very features of the whole, so it can be divided among workers.
+
+    Attributes:
+        items: Texts, or what `pick_images` gave.
+        dataset: The images' data set, or None for texts.
+        batch_size: How many items are encoded at once.
+        width: Of the features.
+    """
+
+    items: Any
+    dataset: DataSet | None
+    batch_size: int
+    width: int
+
+    @property
+    def title(self) -> str:
+        return f"Encoding {'texts' if self.dataset is None else 'images'}"
+
+    def part(self, start: int, size: int) -> "Encoding":
+        return Encoding(self.items[start : start + size], self.dataset, self.batch_size, self.width)
+
+    def batches(self, encoder: BatchEncoder) -> Iterator[Tensor]:
+        return encoder.texts(self.items) if self.dataset is None else encoder.picked(self.dataset, self.items)
 
 
 class FeatureCache:
@@ -43,8 +74,8 @@ class FeatureCache:
         """A row for the first image of each sample, or for `every` image of each, in order."""
 
         def compute() -> Tensor:
-            count = int(dataset.column("images")[rows].sum()) if every else len(rows)
-            return _gather("images", self.encoder.images(dataset, rows, every=every), count, self.model.image_width)
+            picks = pick_images(dataset, rows, every)
+            return self._encode(Encoding(picks, dataset, self.encoder.batch_size, self.model.image_width))
 
         return self._remember(lambda: [self._image_tower, dataset.fingerprint, every, rows.tolist()], compute)
 
@@ -53,7 +84,7 @@ class FeatureCache:
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         features = self._remember(
             lambda: [self._text_tower, distinct],
-            lambda: _gather("texts", self.encoder.texts(distinct), len(distinct), self.model.text_width),
+            lambda: self._encode(Encoding(distinct, None, TEXTS_AT_ONCE, self.model.text_width)),
         )
         numbers = {text: number for number, text in enumerate(distinct)}
         return features[[numbers[text] for text in texts]]
@@ -79,30 +110,37 @@ class FeatureCache:
             weights_digest(self.model.text),
         ]
 
+    def _encode(self, work: Encoding) -> Tensor:
+        features, done = torch.empty(len(work.items), work.width), 0
+        with console.progress(work.title, len(features)) as report:
+            for batch in work.batches(self.encoder):
+                features[done : done + len(batch)] = batch
+                done += len(batch)
+                report(done)
+        return features
+
     def _remember(self, key: Callable[[], list[object]], compute: Callable[[], Tensor]) -> Tensor:
         if not self.keep:
             return compute()
-        from filelock import FileLock
-
         parts = key() if self.encoder.dtype == torch.float32 else [*key(), self.encoder.dtype]
         name = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
-        file = Location(cache() / "features" / f"{name}.safetensors")
+        return self._stored(Location(cache() / "features" / f"{name}.safetensors"), compute)
+
+    def _stored(self, file: Location, compute: Callable[[], Tensor]) -> Tensor:
+        """The features in `file`, which are computed and written if they are not there."""
+        from filelock import FileLock
+
         with FileLock(file.path.with_suffix(".lock")):  # trials that start together wait for the first
-            if file.exists():
-                try:
-                    return read_tensors(file)["features"]
-                except Damaged as damage:
-                    console.warn(f"{file} is damaged ({damage.cause}), so its features are computed again.")
-            features = compute()
-            write_tensors(file, {"features": features})
+            if (features := read_features(file)) is None:
+                features = compute()
+                write_tensors(file, {"features": features})
         return features
 
 
-def _gather(what: str, batches: Iterator[Tensor], count: int, width: int) -> Tensor:
-    features, done = torch.empty(count, width), 0
-    with console.progress(f"Encoding {what}", count) as report:
-        for batch in batches:
-            features[done : done + len(batch)] = batch
-            done += len(batch)
-            report(done)
-    return features
+def read_features(file: Location) -> Tensor | None:
+    """None if the file is missing or damaged."""
+    try:
+        return read_tensors(file)["features"] if file.exists() else None
+    except Damaged as damage:
+        console.warn(f"{file} is damaged ({damage.cause}), so its features are computed again.")
+        return None

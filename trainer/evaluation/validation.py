@@ -79,6 +79,7 @@ class Validation(Callback):
     """Sets `state.scores` every `val.every` steps and at the last.
 
     Also before the first, with `val.at_start` or if the heads are not random: that is the score to beat.
+    Every rank has this callback, and `features` divides the encoding among them.
     """
 
     def __init__(self, validator: Validator, trainer: Trainer, features: FeatureCache) -> None:
@@ -96,7 +97,9 @@ class Validation(Callback):
 
     def _validate(self, state: TrainState) -> None:
         if self.validator.names:
-            self.trainer.check()  # which also waits for the device, so that only validation is timed
+            if self.trainer.world.rank == 0:
+                self.trainer.check()  # which also waits for the device, so that only validation is timed
+            self.trainer.world.all_gather_values(None)  # if the run has diverged, all ranks end here
             began = time.monotonic()
             state.scores = self.validator.score(self.features)
             state.seconds_validating += time.monotonic() - began

@@ -31,6 +31,7 @@ from trainer.training.distributed import World
 from trainer.training.head_init import init_heads_by_cca
 from trainer.training.loop import Callback, TrainState, fit
 from trainer.training.micro_batch import choose_micro_batch
+from trainer.training.shared_features import SharedFeatures
 from trainer.training.step import Trainer
 
 
@@ -57,13 +58,15 @@ def run_worker(
             start = job.saved_step()
             model = (model or job.model_at(start)).to(device)
         if not start and config.model.head_init == "cca":
-            init_heads_by_cca(_features(config, model), job.mix, config, world)
+            init_heads_by_cca(_features(config, model, World()), job.mix, config, world)
         with world.sync_failures():
             triplets = _triplets(job, model, world, start)
             trainer = _trainer(job, model, start, world)
-            batches = stack.enter_context(closing(_batches(job, model, triplets, start)))
+            features = _features(config, model, world)
+            batches = stack.enter_context(closing(_batches(job, features, triplets, start)))
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
-            callbacks = _callbacks(job, trainer, writer, start, on_line) if first else []
+            callbacks: list[Callback] = [Validation(job.validator, trainer, features)]
+            callbacks += _callbacks(job, trainer, writer, start, on_line) if first else []
         fit(trainer, batches, TrainState(start, job.steps), callbacks, world, should_stop)
     if first and not job.keep_checkpoints:
         remove_saved(job.run.checkpoints)
@@ -88,11 +91,12 @@ def _triplets(job: Job, model: DualEncoder, world: World, start: int) -> Triplet
     return triplets
 
 
-def _batches(job: Job, model: DualEncoder, triplets: Triplets, start: int) -> Generator[Batch, None, None]:
+def _batches(job: Job, features: FeatureCache, triplets: Triplets, start: int) -> Generator[Batch, None, None]:
     """This rank's batches after step `start`, on the model's device."""
-    config, indices, device = job.config, range(start, job.steps), model.device
+    config, model = job.config, features.model
+    indices, device = range(start, job.steps), model.device
     if can_cache(config, job.mix):
-        return load(CachedBatches(triplets, _features(config, model)), indices, 0, device)
+        return load(CachedBatches(triplets, features), indices, 0, device)
     if (loaders := _loaders(config, device)) or device.type == "cuda":
         return load(RawBatches(triplets, model), indices, loaders, device)
     return load_in_threads(RawBatches(triplets, model), indices, 1, device)
@@ -102,14 +106,15 @@ def _loaders(config: Config, device: torch.device) -> int:
     return default_loaders(device, config.cpus_per_worker) if config.loaders is None else config.loaders
 
 
-def _features(config: Config, model: DualEncoder) -> FeatureCache:
+def _features(config: Config, model: DualEncoder, world: World) -> FeatureCache:
+    """Features whose encoding the ranks of `world` share. With `World()`, this rank is on its own."""
     precision = config.precision if model.device.type == "cuda" else "fp32"
     keep = config.model.freeze == "both"
-    return FeatureCache(model, keep=keep, precision=precision, loaders=_loaders(config, model.device))
+    return SharedFeatures(model, world, keep=keep, precision=precision, loaders=_loaders(config, model.device))
 
 
 def _validate_saved(job: Job, device: torch.device, folder: Location) -> dict[str, float]:
-    return job.validator.score(_features(job.config, job.load_saved(folder).to(device)))
+    return job.validator.score(_features(job.config, job.load_saved(folder).to(device), World()))
 
 
 def _write_card(job: Job, model: DualEncoder, folder: Location, step: int, scores: dict[str, float]) -> None:
@@ -119,10 +124,10 @@ def _write_card(job: Job, model: DualEncoder, folder: Location, step: int, score
 def _callbacks(
     job: Job, trainer: Trainer, writer: BackgroundWriter, start: int, on_line: Callable[[Line], None]
 ) -> list[Callback]:
+    """Those that write the run folder, which only rank 0 does."""
     config, model = job.config, trainer.model
     card = partial(_write_card, job, model)
-    validation = Validation(job.validator, trainer, _features(config, model))
     logger = Logger(trainer, writer, start, on_line)
     best = BestModel(model, config.val.metric, writer, card, partial(_validate_saved, job, model.device))
     checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)
-    return [validation, best, logger, checkpointer, FinalModel(model, best, writer, card)]
+    return [best, logger, checkpointer, FinalModel(model, best, writer, card)]

@@ -30,7 +30,7 @@ class TrainState:
 
 
 class Callback:
-    """Work between steps, such as logging or saving. Only rank 0 has callbacks, and they run in the order given."""
+    """Work between steps, such as logging or saving. All ranks validate, and rank 0 has the rest. They run in order."""
 
     def on_train_start(self, state: TrainState) -> None: ...
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import sharing
 import torch
 from ranks import on_two_ranks
 from stepping import LABELS, PLAIN, assert_same, prepare, raw_step, raw_steps
@@ -14,6 +15,7 @@ from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.losses import LOSSES
 from trainer.runs.checkpoints import Checkpoints
+from trainer.training.distributed import World
 
 NAMES = [*LOSSES, "stepping:OwnLoss"]
 CURVES = Path(__file__).with_name("loss_curves.json")
@@ -42,7 +44,8 @@ def two_ranks(plain, tiny_config, diverging, tmp_path_factory):
     configs["cca"] = plain("reco", {"model.head_init": "cca"})
     configs["skipping"] = plain("stepping:SkippingLoss")
     configs["batch norm"] = tiny_config()
-    return on_two_ranks(raw_steps, tmp_path_factory.mktemp("ranks"), configs, "cpu", diverging)
+    validated = tiny_config(), [tmp_path_factory.mktemp("node") for _ in range(2)]
+    return on_two_ranks(raw_steps, tmp_path_factory.mktemp("ranks"), configs, "cpu", diverging, validated)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -85,6 +88,22 @@ def test_two_ranks_start_from_the_same_cca_heads_as_one(two_ranks, plain):
 @pytest.mark.slow
 def test_a_weight_that_only_one_rank_used_has_its_gradient_on_both(two_ranks):
     assert [results["skipping"]["gradients"]["loss.bias"] for results in two_ranks] == [0.5, 0.5]
+
+
+@pytest.mark.slow
+def test_two_ranks_share_validation_and_find_what_one_does(two_ranks, tiny_config, tmp_path, monkeypatch):
+    monkeypatch.setenv("UNIRECO_CACHE", "")
+    alone = sharing.validate(World(), tiny_config(), [tmp_path])["plain"]
+    first, second = (results["validated"] for results in two_ranks)
+    assert alone["batches"] == [5, 5, 2]
+    for case in ("plain", "first", "one has it", "both have it"):
+        expected = [[], []] if case == "both have it" else [[5, 5], [2, 1]]  # the 1 keeps the ranks in step
+        assert [first[case]["batches"], second[case]["batches"]] == expected
+        for results in (first, second):
+            assert results[case]["scores"] == alone["scores"]
+            assert torch.equal(results[case]["images"], alone["images"])
+    assert first["error"] == second["error"]
+    assert "gone.tar" in first["error"]
 
 
 def test_those_gradients_include_taus(whole):

@@ -1,0 +1,36 @@
+"""Validation on several ranks, in a module that spawned workers can import."""
+
+import os
+
+from infra.errors import Failure
+from trainer.launch.job import Job
+from trainer.training.shared_features import SharedFeatures
+
+
+def validate(world, config, caches):
+    """What this rank encodes and finds: with no cache, with one that is `caches[rank]`, and with a bad shard."""
+    job = Job(config)
+    model, encoded, results = job.model_at(0), [], {}
+    model.image.register_forward_hook(lambda _, __, out: encoded.append(len(out)))
+    split = next(iter(job.validator.tasks.values()))[0].split
+
+    def score(keep, cache):
+        os.environ["UNIRECO_CACHE"] = str(cache)
+        features = SharedFeatures(model, world, keep=keep)
+        features.encoder.batch_size = 5
+        encoded.clear()
+        with world.sync_failures():
+            scores, batches = job.validator.score(features), list(encoded)
+            return {"scores": scores, "batches": batches, "images": split.encode(features)}
+
+    results["plain"] = score(False, caches[0])
+    results["first"] = score(True, caches[0])
+    results["one has it"] = score(True, caches[world.rank])
+    results["both have it"] = score(True, caches[world.rank])
+    if world.rank:
+        split.dataset._shards = [shard.parent / "gone.tar" for shard in split.dataset._shards]
+    try:
+        score(False, caches[0])
+    except Failure as failure:
+        results["error"] = str(failure)
+    return results
