@@ -12,10 +12,11 @@ from trainer.config.groups import (
     demo_dataset,
 )
 from trainer.config.resources import Resources
-from trainer.config.top import MACHINE_KEYS, Config
+from trainer.config.top import MACHINE_KEYS, MAX_FOLDS, Config, parse_fold
 
 __all__ = [
     "MACHINE_KEYS",
+    "MAX_FOLDS",
     "Config",
     "DataConfig",
     "Default",
@@ -28,4 +29,5 @@ __all__ = [
     "demo_dataset",
     "flatten",
     "override",
+    "parse_fold",
 ]

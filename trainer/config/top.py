@@ -1,6 +1,7 @@
 """`Config`: all the keys of a training run."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
@@ -29,6 +30,7 @@ MACHINE_KEYS = (
     "log_every",
     "checkpoint_every",
 )
+MAX_FOLDS = 20
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Config(ConfigGroup):
         epochs: The length as passes over all the training samples, instead of steps. Default: 5.
         batch_size: Triplets in a step, over all workers.
         seed: Decides the initial weights and every batch.
+        fold: Such as 2/5: pool the stored splits, and hold out the second fifth of the groups, for cross-validation.
         precision: auto is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32.
         model: The encoders and their heads: a ModelConfig, or a mapping of its keys.
         inputs: How pictures and texts are prepared: an InputsConfig, or a mapping.
@@ -96,6 +99,7 @@ class Config(ConfigGroup):
     log_every: int = 10
     checkpoint_every: int | None = None
     sync_batch_norm: bool = added(True)
+    fold: str | None = added(None)
 
     def __post_init__(self) -> None:
         self.data = DataConfig.list_of(self.data)
@@ -115,6 +119,8 @@ class Config(ConfigGroup):
         self._check_range(0, 2**64 - 1, "seed")  # what torch takes
         self._check_range(0, math.inf, "epochs", "max_minutes", above=True)
         self.resources()
+        if self.fold is not None:
+            self.fold = "{}/{}".format(*parse_fold(self.fold))
         if self.steps and self.epochs:
             raise UserError("Both steps and epochs are set. Give one of them.")
         if self.batch_size % self.workers:
@@ -155,3 +161,12 @@ class Config(ConfigGroup):
         for group in (self.model, self.inputs, self.loss):
             group.given_only(keys)
         return self
+
+
+def parse_fold(fold: str) -> tuple[int, int]:
+    """(2, 5) from "2/5". Raises UserError for anything that names no fold."""
+    found = re.fullmatch(r" *([0-9]{1,2}) */ *([0-9]{1,2}) *", str(fold))
+    number, count = map(int, found.groups()) if found else (0, 0)
+    if not (1 <= number <= count and 2 <= count <= MAX_FOLDS):
+        raise UserError(f"fold must be like 2/5, the second of five folds, with 2 to {MAX_FOLDS} folds, not {fold!r}.")
+    return number, count

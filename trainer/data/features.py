@@ -20,8 +20,9 @@ from infra.errors import Damaged
 from infra.home import cache
 from infra.settings import as_stored
 from infra.storage import Location
-from pipeline.dataset.reader import DataSet
+from pipeline.dataset.reader import SPLITS, DataSet
 from trainer.data.encode import TEXTS_AT_ONCE, BatchEncoder, pick_images
+from trainer.data.folds import Fold
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import weights_digest
 from trainer.model.tensors import read_tensors, write_tensors
@@ -72,6 +73,8 @@ class FeatureCache:
 
     def images(self, dataset: DataSet, rows: np.ndarray, *, every: bool = False) -> Tensor:
         """A row for the first image of each sample, or for `every` image of each, in order."""
+        if self.keep and isinstance(dataset, Fold):
+            return self._from_stored_splits(dataset.stored, rows, every)
 
         def compute() -> Tensor:
             picks = pick_images(dataset, rows, every)
@@ -94,6 +97,15 @@ class FeatureCache:
 
     def text_embeddings(self, texts: Sequence[str]) -> Tensor:
         return self.model.project(self.model.text_head, self.texts(texts))
+
+    def _from_stored_splits(self, dataset: DataSet, rows: np.ndarray, every: bool) -> Tensor:
+        """`images`, picked from the features of whole splits, so that all folds share one encoding."""
+        splits = [own for split in SPLITS if len(own := dataset.rows(split))]
+        features = torch.cat([self.images(dataset, own, every=every) for own in splits])
+        counts = dataset.column("images") if every else np.ones(len(dataset), int)
+        order = np.concatenate(splits)
+        by_row = features[np.argsort(np.repeat(order, counts[order]), kind="stable")].split(counts.tolist())
+        return torch.cat([features[:0], *(by_row[row] for row in rows)])
 
     @cached_property
     def _image_tower(self) -> list[object]:

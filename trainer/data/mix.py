@@ -11,6 +11,7 @@ from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data import prompts
+from trainer.data.folds import open_dataset
 from trainer.data.sampler import Sampler
 from trainer.losses import LOSSES
 
@@ -33,7 +34,7 @@ class Mix:
     def __init__(self, config: Config) -> None:
         if not config.data:
             raise UserError("There is nothing to train on. Give --data with a folder that pipeline.shard wrote.")
-        datasets = [DataSet(entry.path) for entry in config.data]
+        datasets = [open_dataset(entry.path, config.fold) for entry in config.data]
         trainable = [_trainable(dataset) for dataset in datasets]
         has_texts = [bool(d.column("texts")[rows].any()) for d, rows in zip(datasets, trainable, strict=True)]
         slots = _slots(_shares(config.data, [len(rows) for rows in trainable], has_texts), config.batch_size)

@@ -6,6 +6,7 @@ No id is stored for this. The model's lineage has each training set's fingerprin
 from infra import console
 from infra.errors import Failure, StorageError
 from pipeline.dataset.reader import DataSet
+from trainer.data.folds import Fold
 from trainer.runs.lineage import Lineage
 
 
@@ -16,7 +17,7 @@ def trained_on(lineage: Lineage, dataset: DataSet, scored: set[str]) -> dict[str
         The counts by the sets' names, with None for a set that is not at hand. None if no training is on record.
     """
     counts: dict[str, int | None] = {}
-    for fingerprint, name in _training_sets(lineage).items():
+    for (fingerprint, fold), name in _training_sets(lineage).items():
         place = lineage.places.get(fingerprint)
         try:
             source = _open(place, fingerprint, dataset)
@@ -29,6 +30,7 @@ def trained_on(lineage: Lineage, dataset: DataSet, scored: set[str]) -> dict[str
             console.say(f"{why}, so it was not checked for the groups scored here.")
             counts[name] = None
             continue
+        source = Fold(str(source.location), fold) if fold else source
         shared = scored.intersection(source.index["group"].take(source.rows("train")).unique().to_pylist())
         counts[name] = len(shared)
         if shared:
@@ -40,13 +42,13 @@ def trained_on(lineage: Lineage, dataset: DataSet, scored: set[str]) -> dict[str
     return counts or None
 
 
-def _training_sets(lineage: Lineage) -> dict[str, str]:
-    """A distinct name for each fingerprint, the last run's first. Earlier runs are numbered as in the model's card."""
-    names: dict[str, str] = {}
+def _training_sets(lineage: Lineage) -> dict[tuple[str, str | None], str]:
+    """A distinct name for each fingerprint and fold, the last run's first. Earlier runs are numbered as in the card."""
+    names: dict[tuple[str, str | None], str] = {}
     for number, training in reversed(list(enumerate(lineage.trainings, 1))):
         suffix = f" (earlier run {number})" if number < len(lineage.trainings) else ""
         for each in training.data:
-            names.setdefault(each["fingerprint"], each["name"] + suffix)
+            names.setdefault((each["fingerprint"], each.get("fold")), each["name"] + suffix)
     return names
 
 

@@ -10,6 +10,7 @@ from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig, ValConfig
 from trainer.data.features import FeatureCache
+from trainer.data.folds import open_dataset
 from trainer.evaluation.labels import has_class
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
 from trainer.evaluation.tasks.precision import Precision
@@ -35,7 +36,7 @@ class Validator:
 
     def __init__(self, config: Config) -> None:
         entries = config.data if config.val.data is None else config.val.data
-        splits = [_val_split(entry, config.val.max_samples) for entry in entries]
+        splits = [_val_split(open_dataset(entry.path, config.fold), config.val.max_samples) for entry in entries]
         _require_known(config.val.classes or [], [split.dataset for split in splits])
         found = {entry.name: _tasks(split, entry, config.val) for entry, split in zip(entries, splits, strict=True)}
         self.tasks = {name: tasks for name, tasks in found.items() if tasks}
@@ -130,8 +131,7 @@ def _tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
     return tasks
 
 
-def _val_split(entry: DataConfig, max_samples: int) -> Split:
-    dataset = DataSet(entry.path)
+def _val_split(dataset: DataSet, max_samples: int) -> Split:
     rows = dataset.rows("val")
     if len(rows) > max_samples:  # the same ones for every seed, so that runs compare
         rows = np.sort(np.random.default_rng(0).choice(rows, max_samples, replace=False))

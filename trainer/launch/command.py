@@ -71,6 +71,8 @@ def _report(config: Config, results: dict[str, Any]) -> None:
 
 def _how_to_score(config: Config, model: str) -> list[str] | None:
     """The arguments of an evaluation that the run's data supports, on a test split if there is one."""
+    if config.fold:  # it has trained on most of each stored split
+        return None
     datasets = [DataSet(entry.path) for entry in config.data]
     for split, (name, task), dataset in product(("test", "val"), FIRST_TASKS.items(), datasets):
         with suppress(UserError):

@@ -24,7 +24,7 @@ HUB_NAME = re.compile(r"([\w-]+:)*\w[\w.-]*/[\w.-]+")
 class Training:
     """One run, as far as it had come when the model was taken from it."""
 
-    data: list[dict[str, Any]]  # the name, fingerprint and number of training samples of each data set
+    data: list[dict[str, Any]]  # the name, fingerprint and number of training samples of each data set, and any fold
     loss: dict[str, Any]
     frozen: str
     head_init: str
@@ -92,6 +92,7 @@ def of_run(
     parent = _parent(run, config.model, seen | {record["id"]})
     data = [
         {"name": name, "fingerprint": fingerprint, "samples": record["samples"][name]}
+        | ({"fold": config.fold} if config.fold else {})
         for name, fingerprint in record["data"].items()
     ]
     loss = {key: value for key, value in config.loss.resolved().items() if key != "options"}

@@ -1,6 +1,6 @@
 """What a model folder says of itself: its card, README.md, and the lineage that the card is written from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from infra.storage import Location
 from trainer.model.architecture import Architecture
@@ -84,8 +84,13 @@ def _training(training: Training, lineage: Lineage, earlier_runs: int) -> Rows:
         ("Frozen", training.frozen),
         ("Loss", ", ".join(f"{key} {value}" for key, value in training.loss.items()).removeprefix("name ")),
         ("Training", f"{taken} {training.steps:,} steps of {training.batch_size}"),
-        ("Data", ", ".join(f"{each['name']} ({each['samples']:,} samples)" for each in training.data)),
+        ("Data", ", ".join(map(_data, training.data))),
     ]
+
+
+def _data(each: dict[str, Any]) -> str:
+    fold = f", in fold {each['fold']} of the pooled splits" if "fold" in each else ""
+    return f"{each['name']} ({each['samples']:,} samples{fold})"
 
 
 def _origin(lineage: Lineage) -> str:

@@ -1,0 +1,66 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infra.errors import UserError
+from pipeline.dataset.reader import SPLITS, DataSet
+from trainer import train
+from trainer.data.features import FeatureCache
+from trainer.data.folds import Fold, split_in_fold
+from trainer.evaluation.leaks import trained_on
+from trainer.model.build import build_model
+from trainer.runs import lineage
+
+
+@given(st.text(st.characters(codec="utf-8")), st.integers(2, 20))
+def test_each_group_is_tested_by_exactly_one_fold(group, count):
+    assert [split_in_fold(group, f"{number}/{count}") for number in range(1, count + 1)].count("test") == 1
+
+
+def test_five_folds_train_on_seven_tenths():
+    counts = Counter(split_in_fold(f"patient {number}", "3/5") for number in range(10_000))
+    assert [counts[split] for split in SPLITS] == pytest.approx([7000, 1000, 2000], abs=150)
+
+
+def test_a_patient_s_studies_stay_together_whatever_their_stored_split(table_set):
+    path = table_set([("red", "a bar", "red", f"p{n // 3}", SPLITS[n // 3 % 3]) for n in range(36)])
+    tested = []
+    for number in (1, 2, 3):
+        fold = Fold(path, f"{number}/3")
+        patients = [set(fold.index["group"].take(fold.rows(split)).to_pylist()) for split in SPLITS]
+        assert sum(map(len, patients)) == 12
+        tested += fold.rows("test").tolist()
+    assert sorted(tested) == list(range(36))
+
+
+@pytest.mark.parametrize("fold", ["0/5", "6/5", "1/1", "1/21", "2", 2, "", "a/b"])
+def test_what_names_no_fold_is_refused(tiny_config, fold):
+    with pytest.raises(UserError, match="like 2/5"):
+        tiny_config(fold=fold)
+
+
+@pytest.mark.parametrize("every", [False, True])
+def test_folds_share_one_encoding(tiny_config, films, tmp_path, monkeypatch, every):
+    monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path))
+    model = build_model(tiny_config().model, tiny_config().inputs)
+    for fold in (Fold(films, "1/2"), Fold(films, "2/2")):
+        rows = fold.rows("train")[::-1]
+        shared, own = (FeatureCache(model, keep=keep).images(fold, rows, every=every) for keep in (True, False))
+        torch.testing.assert_close(shared, own)
+    assert len(list(tmp_path.rglob("*.safetensors"))) == len(SPLITS)
+
+
+def test_a_fold_s_model_is_known_to_have_seen_the_stored_test_split(tiny_config, captioned, tmp_path):
+    train(tiny_config(fold="1/3", steps=1, out=tmp_path))
+    stored, fold = DataSet(captioned), Fold(captioned, "1/3")
+
+    def seen(dataset):
+        groups = set(dataset.index["group"].take(dataset.rows("test")).to_pylist())
+        return trained_on(lineage.of_model(tmp_path / "model"), stored, groups)[stored.name]
+
+    assert seen(stored) == len(set(stored.rows("test")) & set(fold.rows("train"))) > 0
+    assert seen(fold) == 0
+    assert "in fold 1/3" in (tmp_path / "model/README.md").read_text()
