@@ -28,7 +28,7 @@ def validate(world, config, caches):
     results["one has it"] = score(True, caches[world.rank])
     results["both have it"] = score(True, caches[world.rank])
     if world.rank:
-        split.dataset._shards = [shard.parent / "gone.tar" for shard in split.dataset._shards]
+        split.dataset.location /= "gone"
     try:
         score(False, caches[0])
     except Failure as failure:

@@ -4,8 +4,8 @@ from infra import cli
 
 
 def main(argv: list[str]) -> None:
+    from trainer.evaluation.workers import WorkerOptions
     from trainer.inference.embeddings import embed
-    from trainer.inference.workers import WorkerOptions
 
     parser = cli.Parser("trainer.embed", __doc__)
     parser.add_flags(embed)

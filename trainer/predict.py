@@ -4,8 +4,8 @@ from infra import cli
 
 
 def main(argv: list[str]) -> None:
+    from trainer.evaluation.workers import WorkerOptions
     from trainer.inference.prediction import predict
-    from trainer.inference.workers import WorkerOptions
 
     parser = cli.Parser("trainer.predict", __doc__)
     parser.add_flags(predict)

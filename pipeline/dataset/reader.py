@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
 import shlex
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from infra.errors import StorageError, UserError, unknown
+from infra.errors import Damaged, StorageError, UserError, unknown
 from infra.storage import Location
-from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, damaged, read_manifest
+from pipeline.dataset.index import Index, Tally, read_blocks
+from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, count_samples, damaged, read_manifest
 from pipeline.dataset.shard_cache import shard_cache
 from pipeline.formats.tars import Sample, unpack
 
@@ -55,7 +57,8 @@ class Query:
 class DataSet:
     """A data set that `pipeline.shard` wrote, from which any sample can be read by its number.
 
-    It can be pickled, and used after a fork. Whatever it reads is checked against a checksum.
+    It can be pickled, and used after a fork. Whatever it reads is checked against a checksum. A large index
+    is unpacked into UNIRECO_CACHE when it is first needed, and all of a machine's processes map that one copy.
 
     Args:
         path: Its folder: a path, or an s3:// or gs:// URI.
@@ -75,13 +78,8 @@ class DataSet:
     def __init__(self, path: str | os.PathLike[str] | Location) -> None:
         self.location = Location(path)
         self.name = self.location.name
-        self.manifest = read_manifest(self.location)
-        self.fingerprint: str = self.manifest["fingerprint"]
-        self.classes: dict[str, list[str]] = self.manifest["classes"]
-        self.dicom: str = self.manifest["settings"]["dicom"]
-        self._index: pa.Table | None = None
-        self._columns: dict[str, np.ndarray] = {}
-        self._shards = [self.location / SHARDS / shard["name"] for shard in self.manifest["shards"]]
+        self._adopt(read_manifest(self.location))
+        self._index_size = len(self), len(self._shard_splits)  # its rows and shards, which `as_of` leaves as they are
         self._check_sizes()
 
     def __repr__(self) -> str:
@@ -91,25 +89,60 @@ class DataSet:
         return self.manifest["kept"]
 
     def __getstate__(self) -> dict:
-        return self.__dict__ | {"_index": None, "_columns": {}}  # read again where they are needed
+        return self.__dict__ | {"_opened": None, "_columns": {}}  # opened again where they are needed
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Its fingerprint before each append, oldest first, and then its own."""
+        return [*(state["fingerprint"] for state in self.manifest.get("earlier", [])), self.fingerprint]
+
+    def as_of(self, fingerprint: str) -> Self:
+        """The data set as it was when its fingerprint began so: without the samples and classes appended since.
+
+        Raises:
+            UserError: It never had that fingerprint.
+        """
+        if self.fingerprint.startswith(fingerprint):
+            return self
+        if not (manifest := _earlier(self.manifest, fingerprint)):
+            had = ", ".join(each[:12] for each in self.fingerprints)
+            raise UserError(f"{self.location} never had the fingerprint {fingerprint[:12]}, only {had}.")
+        earlier = copy.copy(self)
+        earlier._adopt(manifest)
+        return earlier
 
     @property
     def index(self) -> pa.Table:
         """A row for each sample, in the order of the shards. The row number is the sample's number."""
-        if self._index is None:
-            self._index = pq.ParquetFile(pa.BufferReader(self.read_file(INDEX))).read(use_threads=False)
-        return self._index
+        return self.index_rows(0, len(self))
+
+    def index_rows(self, start: int, stop: int) -> pa.Table:
+        """A slice of `index`, for which the rest is not read."""
+        return self._index.slice(start, stop)
+
+    def scan(self, *columns: str) -> Iterator[pa.RecordBatch]:
+        """These columns of the index, a block at a time, for one pass over it. This makes no copy in the cache."""
+        left = len(self)
+        for block in read_blocks(*self._index_file, list(columns)):
+            if left > 0:
+                yield block.slice(0, left)
+            left -= len(block)
 
     def column(self, name: str) -> np.ndarray:
-        """A numeric column of the index."""
+        """A numeric column of the index, whole and in memory. For some samples of a large data set, use `take`."""
         if name not in self._columns:
             self._columns[name] = self.index[name].to_numpy()
         return self._columns[name]
 
+    def take(self, name: str, rows: Sequence[int] | np.ndarray) -> pa.ChunkedArray:
+        """A column of the index, for the samples with these numbers."""
+        return self._index.take(name, np.asarray(rows, dtype=np.int64))
+
     @cached_property
     def kept_columns(self) -> list[str]:
         """The names of the columns that the source kept, such as "view" or those of --keep_columns."""
-        return self.index[EXTRA].type.names if EXTRA in self.index.column_names else []
+        schema = self._index.schema
+        return schema.field(EXTRA).type.names if EXTRA in schema.names else []
 
     def extra(self, name: str) -> list[str | None]:
         """A kept column: each sample's value as written, by sample number, and None where it has none.
@@ -132,7 +165,17 @@ class DataSet:
             return np.arange(len(self))
         if split not in SPLITS:
             raise unknown("split", split, [*SPLITS, "all"])
-        return np.flatnonzero(pc.equal(self.index["split"], split).to_numpy())
+        shards = np.flatnonzero(self._shard_splits == split)
+        return np.concatenate([np.arange(0), *(np.arange(*self._starts[shard : shard + 2]) for shard in shards)])
+
+    def rows_in(self, shard: int, split: str) -> np.ndarray:
+        """Those of `rows(split)` that lie in the shard with this number."""
+        return np.arange(*self._starts[shard : shard + 2]) if self._shard_splits[shard] == split else np.arange(0)
+
+    def tally(self, split: str) -> Tally:
+        """Counts of the samples of `rows(split)`, for each shard. They were made when the index was unpacked."""
+        inside = (self._shard_splits == split) | (split == "all")
+        return Tally(*(counts[: len(inside)] * inside for counts in self._index.tally()))
 
     def read(self, row: int) -> Sample:
         """Read the sample with this number, and check its CRC-32. A damaged copy of a remote shard is fetched again.
@@ -141,21 +184,22 @@ class DataSet:
             Damaged: The sample's bytes, or the index, are not as they were written.
             StorageError: The disk or the store failed.
         """
-        number, offset, size, crc32 = (int(self.column(name)[row]) for name in ("shard", "offset", "size", "crc32"))
+        row = range(len(self))[row]  # a negative number counts from the end, and one too large is an IndexError
+        number, offset, size, crc32 = self._index.locate(row)
         data = self._read_range(number, offset, size)
         if zlib.crc32(data) != crc32 and self.location.is_remote:
             shard_cache().discard(self.manifest["shards"][number]["sha256"])
             data = self._read_range(number, offset, size)
         if zlib.crc32(data) != crc32:
-            raise damaged(self._shards[number], f"the sample at byte {offset:,} is not as it was written")
+            raise damaged(self._shard(number), f"the sample at byte {offset:,} is not as it was written")
         sample = unpack(data)
-        return replace(sample, extra=self.index[EXTRA][int(row)].as_py()) if self.kept_columns else sample
+        return replace(sample, extra=self.index_rows(row, row + 1)[EXTRA][0].as_py()) if self.kept_columns else sample
 
     def prefetch(self, rows: Sequence[int] | np.ndarray) -> None:
         """If the data set is remote, start to fetch the shards of these samples, in this order."""
         if self.location.is_remote:
-            for number in dict.fromkeys(self.column("shard")[np.asarray(rows, dtype=np.int64)].tolist()):
-                shard_cache().prefetch(self._shards[number], self.manifest["shards"][number]["sha256"])
+            for number in dict.fromkeys((np.searchsorted(self._starts[:-1], rows, side="right") - 1).tolist()):
+                shard_cache().prefetch(self._shard(number), self.manifest["shards"][number]["sha256"])
 
     def queries(self) -> list[Query]:
         """The queries, if this is a retrieval benchmark, and otherwise none."""
@@ -171,7 +215,8 @@ class DataSet:
         """Every group that a sample or a query image comes from."""
         queries = self.read_file(QUERIES).splitlines() if QUERIES in self.manifest["files"] else []
         of_queries = (json.loads(line).get("group") for line in queries)
-        return {*self.index["group"].unique().to_pylist(), *of_queries} - {None}
+        of_samples = (group for block in self.scan("group") for group in block["group"].unique().to_pylist())
+        return {*of_samples, *of_queries} - {None}
 
     def read_file(self, name: str) -> bytes:
         """The bytes of one of the manifest's `files`. Raises Damaged if they do not match its checksum."""
@@ -184,8 +229,40 @@ class DataSet:
             raise damaged(file, "its checksum is not the manifest's")
         return data
 
+    def _adopt(self, manifest: dict) -> None:
+        self.manifest = manifest
+        self.fingerprint: str = manifest["fingerprint"]
+        self.classes: dict[str, list[str]] = manifest["classes"]
+        self.dicom: str = manifest["settings"]["dicom"]
+        self._starts = np.cumsum([0, *(shard["samples"] for shard in manifest["shards"])])
+        self._shard_splits = np.array([shard["split"] for shard in manifest["shards"]])
+        self._opened: Index | None = None
+        self._columns: dict[str, np.ndarray] = {}
+
+    @property
+    def _index_file(self) -> tuple[Location, str]:
+        return self.location / INDEX, self.manifest["files"][INDEX]
+
+    @property
+    def _index(self) -> Index:
+        if self._opened is None:
+            try:
+                self._opened = Index(*self._index_file, *self._index_size)
+            except Damaged:
+                # An append replaces the index, maybe since a worker was sent this object. The new one begins alike.
+                latest = read_manifest(self.location)
+                if not (manifest := _earlier(latest, self.fingerprint)):
+                    raise
+                self._adopt(manifest)
+                self._index_size = latest["kept"], len(latest["shards"])
+                self._opened = Index(*self._index_file, *self._index_size)
+        return self._opened
+
+    def _shard(self, number: int) -> Location:
+        return self.location / f"{SHARDS}/{self.manifest['shards'][number]['name']}"
+
     def _read_range(self, number: int, offset: int, size: int) -> bytes:
-        shard = self._shards[number]
+        shard = self._shard(number)
         try:
             if shard.is_remote:
                 return shard_cache().read(shard, self.manifest["shards"][number]["sha256"], offset, size)
@@ -198,10 +275,20 @@ class DataSet:
 
     def _check_sizes(self) -> None:
         sizes = (self.location / SHARDS).files(recursive=False)
-        for file, shard in zip(self._shards, self.manifest["shards"], strict=True):
+        for number, shard in enumerate(self.manifest["shards"]):
             if shard["name"] not in sizes:
-                raise damaged(file, "it is missing")
+                raise damaged(self._shard(number), "it is missing")
             if sizes[shard["name"]] != shard["bytes"]:
-                raise damaged(file, f"it has {sizes[shard['name']]:,} bytes, not {shard['bytes']:,}")
-        if not (self.location / INDEX).is_file():
-            raise damaged(self.location / INDEX, "it is missing")
+                raise damaged(self._shard(number), f"it has {sizes[shard['name']]:,} bytes, not {shard['bytes']:,}")
+        if not (index := self._index_file[0]).is_file():
+            raise damaged(index, "it is missing")
+
+
+def _earlier(manifest: dict, fingerprint: str) -> dict | None:
+    """The manifest cut back to an earlier state, if it had that one. Its `files` stay those of the latest."""
+    states = manifest.get("earlier", [])
+    for number, state in enumerate(states):
+        if state["fingerprint"].startswith(fingerprint):
+            shards = manifest["shards"][: state["shards"]]
+            return manifest | state | {"shards": shards, "samples": count_samples(shards), "earlier": states[:number]}
+    return None

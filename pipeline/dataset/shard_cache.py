@@ -53,14 +53,14 @@ class ShardCache:
     def _fetch(self, shard: Location, sha256: str) -> None:
         # Shards share 256 locks, each with a folder to download into, which a killed fetch may have left dirty.
         staging = self.folder / "fetching" / sha256[:2]
-        with _locked(staging):
+        with locked(staging):
             if self._path(sha256).exists():
                 return
             for leftover in staging.iterdir():
                 leftover.unlink()
             copy = staging / "shard"
             _download(shard, sha256, copy)
-            with _locked(self.folder):
+            with locked(self.folder):
                 self._make_room(copy.stat().st_size)
                 copy.replace(self._path(sha256))
 
@@ -109,7 +109,7 @@ def _download(shard: Location, sha256: str, copy: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Keep other threads and processes out. The system lets go if this process is killed."""
     import fcntl
 

@@ -1,8 +1,11 @@
-"""What a data set holds, from its manifest and index alone."""
+"""What a data set holds, from its manifest and one pass over its index."""
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from infra import console
@@ -15,29 +18,32 @@ CLASSES_TO_PRINT = 12
 
 def split_counts(dataset: DataSet) -> list[tuple]:
     """A row under SPLIT_HEADER for each split."""
-    rows = []
-    for split in SPLITS:
-        part = dataset.index.filter(pc.field("split") == split)
-        groups = pc.count_distinct(part["group"]).as_py()
-        images, texts = (pc.sum(part[name]).as_py() or 0 for name in ("images", "texts"))
-        shards = sum(shard["split"] == split for shard in dataset.manifest["shards"])
-        rows.append((split, len(part), groups, images, texts, len(part) - part["classes"].null_count, shards))
-    return rows
+    sums = {split: np.zeros(3, np.int64) for split in SPLITS}
+    groups = {split: array("q") for split in SPLITS}  # as hashes, which take 8 bytes however long a name is
+    for split, part in _by_split(dataset, "group", "images", "texts", "classes"):
+        groups[split].extend(map(hash, part["group"].unique().drop_null().to_pylist()))
+        sums[split] += [
+            pc.sum(part["images"]).as_py(),
+            pc.sum(part["texts"]).as_py(),
+            pc.count(part["classes"]).as_py(),
+        ]
+    shards, samples = Counter(shard["split"] for shard in dataset.manifest["shards"]), dataset.manifest["samples"]
+    return [(split, samples[split], _distinct(groups[split]), *sums[split].tolist(), shards[split]) for split in SPLITS]
 
 
 def class_counts(dataset: DataSet) -> dict[str, list[int]]:
     """Each class's number of samples in train, val and test."""
-    counters = []
-    for split in SPLITS:
-        classes = pc.list_flatten(dataset.index.filter(pc.field("split") == split)["classes"])
-        counters.append(Counter({item["values"]: item["counts"] for item in pc.value_counts(classes).to_pylist()}))
-    return {name: [counter[name] for counter in counters] for name in dataset.classes}
+    counters = {split: Counter[str]() for split in SPLITS}
+    for split, part in _by_split(dataset, "classes"):
+        counts = pc.value_counts(pc.list_flatten(part["classes"])).to_pylist()
+        counters[split].update({item["values"]: item["counts"] for item in counts})
+    return {name: [counters[split][name] for split in SPLITS] for name in dataset.classes}
 
 
 def can_train(dataset: DataSet) -> bool:
     """Whether the train split has any text or class."""
-    train = dataset.index.filter(pc.field("split") == "train")
-    return bool(pc.sum(train["texts"]).as_py() or len(pc.list_flatten(train["classes"])))
+    parts = (part for split, part in _by_split(dataset, "texts", "classes") if split == "train")
+    return any(pc.sum(part["texts"]).as_py() or len(pc.list_flatten(part["classes"])) for part in parts)
 
 
 def print_summary(dataset: DataSet) -> None:
@@ -59,3 +65,15 @@ def print_unused(lines: Sequence[str]) -> None:
     """Print what the source passed over, if anything."""
     if lines:
         console.say("\n  ".join(["Passed over:", *lines]))
+
+
+def _by_split(dataset: DataSet, *columns: str) -> Iterator[tuple[str, pa.RecordBatch]]:
+    for block in dataset.scan("split", *columns):
+        for split in block["split"].unique().to_pylist():
+            yield split, block.filter(pc.equal(block["split"], split))
+
+
+def _distinct(hashes: array) -> int:
+    values = np.frombuffer(hashes, np.int64)
+    values.sort()  # in place, which np.unique is not
+    return int(np.count_nonzero(values[1:] != values[:-1])) + bool(len(values))

@@ -1,4 +1,4 @@
-"""The keys that say where work runs. Training, `embed` and `predict` share them."""
+"""The keys that say where work runs. Training, `evaluate`, `embed` and `predict` share them."""
 
 import math
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ MAX_FEATURES = 2_000_000  # they are held in memory: 6 GB at a width of 768
 
 def count_features(mix: Mix) -> int:
     """How many images and texts there are to train on."""
-    return sum(int(m.dataset.column(kind)[m.rows].sum()) for m in mix.members for kind in ("images", "texts"))
+    return sum(int(member.train.tally.images.sum() + member.train.tally.texts.sum()) for member in mix.members)
 
 
 def can_cache(config: Config, mix: Mix) -> bool:

@@ -37,8 +37,7 @@ class BatchEncoder:
         self.model, device = model, model.device
         self.dtype = torch.float32 if (precision, device.type) == ("auto", "cpu") else choose_dtype(precision, device)
         self.loaders = default_loaders(device) if loaders is None else loaders
-        fit = max(PIXELS_AT_ONCE // model.architecture.preprocess.size**2, 1)
-        self.batch_size = batch_size or min(IMAGES_AT_ONCE.get(device.type, IMAGES_AT_ONCE["cpu"]), fit)
+        self.batch_size = batch_size or images_at_once(model, device.type)
 
     def images(self, dataset: DataSet, rows: np.ndarray, *, every: bool = False) -> Iterator[Tensor]:
         """The features of each sample's first image, or of `every` image of each, in order."""
@@ -67,9 +66,15 @@ class BatchEncoder:
             yield features
 
 
+def images_at_once(model: DualEncoder, device_type: str) -> int:
+    """The size of a batch of pictures that suits this kind of device."""
+    fit = max(PIXELS_AT_ONCE // model.architecture.preprocess.size**2, 1)
+    return min(IMAGES_AT_ONCE.get(device_type, IMAGES_AT_ONCE["cpu"]), fit)
+
+
 def pick_images(dataset: DataSet, rows: np.ndarray, every: bool) -> np.ndarray:
     """A line (row, which of its images) for each sample's first image, or for `every` image of each."""
-    counts = dataset.column("images")[rows] if every else np.ones(len(rows), int)
+    counts = dataset.take("images", rows).to_numpy() if every else np.ones(len(rows), int)
     images = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.stack([np.repeat(rows, counts), images], axis=1)
 

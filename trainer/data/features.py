@@ -122,6 +122,10 @@ class FeatureCache:
             weights_digest(self.model.text),
         ]
 
+    @property
+    def _computes_in(self) -> object:
+        return self.encoder.dtype
+
     def _encode(self, work: Encoding) -> Tensor:
         features, done = torch.empty(len(work.items), work.width), 0
         with console.progress(work.title, len(features)) as report:
@@ -134,7 +138,7 @@ class FeatureCache:
     def _remember(self, key: Callable[[], list[object]], compute: Callable[[], Tensor]) -> Tensor:
         if not self.keep:
             return compute()
-        parts = key() if self.encoder.dtype == torch.float32 else [*key(), self.encoder.dtype]
+        parts = key() if self._computes_in == torch.float32 else [*key(), self._computes_in]
         name = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
         return self._stored(Location(cache() / "features" / f"{name}.safetensors"), compute)
 

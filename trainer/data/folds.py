@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from infra.errors import unknown
+from pipeline.dataset.index import Tally
 from pipeline.dataset.reader import SPLITS, DataSet
 from trainer.config import parse_fold
 
@@ -33,10 +34,19 @@ class Fold(DataSet):
             raise unknown("split", split, [*SPLITS, "all"])
         return np.flatnonzero(self._splits == split)
 
+    def rows_in(self, shard: int, split: str) -> np.ndarray:
+        rows = np.arange(*self._starts[shard : shard + 2])
+        return rows[self._splits[rows] == split]
+
+    def tally(self, split: str) -> Tally:
+        tally = Tally.zeros(len(self.manifest["shards"]))
+        tally.add(self.index.take(self.rows(split)))
+        return tally
+
     @cached_property
     def stored(self) -> DataSet:
         """The same data set, with the splits that it was made with."""
-        return DataSet(self.location)
+        return DataSet(self.location).as_of(self.fingerprint)
 
     @cached_property
     def _splits(self) -> np.ndarray:

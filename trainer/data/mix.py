@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow.compute as pc
 
 from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data import prompts
-from trainer.data.folds import open_dataset
+from trainer.data.opener import Opener
 from trainer.data.sampler import Sampler
+from trainer.data.train_rows import TrainRows
 from trainer.losses import LOSSES
 
 DEFAULT_EPOCHS = 5
@@ -24,19 +24,27 @@ class Member:
 
     name: str
     dataset: DataSet
-    rows: np.ndarray  # the training samples that have a text or a class
+    train: TrainRows
     sampler: Sampler
     templates: list[str]
     prompt_share: float  # how often a sample with both texts and classes gets a prompt
 
+    @property
+    def rows(self) -> np.ndarray:
+        """All the rows of `train` at once, which only a small data set can afford."""
+        return np.concatenate(list(self.train))
+
 
 class Mix:
-    def __init__(self, config: Config) -> None:
+    """The data sets of `config`, as `opener` gives them. By default, they are taken as they are now."""
+
+    def __init__(self, config: Config, opener: Opener | None = None) -> None:
         if not config.data:
             raise UserError("There is nothing to train on. Give --data with a folder that pipeline.shard wrote.")
-        datasets = [open_dataset(entry.path, config.fold) for entry in config.data]
+        opener = opener or Opener()
+        datasets = [opener(entry.path, config.fold) for entry in config.data]
         trainable = [_trainable(dataset) for dataset in datasets]
-        has_texts = [bool(d.column("texts")[rows].any()) for d, rows in zip(datasets, trainable, strict=True)]
+        has_texts = [bool(rows.tally.texts.any()) for rows in trainable]
         slots = _slots(_shares(config.data, [len(rows) for rows in trainable], has_texts), config.batch_size)
 
         self.members = []
@@ -48,7 +56,7 @@ class Mix:
                     f"A batch takes {count} samples of {entry.name}, which has only {len(rows)} to train on. "
                     f"Lower batch_size{' or its share' * (len(slots) > 1)}."
                 )
-            sampler = Sampler(rows, dataset.column("shard")[rows], count, seed=(config.seed, 0, number))
+            sampler = Sampler(rows.sizes, rows.of_shard, count, seed=(config.seed, 0, number))
             templates = prompts.prompts_for(dataset, entry.prompts).templates if dataset.classes else []
             prompt_share = config.inputs.prompt_share if entry.prompt_share is None else entry.prompt_share
             self.members.append(Member(str(entry.name), dataset, rows, sampler, templates, prompt_share))
@@ -79,10 +87,8 @@ class Mix:
         return np.concatenate(lines)[self.interleaving]
 
 
-def _trainable(dataset: DataSet) -> np.ndarray:
-    rows = dataset.rows("train")
-    classes = pc.list_value_length(dataset.index["classes"]).fill_null(0).to_numpy()
-    rows = rows[(dataset.column("texts")[rows] > 0) | (classes[rows] > 0)]
+def _trainable(dataset: DataSet) -> TrainRows:
+    rows = TrainRows(dataset)
     if not len(rows):
         raise UserError(f"{dataset.location} has no training sample with a text or a class. Leave it out of --data.")
     return rows
@@ -94,13 +100,13 @@ def _require_negatives(members: Sequence[Member], config: Config) -> None:
     by_classes = config.inputs.positives == "classes" and loss is not None and loss.label_aware
     seen = set()
     for member in members:
-        if member.prompt_share < 1 and not by_classes and member.dataset.column("texts")[member.rows].any():
+        if member.prompt_share < 1 and not by_classes and member.train.tally.texts.any():
             return
-        for row in member.rows:
-            classes = member.dataset.index["classes"][row].as_py() or []
-            seen.add(frozenset(class_id.casefold() for class_id in classes))
-            if not classes or len(seen) > 1:
-                return
+        for rows in member.train:
+            for classes in member.dataset.take("classes", rows).to_pylist():
+                seen.add(frozenset(class_id.casefold() for class_id in classes or []))
+                if not classes or len(seen) > 1:
+                    return
     raise UserError(
         f"Every training sample is of the class {' and '.join(sorted(seen.pop()))}, so no pair is a negative and there "
         "is nothing to learn. Add a data set with other classes or with texts."

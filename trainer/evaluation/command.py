@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from infra import console, home
 from infra.commands import spelled
-from infra.errors import unknown
+from infra.errors import UserError, unknown
 from infra.output_dir import is_incidental
 from infra.storage import Location
 from infra.tracking import mirror
@@ -15,6 +17,7 @@ from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
 from trainer.evaluation import backbone
 from trainer.evaluation.classifiers.stored import CLASSIFIER, ClassifierOrigin, save_classifier
+from trainer.evaluation.cluster_features import ClusterFeatures
 from trainer.evaluation.folder import FORMAT, PREDICTIONS, REPORT, EvaluationFolder
 from trainer.evaluation.leaks import trained_on
 from trainer.evaluation.reports.page import render_report
@@ -23,6 +26,7 @@ from trainer.evaluation.scores import RESAMPLES
 from trainer.evaluation.subgroups import Subgroups
 from trainer.evaluation.task import Split, Task, Unsupported, Views
 from trainer.evaluation.tasks import TASKS
+from trainer.evaluation.workers import ModelHandle, WorkerOptions
 from trainer.model.devices import Precisions, choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
@@ -43,6 +47,10 @@ def evaluate(
     out: Place | None = None,
     precision: Precisions = "auto",
     trust_code: bool = False,
+    workers: int | None = None,
+    cpus_per_worker: float | None = None,
+    gpus_per_worker: float | None = None,
+    wait: float | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Score a model on a data set, as `python -m trainer.evaluate` does.
@@ -58,6 +66,10 @@ def evaluate(
         out: The folder for the results. Default: one in UNIRECO_HOME/evaluations.
         precision: What the towers compute in. auto is fp32 on a CPU.
         trust_code: Import the module:Class towers that the model names.
+        workers: Encode on Ray Data, with this many copies of the model. Default: in this process, without Ray.
+        cpus_per_worker: With workers. Default: an even share of a node, at most 12.
+        gpus_per_worker: With workers. Default: 1 if there are GPUs.
+        wait: With workers: seconds to wait for a cluster to grow. Default: 0, unless it autoscales.
         options: The task's own flags, and those of BackboneOptions.
 
     Returns:
@@ -69,13 +81,15 @@ def evaluate(
     if task not in TASKS:
         raise unknown("task", task, TASKS)
     location = home.output(out) if out else None
+    on_ray = _worker_options(
+        precision, workers, cpus_per_worker=cpus_per_worker, gpus_per_worker=gpus_per_worker, wait=wait
+    )
     bare = {name: options.pop(name) for name in backbone.OPTIONS if name in options}
     job = TASKS[task](Split.of(DataSet(dataset), split, views=views), **options)
     subgroups = Subgroups(job, by) if by else None
     if backbone.is_backbone(str(model)):
         _drop_texts(job)
     encoder = backbone.open_any(str(model), trust_code, bare).to(choose_device())
-    cache = FeatureCache(encoder, keep=True, precision=precision)
 
     protocol = _protocol(task, encoder, job, precision) | ({"by": by} if by else {})
     digest = hashlib.sha256(json.dumps(protocol).encode()).hexdigest()
@@ -91,7 +105,10 @@ def evaluate(
         results: dict[str, Any] = {"format": FORMAT, "model": str(model), "dataset": str(job.split.dataset.location)}
         results = (stored or results) | {"trained_on": overlap}
         if not stored:
-            results = _compute(job, subgroups, cache, folder, results, warnings, bare)
+            identity = protocol["model_fingerprint"]
+            handle = ModelHandle(str(model), trust_code, on_ray, bare, expected=identity) if on_ray else None
+            with _features(encoder, precision, handle, job.split.dataset) as cache:
+                results = _compute(job, subgroups, cache, folder, results, warnings, bare)
 
     Summary.of(job, results).print()
     if run := RunFolder.of_model(Location(model)):
@@ -101,6 +118,26 @@ def evaluate(
         mirror.add_to_run(run.record["id"], metrics, folder.shareable(), f"evaluations/{label}")
     _say_where(folder.location, str(model), was_complete=bool(stored))
     return results
+
+
+def _worker_options(precision: Precisions, workers: int | None, **each: Any) -> WorkerOptions | None:
+    if workers is not None:
+        return WorkerOptions(precision=precision, workers=workers, **each)
+    if given := [name for name, value in each.items() if value is not None]:
+        raise UserError(f"--{given[0]} is for workers on Ray. Add --workers, or drop it.")
+    return None
+
+
+@contextmanager
+def _features(
+    model: DualEncoder, precision: str, handle: ModelHandle | None, dataset: DataSet
+) -> Iterator[FeatureCache]:
+    """The cache that a task asks for features. With a `handle`, its workers compute them."""
+    if handle is None:
+        yield FeatureCache(model, keep=True, precision=precision)
+        return
+    with handle.running(f"Encoding {dataset.name}", dataset.location):
+        yield ClusterFeatures(model, handle)
 
 
 def _compute(

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
@@ -48,8 +47,8 @@ class Labels:
         chosen = set(find_classes(dataset, classes) if classes else dataset.classes)
         self.classes = sorted(chosen)
         self.uncertain, self.min_positives = uncertain, min_positives
-        counts = pc.unique(pc.list_value_length(dataset.index["classes"])).drop_null().to_pylist()
-        self.exclusive = counts == [1] and not len(pc.list_flatten(dataset.index["uncertain"]))
+        tally = dataset.tally("all")
+        self.exclusive = bool(tally.one_class.any() and not tally.other_labels.any())
         self.metric = "accuracy" if self.exclusive else "auc"
 
     def of(self, split: Split) -> Labelled:

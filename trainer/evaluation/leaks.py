@@ -3,6 +3,10 @@
 No id is stored for this. The model's lineage has each training set's fingerprint, and the set itself is read.
 """
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from infra import console
 from infra.errors import Failure, StorageError
 from pipeline.dataset.reader import DataSet
@@ -30,8 +34,8 @@ def trained_on(lineage: Lineage, dataset: DataSet, scored: set[str]) -> dict[str
             console.say(f"{why}, so it was not checked for the groups scored here.")
             counts[name] = None
             continue
-        source = Fold(str(source.location), fold) if fold else source
-        shared = scored.intersection(source.index["group"].take(source.rows("train")).unique().to_pylist())
+        source = Fold(str(source.location), fold).as_of(fingerprint) if fold else source
+        shared = _trained_groups(source, scored)
         counts[name] = len(shared)
         if shared:
             console.warn(
@@ -52,13 +56,25 @@ def _training_sets(lineage: Lineage) -> dict[tuple[str, str | None], str]:
     return names
 
 
+def _trained_groups(dataset: DataSet, among: set[str]) -> set[str]:
+    """Those of these groups that are in the train split."""
+    found, wanted, start = set(), pa.array(list(among), pa.large_string()), 0
+    for block in dataset.scan("shard", "group"):
+        places = pc.indices_nonzero(pc.is_in(block["group"], wanted)).to_numpy().astype(np.int64)
+        for shard in block["shard"].take(places).unique().to_pylist():
+            trained = np.intersect1d(places, dataset.rows_in(shard, "train") - start)
+            found.update(block["group"].take(trained).to_pylist())
+        start += len(block)
+    return found
+
+
 def _open(place: str | None, fingerprint: str, scored: DataSet) -> DataSet | None:
-    if scored.fingerprint == fingerprint:  # wherever it has moved
-        return scored
+    """The training set as it was then, without what has been appended since."""
+    if fingerprint in scored.fingerprints:  # wherever it has moved
+        return scored.as_of(fingerprint)
     try:
-        dataset = DataSet(place) if place else None
+        return DataSet(place).as_of(fingerprint) if place else None
     except StorageError:
         raise
     except Failure:
         return None
-    return dataset if dataset and dataset.fingerprint == fingerprint else None

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
@@ -46,7 +49,7 @@ def read_queries(file: Location, dataset: DataSet) -> list[PrecisionQuery]:
                 f"{file}, line {row.number}: a query needs a class, and a text or an image. Mend that line."
             )
 
-    samples = {name: number for number, name in enumerate(dataset.index["id"].to_pylist())} if image_column else {}
+    samples = _numbers(dataset, [row.text(image_column) for row in rows]) if image_column else {}
     queries = []
     for row, class_id in zip(rows, find_classes(dataset, [row.text(class_column) for row in rows]), strict=True):
         if text := row.text(text_column):
@@ -56,6 +59,16 @@ def read_queries(file: Location, dataset: DataSet) -> list[PrecisionQuery]:
         elif name:
             queries.append(PrecisionQuery(class_id, image=_query_image(file, row.number, name, dataset)))
     return queries
+
+
+def _numbers(dataset: DataSet, names: list[str]) -> dict[str, int]:
+    """The numbers of the samples whose ids are among `names`."""
+    numbers, start, wanted = {}, 0, pa.array(names, pa.large_string())
+    for block in dataset.scan("id"):
+        for place in pc.indices_nonzero(pc.is_in(block["id"], wanted)).to_pylist():
+            numbers[block["id"][place].as_py()] = start + place
+        start += len(block)
+    return numbers
 
 
 def _query_image(table: Location, line: int, name: str, dataset: DataSet) -> bytes:

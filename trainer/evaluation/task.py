@@ -61,10 +61,13 @@ class Split:
 
     def column(self, name: str) -> list[Any]:
         """A column of the data set's index, for these samples."""
-        return self.dataset.index[name].take(self.rows).to_pylist()
+        return self.dataset.take(name, self.rows).to_pylist()
 
     def groups(self, places: np.ndarray) -> list[str]:
         return self.part(places).column("group")
+
+    def image_counts(self) -> np.ndarray:
+        return np.array(self.dataset.take("images", self.rows))
 
     @cached_property
     def texts(self) -> list[list[str]]:
@@ -80,7 +83,7 @@ class Split:
         vectors = in_space(model, images, space)
         if self.views == "first":
             return vectors
-        counts = self.dataset.column("images")[self.rows]
+        counts = self.image_counts()
         sums = torch.from_numpy(np.add.reduceat(vectors.numpy(), np.cumsum(counts) - counts))
         return normalize(sums) if space == "embedding" else sums / torch.from_numpy(counts)[:, None]
 

@@ -10,7 +10,7 @@ from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig, ValConfig
 from trainer.data.features import FeatureCache
-from trainer.data.folds import open_dataset
+from trainer.data.opener import Opener
 from trainer.evaluation.labels import has_class
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
 from trainer.evaluation.tasks.precision import Precision
@@ -26,6 +26,10 @@ IN_SCORE = ("mean_recall", "zero_shot/accuracy", "zero_shot/auc")
 class Validator:
     """Scores a model on the val splits of a run, by every task that each supports.
 
+    Args:
+        config: The run.
+        opener: Gives its data sets. Default: as they are now.
+
     Attributes:
         tasks: The tasks, by the data set's name.
         names: The metrics that `score` gives. There may be none.
@@ -34,9 +38,10 @@ class Validator:
         UserError: A key under `val` asks for what the data cannot give.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, opener: Opener | None = None) -> None:
         entries = config.data if config.val.data is None else config.val.data
-        splits = [_val_split(open_dataset(entry.path, config.fold), config.val.max_samples) for entry in entries]
+        opener = opener or Opener()
+        splits = [_val_split(opener(entry.path, config.fold), config.val.max_samples) for entry in entries]
         _require_known(config.val.classes or [], [split.dataset for split in splits])
         found = {entry.name: _tasks(split, entry, config.val) for entry, split in zip(entries, splits, strict=True)}
         self.tasks = {name: tasks for name, tasks in found.items() if tasks}

@@ -3,9 +3,9 @@
 import torch
 
 from infra.errors import UserError
-from trainer.config import Config
 from trainer.data.features import FeatureCache
 from trainer.data.mix import Mix
+from trainer.data.opener import Opener
 from trainer.model.build import build_model, seeded
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.tensors import checksum
@@ -25,15 +25,16 @@ def mix_with_start(model: DualEncoder, name: str, share: float) -> None:
             f"--blend needs the run that trained {name}, to know its first weights. "
             "Give the model/, best/ or a checkpoint inside a run folder."
         )
-    first = _first_model(run.config(), model).state_dict()
+    first = _first_model(run, model).state_dict()
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
             if tensor.is_floating_point():  # and not batch norm's count of batches
                 tensor.lerp_(first[key], 1 - share)
 
 
-def _first_model(config: Config, trained: DualEncoder) -> DualEncoder:
+def _first_model(run: RunFolder, trained: DualEncoder) -> DualEncoder:
     """The run's model at step 0, made again."""
+    config = run.config()
     with seeded(config.seed):
         model = build_model(config.model, config.inputs, trained.architecture.preprocess.dicom)
     shapes = [{key: tensor.shape for key, tensor in each.state_dict().items()} for each in (model, trained)]
@@ -41,5 +42,5 @@ def _first_model(config: Config, trained: DualEncoder) -> DualEncoder:
         origin = config.model.init or f"{config.model.image} and {config.model.text}"
         raise UserError(f"The weights of {origin} are not those that the run began with. Put those back to blend.")
     if config.model.head_init == "cca":
-        init_heads_by_cca(FeatureCache(model, keep=True), Mix(config), config, World())
+        init_heads_by_cca(FeatureCache(model, keep=True), Mix(config, Opener(run.began_with())), config, World())
     return model

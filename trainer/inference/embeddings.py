@@ -19,7 +19,7 @@ from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split, Views
-from trainer.inference.workers import ModelHandle, WorkerOptions
+from trainer.evaluation.workers import ModelHandle, WorkerOptions
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
 
@@ -99,7 +99,7 @@ def stored_embeddings(folder: Location, model: DualEncoder, samples: Split) -> I
     if other := [key for key, same in fits.items() if not same]:
         raise UserError(f"{folder} was made with another {' and '.join(other)}. Give the same, or drop --embeddings.")
     for part in _plan(Split.of(samples.dataset, stored["split"]), folder):
-        if samples.rows[0] <= part.rows[0] <= samples.rows[-1]:  # a split's shards lie side by side
+        if samples.name in ("all", samples.dataset.take("split", part.rows[:1])[0].as_py()):
             yield _read(part.file)
 
 
@@ -115,7 +115,7 @@ def _read(file: Location) -> Tensor:
 
 def _plan(samples: Split, folder: Location) -> list[Part]:
     """Parts that depend on nothing but the samples, and that each read one shard."""
-    shards = samples.dataset.column("shard")[samples.rows]
+    shards = samples.dataset.take("shard", samples.rows).to_numpy()
     by_shard = np.split(samples.rows, np.flatnonzero(np.diff(shards)) + 1)
     pieces = [rows[start : start + MAX_PART_ROWS] for rows in by_shard for start in range(0, len(rows), MAX_PART_ROWS)]
     return [Part(folder / f"part-{number:06d}.parquet", rows) for number, rows in enumerate(pieces)]
@@ -131,8 +131,8 @@ class _Embedder:
     def __call__(self, part: Part) -> int:
         embeddings = self.handle.vectors(replace(self.samples, rows=part.rows))
         require_finite(embeddings)
-        index = self.samples.dataset.index.select(["id", "group", "split"]).slice(part.rows[0], len(part.rows))
-        columns = {name: index[name].cast(pa.string()) for name in index.column_names}
+        dataset = self.samples.dataset
+        columns = {name: dataset.take(name, part.rows).cast(pa.string()) for name in ("id", "group", "split")}
         columns["embedding"] = pa.FixedSizeListArray.from_arrays(embeddings.flatten().numpy(), embeddings.shape[1])
         columns["model"] = pa.repeat(self.handle.expected, len(part.rows))
         with part.file.writing() as partial:

@@ -117,7 +117,7 @@ def _nearest(
     require_finite(scores[:, None])
     scores, places = scores.sort(descending=True, stable=True)
     rows = samples.rows[places[:top].numpy()]
-    ids = samples.dataset.index["id"].take(rows).to_pylist()
+    ids = samples.dataset.take("id", rows).to_pylist()
     return list(map(Hit, rows.tolist(), ids, scores[:top].tolist()))
 
 

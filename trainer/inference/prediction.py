@@ -27,9 +27,9 @@ from trainer.evaluation.classifiers.stored import ClassifierOrigin, load_classif
 from trainer.evaluation.labels import find_classes, has_class
 from trainer.evaluation.task import ROWS_AT_ONCE, Split, Views, in_space
 from trainer.evaluation.tasks.zero_shot import zero_shot_classifier
+from trainer.evaluation.workers import ModelHandle, WorkerOptions
 from trainer.inference.map_folder import claim_maps, write_maps
 from trainer.inference.picture_files import decode_batches, file_names, picture_names
-from trainer.inference.workers import ModelHandle, WorkerOptions
 from trainer.model.devices import choose_device
 from trainer.model.preprocess import stack
 from trainer.model.prompts import Prompts

@@ -17,11 +17,11 @@ from pipeline.dataset.manifest import MANIFEST
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, demo_dataset
 from trainer.data.features import FeatureCache
-from trainer.launch.resources import check_machine
 from trainer.model.build import build_model
 from trainer.model.folder import load_model
 from trainer.runs.folder import RunFolder
 from trainer.runs.log import LogReader
+from trainer.training.resources import check_machine
 
 LEFT_OUT = ("Flags", "Component")
 VAL, TEST = 250, 100

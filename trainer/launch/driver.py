@@ -20,7 +20,6 @@ from trainer.launch import ray_train
 from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
 from trainer.launch.progress import ProgressPrinter
-from trainer.launch.resources import check_machine, reserve
 from trainer.launch.worker import run_worker
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CONFIG
@@ -28,6 +27,7 @@ from trainer.runs import lineage
 from trainer.runs.log import Line
 from trainer.training.batch_norm import live_batch_norms
 from trainer.training.distributed import World
+from trainer.training.resources import check_machine, reserve
 
 
 @env.applied()
@@ -50,6 +50,8 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
     `on_line` sees each line of the log as it comes, and can end the run by raising.
     """
     config, run = job.config, job.run
+    for warning in job.opener.left_out("run") if job.keep_checkpoints else ():  # a sweep warns once for its trials
+        console.warn(warning)
     if (results := run.results()) and _has_its_model(job):
         console.say(f"The run in {run.location} is complete.")
         with _mirror(job, track, status="FINISHED"):
@@ -66,7 +68,7 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
         if not config.local:
             ray_train.check_paths(job)
         gpus = each["GPU"] > 0
-        run.begin(config, job.fingerprints, job.samples)
+        job.begin()
         if config.model.init and not start:
             lineage.of_model(config.model.init).write(run.parent_file)  # that model may later move, or go
         run.results_file.remove()

@@ -1,5 +1,6 @@
 """A Config that has been checked against its data, with nothing left to default. It is what a worker is given."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
@@ -10,6 +11,7 @@ from infra.storage import Location
 from trainer.config import Config
 from trainer.data.batches import RawBatches
 from trainer.data.mix import Mix
+from trainer.data.opener import Opener
 from trainer.data.prompts import prompts_for
 from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validator
@@ -26,13 +28,20 @@ VALIDATIONS = 4
 
 
 class Job:
-    """Making one refuses bad input, and writes nothing."""
+    """Making one refuses bad input, and writes nothing but the cache.
 
-    def __init__(self, config: Config, keep_checkpoints: bool = True) -> None:
+    Args:
+        config: The run.
+        keep_checkpoints: Whether the finished run keeps them.
+        began_with: The fingerprints of its sweep's data sets. A run that has begun knows its own.
+    """
+
+    def __init__(self, config: Config, keep_checkpoints: bool = True, began_with: Sequence[str] = ()) -> None:
         self.keep_checkpoints = keep_checkpoints
-        self.mix = Mix(config)
-        self.steps = self.mix.steps
         self.run = RunFolder(output(config.out or home() / "runs" / _new_name(config)))
+        self.opener = Opener(self.run.began_with() or began_with)
+        self.mix = Mix(config, self.opener)
+        self.steps = self.mix.steps
         self.checkpoints = Checkpoints(self.run.checkpoints)
         has_begun = self.run.record_file.is_file() and self.run.config_file.is_file()
         config, self.warnings = settle(config, self.mix.dicom, self.run.config() if has_begun else None)
@@ -50,10 +59,14 @@ class Job:
                 "val.every": -(-self.steps // VALIDATIONS) if config.val.every is None else config.val.every,
             }
         )
-        self.validator = Validator(self.config)
+        self.validator = Validator(self.config, self.opener)
         self.fingerprints = {member.name: member.dataset.fingerprint for member in self.mix.members}
-        self.samples = {member.name: len(member.rows) for member in self.mix.members}
+        self.samples = {member.name: len(member.train) for member in self.mix.members}
         self.run.check(self.config, self.fingerprints, self.samples)
+
+    def begin(self) -> None:
+        """Start an attempt in the run folder."""
+        self.run.begin(self.config, self.fingerprints, self.samples, self.opener.fingerprints())
 
     def prepare(self) -> None:
         """Download what the model needs, and see that it and a first batch can be made."""

@@ -86,6 +86,7 @@ def _triplets(job: Job, model: DualEncoder, world: World, start: int) -> Triplet
     """This rank's triplets. In their config, a `micro_batch` of auto has become a number."""
     config = job.config
     triplets = Triplets(job.mix, config, world.local_rows(config.batch_size))
+    job.mix.take(start)  # late in a long epoch this takes seconds, which each loader would otherwise spend again
     if config.micro_batch == "auto" and start < job.steps and not can_cache(config, job.mix):
         triplets.config = replace(config, micro_batch=choose_micro_batch(model, triplets, start, world))
     return triplets

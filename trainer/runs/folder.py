@@ -1,6 +1,7 @@
 """The run folder: what is in it, whether a command may carry it on, and who may write to it."""
 
 import uuid
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -54,8 +55,16 @@ class RunFolder:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """`id`, which also finds the run in MLflow; `data` and `samples`, each set's fingerprint and size by name."""
+        """`id`, which also finds the run in MLflow; `data` and `samples`, each set's fingerprint and size by name.
+
+        If it validates on other data sets, `val_data` lists their fingerprints.
+        """
         return read_record(self.record_file, FORMAT, RECORD_KEYS)
+
+    def began_with(self) -> list[str]:
+        """The fingerprints of the data sets that it trains and validates on, or none if the folder is new."""
+        record = self.output_dir.check()
+        return list(map(str, [*record["data"].values(), *record.get("val_data", [])])) if record else []
 
     def config(self) -> Config:
         """The settings that the run was last started with. Raises Damaged if config.yaml does not hold them."""
@@ -88,10 +97,12 @@ class RunFolder:
         if changes:
             raise self.output_dir.other_settings("; ".join(changes))
 
-    def begin(self, config: Config, data: dict[str, str], samples: dict[str, int]) -> None:
-        """Start an attempt. No worker of an earlier one can write from here on."""
+    def begin(self, config: Config, data: dict[str, str], samples: dict[str, int], opened: Sequence[str] = ()) -> None:
+        """Start an attempt. No worker of an earlier one can write from here on. `opened` has all its fingerprints."""
         identity = self.record["id"] if self.record_file.exists() else uuid.uuid4().hex
         self.record = {"format": FORMAT, "id": identity, "data": data, "samples": samples}
+        if others := [fingerprint for fingerprint in opened if fingerprint not in data.values()]:
+            self.record["val_data"] = others
         self.record_file.write_json(self.record)
         self.take_lease()
         self.stop_file.remove()

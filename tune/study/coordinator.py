@@ -9,8 +9,8 @@ from typing import Any
 
 from infra import cluster, console
 from trainer.config import MACHINE_KEYS, Config
-from trainer.launch import resources
 from trainer.runs.folder import remove_saved
+from trainer.training import resources
 from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
 from tune.study.plan import StudyPlan
 from tune.study.search import Search

@@ -10,6 +10,7 @@ from pipeline.dataset.reader import SPLITS, DataSet
 from trainer import train
 from trainer.data.features import FeatureCache
 from trainer.data.folds import Fold, split_in_fold
+from trainer.data.mix import Mix
 from trainer.evaluation.leaks import trained_on
 from trainer.model.build import build_model
 from trainer.runs import lineage
@@ -34,6 +35,12 @@ def test_a_patient_s_studies_stay_together_whatever_their_stored_split(table_set
         assert sum(map(len, patients)) == 12
         tested += fold.rows("test").tolist()
     assert sorted(tested) == list(range(36))
+
+
+def test_a_run_trains_on_its_fold_s_train_split_alone(tiny_config, captioned):
+    rows = Fold(captioned, "2/3").rows("train").tolist()
+    mix = Mix(tiny_config(fold="2/3", batch_size=len(rows)))
+    assert sorted(mix.take(0)[:, 2]) == rows
 
 
 @pytest.mark.parametrize("fold", ["0/5", "6/5", "1/1", "1/21", "2", 2, "", "a/b"])

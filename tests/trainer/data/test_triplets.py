@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.errors import UserError
+from pipeline import make_dataset
+from pipeline.dataset import index
 from trainer.data.mix import Mix, _slots
 from trainer.data.overview import describe
 from trainer.data.triplets import Triplets, _cycle
@@ -39,6 +41,17 @@ def test_uneven_shards_give_both_ranks_a_full_slice_at_every_step(tiny_config, t
     dataset = tiny.make_set(tmp_path / "set", captions=True, classes=False, sizes={"train": 11}, shard_size=shard_size)
     for half in (slice(0, 2), slice(2, 4)):
         assert [len(batch) for batch in draw(tiny_config(data=[dataset], batch_size=4), 9, half)] == [2] * 9
+
+
+def test_an_epoch_passes_over_samples_with_neither_text_nor_class(tiny_config, tmp_path, monkeypatch):
+    raw = tiny.write_folder(tmp_path / "raw", captions=True, classes=False, sizes={"train": 30})
+    for number in range(7, 30):
+        (raw / f"train/{number}.txt").unlink()
+    dataset = make_dataset("folder", raw, tmp_path / "set", local=True, shard_size=3, val=0, test=0, keep_bare=True)
+    monkeypatch.setattr(index, "MAX_ROWS_IN_MEMORY", 0)
+    monkeypatch.setattr(index, "BLOCK_ROWS", 4)
+    [batch] = draw(tiny_config(data=[dataset.location], batch_size=7), 1)
+    assert sorted(triplet.row for triplet in batch) == np.flatnonzero(dataset.column("texts")).tolist()
 
 
 def test_three_epochs_show_all_three_captions(tiny_config):

@@ -123,7 +123,9 @@ def test_results_are_never_overwritten_by_others(model, labelled, trained, tmp_p
 def test_a_second_task_reuses_the_embeddings(evaluate, model, table_set, monkeypatch):
     dataset = table_set([(colour, f"a {colour} square", colour, colour, "test") for colour in ("red", "blue", "green")])
     encoded, encode = [], ImageBatches.__getitem__
-    monkeypatch.setattr(ImageBatches, "__getitem__", lambda self, i: encoded.extend(self.rows) or encode(self, i))
+    monkeypatch.setattr(
+        ImageBatches, "__getitem__", lambda self, i: encoded.extend(self.picks[:, 0]) or encode(self, i)
+    )
     for task in ("retrieval", "zero-shot", "similarity"):
         evaluate(task, model, dataset)
     assert len(encoded) == 3

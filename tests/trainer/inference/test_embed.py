@@ -5,11 +5,14 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from infra import cluster
 from infra.errors import UserError
 from infra.storage import Location, temporary_name
 from pipeline import DataSet
 from trainer import load_model
+from trainer.data.encode import ImageBatches
 from trainer.embed import main
+from trainer.evaluation import cluster_features
 from trainer.inference import embeddings
 from trainer.model.fingerprint import fingerprint
 from trainer.model.folder import save_model
@@ -42,8 +45,27 @@ def test_each_sample_gets_the_model_s_embedding(trained, captioned, tmp_path, mo
     assert_holds(tmp_path, trained / "model", captioned, split)
 
 
+@pytest.fixture(scope="module")
+def one_ray():
+    with cluster.connect():
+        yield
+
+
 @pytest.mark.ray
-def test_ray_data_finishes_what_was_stopped(trained, captioned, tmp_path, monkeypatch, capsys):
+def test_evaluate_on_ray_data_writes_what_one_process_does(one_ray, evaluate, model, captioned, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster_features, "MAX_PART_BATCHES", 1)  # 72 samples are then three parts
+    results = []
+    for flags in ([], ["--workers", 1, "--cpus_per_worker", 1, "--gpus_per_worker", 0]):
+        monkeypatch.setenv("UNIRECO_CACHE", str(cache := tmp_path / str(len(flags))))
+        scores = evaluate("retrieval", model, captioned, "--split", "all", *flags)
+        results.append((scores, {file.name: file.read_bytes() for file in cache.glob("features/*.safetensors")}))
+        monkeypatch.setattr(ImageBatches, "__getitem__", None)  # from now on, this process can encode no picture
+    assert results[0] == results[1]
+    assert len(results[0][1]) == 2
+
+
+@pytest.mark.ray
+def test_ray_data_finishes_what_was_stopped(one_ray, trained, captioned, tmp_path, monkeypatch, capsys):
     real, out = embeddings._Embedder.__call__, tmp_path / "out"
 
     def stop_at_the_third(self, part):

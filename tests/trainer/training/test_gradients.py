@@ -103,7 +103,7 @@ def test_two_ranks_share_validation_and_find_what_one_does(two_ranks, tiny_confi
             assert results[case]["scores"] == alone["scores"]
             assert torch.equal(results[case]["images"], alone["images"])
     assert first["error"] == second["error"]
-    assert "gone.tar" in first["error"]
+    assert "/gone/shards/val-" in first["error"]
 
 
 def test_those_gradients_include_taus(whole):

@@ -183,7 +183,7 @@ def _batches(
     """For each step: its samples' places, which image of each, and the random numbers of their augmentation."""
     rng, samples = np.random.default_rng(lesson.seed), lesson.samples
     order = itertools.chain.from_iterable(rng.permutation(len(samples.rows)) for _ in itertools.count())
-    counts = samples.dataset.column("images")[samples.rows]
+    counts = samples.image_counts()
     while True:
         places = list(itertools.islice(order, size))
         images = rng.integers(counts[places]) if samples.views == "all" else np.zeros(size, int)

@@ -55,7 +55,7 @@ class Summary:
 
         scope = f"{protocol['samples']:,} samples in {protocol['groups']:,} groups"
         notes = task.notes(results)
-        if several := int((split.dataset.column("images")[split.rows[task.places]] > 1).sum()):
+        if several := int((split.image_counts()[task.places] > 1).sum()):
             scope += ", each by the mean of its images" if split.views == "all" else ", each by its first image"
             notes += [f"{several:,} samples have more images, which --views all scores too."] * (split.views == "first")
         title = f"{protocol['task']} on {split.dataset.name} ({split.name})"

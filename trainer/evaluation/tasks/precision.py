@@ -108,9 +108,9 @@ class Precision(FrozenTask):
         return Scores(groups, measure, {"chance": chance}, np.concatenate([shares for _, shares in counts.values()]))
 
     def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
-        queries, ids = [query for own in self._ways().values() for query in own], self.split.dataset.index["id"]
+        queries = [query for own in self._ways().values() for query in own]
         rows = [
-            [ids[query.row].as_py() if query.row >= 0 else "", query.class_id, query.text, *(100 * shares).tolist()]
+            [self._own("id", query), query.class_id, query.text, *(100 * shares).tolist()]
             for query, shares in zip(queries, scores.items, strict=True)
         ]
         worst = []
@@ -156,9 +156,11 @@ class Precision(FrozenTask):
         return {way: queries for way, queries in ways.items() if queries}
 
     def _group(self, query: PrecisionQuery) -> str:
-        if query.row >= 0:
-            return self.split.dataset.index["group"][query.row].as_py()
-        return hashlib.sha256(repr(query).encode()).hexdigest()
+        return self._own("group", query) if query.row >= 0 else hashlib.sha256(repr(query).encode()).hexdigest()
+
+    def _own(self, column: str, query: PrecisionQuery) -> str:
+        """A column of the index for a query that is a sample, and "" for any other."""
+        return self.split.dataset.take(column, [query.row])[0].as_py() if query.row >= 0 else ""
 
     def _count(self, queries: list[PrecisionQuery], groups: list[str], asked: Tensor, gallery: Tensor) -> np.ndarray:
         """Each query's precision at each of DEPTHS, among the images of other groups."""

@@ -1,4 +1,4 @@
-"""Run a model over the parts of a data set, on Ray Data or in this process. `embed` and `predict` share this."""
+"""Run a model over the parts of a data set, on Ray Data or in this process. For `evaluate`, `embed` and `predict`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,10 +18,10 @@ from trainer.data.encode import BatchEncoder
 from trainer.data.loader import default_loaders
 from trainer.evaluation.backbone import open_any
 from trainer.evaluation.task import Space, Split
-from trainer.launch.resources import reserve
 from trainer.model.devices import Precisions, choose_device
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
+from trainer.training.resources import reserve
 
 CPUS_FOR_A_WORKER = 4
 

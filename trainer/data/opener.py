@@ -1,0 +1,40 @@
+"""Open the data sets of a run or a sweep, without what has been appended since it began."""
+
+from collections.abc import Iterable
+
+from pipeline.dataset.reader import DataSet
+from trainer.data.folds import open_dataset
+
+
+class Opener:
+    """Gives data sets as `open_dataset` does, but each only once: so training and validation share one state of it.
+
+    Args:
+        began_with: Fingerprints, or their first characters. A data set that had one of them is opened as it was then.
+    """
+
+    def __init__(self, began_with: Iterable[str] = ()) -> None:
+        self.began_with = tuple(began_with)
+        self._opened: dict[tuple[str, str | None], DataSet] = {}
+        self._appended: dict[str, int] = {}
+
+    def __call__(self, path: str, fold: str | None = None) -> DataSet:
+        if (path, fold) not in self._opened:
+            latest = open_dataset(path, fold)
+            known = [each for each in latest.fingerprints if each.startswith(self.began_with)]
+            self._opened[path, fold] = dataset = latest.as_of(known[-1]) if known else latest
+            self._appended[path] = len(latest) - len(dataset)
+        return self._opened[path, fold]
+
+    def fingerprints(self) -> list[str]:
+        """Those of the data sets that it has opened."""
+        return list(dict.fromkeys(dataset.fingerprint for dataset in self._opened.values()))
+
+    def left_out(self, what: str) -> list[str]:
+        """A warning for each data set that has grown since `what`, "run" or "sweep", began."""
+        return [
+            f"{count:,} samples were appended to {path} after this {what} began, and it leaves them out. "
+            "To use them, give a new --out."
+            for path, count in self._appended.items()
+            if count
+        ]
