@@ -19,6 +19,11 @@ def on_two_ranks(function, folder, *args):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
 
 
+def each_of(world, *calls):
+    """For `on_two_ranks`: the dictionaries that each (function, *args) returns, as one."""
+    return {name: value for function, *args in calls for name, value in function(world, *args).items()}
+
+
 def _rank(rank, function, folder, args):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False

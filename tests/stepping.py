@@ -6,6 +6,7 @@ import sharing
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from infra.errors import Failure
 from trainer.data.batches import RawBatches
@@ -65,9 +66,13 @@ def raw_step(trainer, batch, step=1):
     named = [*trainer.model.named_parameters(), *trainer.loss.named_parameters("loss")]
     return {
         "losses": {name: value.cpu() for name, value in losses.items()},
-        "gradients": {name: p.grad.cpu().clone() for name, p in named if p.requires_grad},
+        "gradients": {name: _whole(p.grad).cpu().clone() for name, p in named if p.requires_grad},
         "statistics": {name: b.cpu().clone() for name, b in trainer.model.named_buffers() if ".bn" in name},
     }
+
+
+def _whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_same(one, other, tolerance=1e-4):

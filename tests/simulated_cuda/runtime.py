@@ -13,6 +13,7 @@ from warnings import catch_warnings
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 
 # The lists of tensor types for which clipping and the optimisers choose foreach operators, as they do on a card.
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
@@ -128,6 +129,9 @@ class Queue:
     def record(self, *args):
         pass
 
+    def record_event(self):
+        return Queue()
+
     wait = wait_event = wait_stream = record
 
 
@@ -170,6 +174,8 @@ def _replacements(cards, capability):
         (torch, {name: _pinning(getattr(torch, name)) for name in ("empty", "zeros", "empty_like", "tensor")}),
         # The one door to autograd's engine, which has no thread for a device that it did not find at its start.
         (torch.autograd, {"_engine_run_backward": _in_this_thread(torch.autograd._engine_run_backward)}),
+        # FSDP frees gathered weights by resizing their storage, which ours lack. So here they stay.
+        (_fsdp_param, dict.fromkeys(["alloc_storage", "free_storage"], lambda tensor: None)),
         (dist, {"init_process_group": _with_gloo_for_nccl(dist.init_process_group)}),
     ]
 

@@ -23,6 +23,7 @@ MACHINE_KEYS = (
     "gpus_per_worker",
     "micro_batch",
     "sync_batch_norm",
+    "shard_weights",
     "activation_checkpointing",
     "compile",
     "wait",
@@ -61,6 +62,7 @@ class Config(ConfigGroup):
         micro_batch: The most samples that a worker encodes at once, or auto for the most that fit the GPU. The gradient
             stays the full batch's.
         sync_batch_norm: On several GPUs, batch norm takes its statistics from all. With false, each takes its own.
+        shard_weights: Divide the towers' weights, gradients and optimizer state among the workers, with FSDP2.
         activation_checkpointing: Save memory by computing each layer again in the backward pass.
         compile: Use torch.compile, with CUDA graphs on a GPU.
         wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.
@@ -100,6 +102,7 @@ class Config(ConfigGroup):
     checkpoint_every: int | None = None
     sync_batch_norm: bool = added(True)
     fold: str | None = added(None)
+    shard_weights: bool = added(False)
 
     def __post_init__(self) -> None:
         self.data = DataConfig.list_of(self.data)
@@ -133,6 +136,10 @@ class Config(ConfigGroup):
         """How many samples a worker encodes at once. With `micro_batch auto` it is the most that may be chosen."""
         share = self.batch_size // self.workers
         return min(self.micro_batch, share) if isinstance(self.micro_batch, int) else share
+
+    def shards_among(self, workers: int) -> bool:
+        """Whether `shard_weights` has anything to divide. Towers that are both frozen stay whole."""
+        return self.shard_weights and workers > 1 and self.model.freeze != "both"
 
     def resources(self) -> Resources:
         return Resources(self.local, self.workers, self.cpus_per_worker, self.gpus_per_worker, self.wait)

@@ -136,6 +136,9 @@ def _announce(job: Job, model: DualEncoder, start: int, on_gpu: bool) -> None:
         console.warn(warning)
     if not job.validator.names:
         console.warn("No val split has texts or two classes to tell apart, so the run will not be scored.")
+    if config.shard_weights and not config.shards_among(config.workers):
+        cause = "there is one worker" if config.workers == 1 else "both towers are frozen"
+        console.warn(f"shard_weights divides nothing, since {cause}.")
     shared = config.samples_at_once() * (config.workers if on_gpu and config.sync_batch_norm else 1)
     if shared < config.batch_size and live_batch_norms(model):
         console.warn(

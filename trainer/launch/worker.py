@@ -129,6 +129,6 @@ def _callbacks(
     config, model = job.config, trainer.model
     card = partial(_write_card, job, model)
     logger = Logger(trainer, writer, start, on_line)
-    best = BestModel(model, config.val.metric, writer, card, partial(_validate_saved, job, model.device))
+    best = BestModel(trainer, config.val.metric, writer, card, partial(_validate_saved, job, model.device))
     checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)
-    return [best, logger, checkpointer, FinalModel(model, best, writer, card)]
+    return [best, logger, checkpointer, FinalModel(trainer, best, writer, card)]

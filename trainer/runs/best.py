@@ -11,12 +11,11 @@ from torch import Tensor
 from infra.checksums import read_sealed, write_sealed
 from infra.errors import Damaged
 from infra.storage import Location
-from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CARD, CONFIG, save_model
-from trainer.model.tensors import snapshot
 from trainer.runs.folder import remove_saved
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.loop import Callback, TrainState
+from trainer.training.step import Trainer
 
 RECORD = "best.json"
 
@@ -39,7 +38,7 @@ class BestModel(Callback):
     """Follows the best score, and keeps its weights. If the last step is the best, model/ is it and best/ goes.
 
     Args:
-        model: The model in training.
+        trainer: Holds the model.
         metric: The score that decides.
         writer: Of the run folder.
         card: Writes the card into a model folder, given the step and its scores.
@@ -48,13 +47,13 @@ class BestModel(Callback):
 
     def __init__(
         self,
-        model: DualEncoder,
+        trainer: Trainer,
         metric: str,
         writer: BackgroundWriter,
         card: CardWriter,
         validate: Callable[[Location], dict[str, float]],
     ) -> None:
-        self.model, self.metric, self.writer, self.card, self.validate = model, metric, writer, card, validate
+        self.trainer, self.metric, self.writer, self.card, self.validate = trainer, metric, writer, card, validate
         self.folder = writer.run.best
         self.best: Best | None = None
 
@@ -77,7 +76,7 @@ class BestModel(Callback):
 
     def on_step_end(self, state: TrainState) -> None:
         if state.scores and (not self.best or state.scores[self.metric] > self.best.score):
-            weights = None if state.is_last else snapshot(self.model.state_dict())
+            weights = None if state.is_last else self.trainer.weights()
             self.best = Best(self.metric, state.step, state.scores[self.metric], weights, state.scores)
 
     def on_train_end(self, state: TrainState) -> None:
@@ -100,7 +99,7 @@ class BestModel(Callback):
         write_sealed(self.folder / RECORD, best.summary())
         if best.unsaved is not None:
             self.card(self.folder, best.step, best.scores)
-            save_model(self.model, self.folder, best.unsaved)
+            save_model(self.trainer.model, self.folder, best.unsaved)
             best.unsaved = None
 
     def _stored(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from infra.errors import Damaged
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import save_model
-from trainer.model.tensors import read_tensors, snapshot, write_tensors
+from trainer.model.tensors import read_tensors, write_tensors
 from trainer.runs.best import BestModel
 from trainer.runs.folder import remove_saved
 from trainer.runs.log import LogWriter
@@ -39,8 +39,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, trainer: Trainer, step: int) -> "Snapshot":
-        tensors, values = trainer.state()
-        return cls(step, snapshot(trainer.model.state_dict()), snapshot(tensors), values)
+        return cls(step, trainer.weights(), *trainer.state())
 
 
 class Checkpoints:

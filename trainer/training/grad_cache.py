@@ -3,7 +3,7 @@
 1. Each worker encodes its parts, and keeps the graph of only the last.
 2. The embeddings are gathered. Each worker computes its rows of the loss, and their gradient for all embeddings.
 3. Those gradients are summed. Each worker takes its own back through the towers, encoding the other parts again.
-4. The parameters' gradients are summed.
+4. The parameters' gradients are summed. With `shard_weights`, FSDP has summed the towers' during step 3.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from infra.errors import UserError
 from trainer.config import Config
@@ -23,6 +24,7 @@ from trainer.model.devices import autocast, choose_dtype
 from trainer.model.dual_encoder import DualEncoder, ModelOutput
 from trainer.training.batch_norm import live_batch_norms, share_statistics
 from trainer.training.distributed import World
+from trainer.training.fsdp import shard_towers
 
 
 class StepOutput(NamedTuple):
@@ -36,7 +38,8 @@ class StepOutput(NamedTuple):
 class GradCache:
     """Computes a batch's gradient in parts, after Gao et al. 2021 (arXiv:2101.06983).
 
-    Calling it leaves the gradient, times the scaler's scale, in each parameter's `grad`.
+    Calling it leaves the gradient, times the scaler's scale, in each parameter's `grad`. With `shard_weights`, making
+    it shards the model's towers.
     """
 
     def __init__(self, model: DualEncoder, loss: nn.Module, config: Config, world: World) -> None:
@@ -44,6 +47,8 @@ class GradCache:
         device = model.device
         self.dtype = choose_dtype(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.is_sharded = config.shards_among(world.size)
+        self.checking_blocks = shard_towers(model).kept if self.is_sharded else nullcontext
         self.parameters = [p for module in (model, loss) for p in module.parameters() if p.requires_grad]
 
         if config.activation_checkpointing:
@@ -62,8 +67,8 @@ class GradCache:
         self.forward: Callable[..., ModelOutput] = model
         if config.compile:
             # A CUDA graph reuses its output's memory, so it cannot run twice in a step, as micro-batches need.
-            # Nor can it hold the exchanges of synchronised batch norm.
-            graphs = device.type == "cuda" and not config.micro_batch and not shared
+            # Nor can it hold the exchanges of synchronised batch norm, or FSDP's.
+            graphs = device.type == "cuda" and not (config.micro_batch or shared or self.is_sharded)
             mode = "reduce-overhead" if graphs else None
             self.forward = torch.compile(model, mode=mode)
 
@@ -101,7 +106,7 @@ class GradCache:
         if self.config.compile:  # or the second count of packed rows would compile the text tower again
             torch._dynamo.maybe_mark_dynamic(part.tokens.source, 0)
         pixels = self.augment(part.pixels, part.draws)
-        with autocast(pixels.device, self.dtype):
+        with autocast(pixels.device, self.dtype), self.checking_blocks():
             output = self.forward(pixels, part.tokens)
         return torch.stack(output, dim=1)
 
@@ -131,9 +136,15 @@ class GradCache:
             torch._foreach_div_(self.own_statistics, self.world.size)
         gradients = []
         for parameter in self.parameters:
+            if isinstance(parameter, DTensor):
+                continue
             if parameter.grad is None:  # a layer that this rank skipped, and another may not have
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
+        if self.is_sharded and self.scaler.is_enabled():
+            # A scaler sees only its own worker's rows. Zero times an overflow is NaN, which the sum takes to them all.
+            rows = [p.grad.to_local() for p in self.parameters if isinstance(p.grad, DTensor)]
+            gradients[0] += 0 * nn.utils.get_total_norm(rows)
         self.world.all_reduce([*gradients, *self.own_statistics, *losses])
 
     @contextmanager

@@ -52,6 +52,7 @@ def fit(
     with world.sync_failures():
         for callback in callbacks:
             callback.on_train_start(state)
+        trainer.serve()
 
     for step in range(state.step + 1, state.steps + 1):
         asked = time.monotonic()
@@ -65,9 +66,11 @@ def fit(
         with world.sync_failures():
             for callback in callbacks:
                 callback.on_step_end(state)
+            trainer.serve()
             if state.stopping:
                 raise Stopped(f"Stopped and saved at step {step:,} of {state.steps:,}.")
 
     with world.sync_failures():
         for callback in callbacks:
             callback.on_train_end(state)
+        trainer.serve()

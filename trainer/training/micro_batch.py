@@ -68,10 +68,12 @@ class _Probe:
         self.grad_cache = GradCache(model, loss, config, World())
 
         # What a real step holds besides: the optimizer's state, and a copy of the gradients to sum over the workers.
-        copies = STATE_SIZES[config.optim.name] + (workers > 1)
+        # Sharded, it holds a share of that state. The whole weights and gradients here stand for FSDP's buffers too.
+        state = STATE_SIZES[config.optim.name]
+        copies = state / workers if config.shards_among(workers) else state + (workers > 1)
         torch.cuda.empty_cache()
         self.reserved = int(SPARE_SHARE * torch.cuda.mem_get_info(model.device)[0])
-        self.reserved += copies * sum(parameter.nbytes for parameter in self.grad_cache.parameters)
+        self.reserved += int(copies * sum(parameter.nbytes for parameter in self.grad_cache.parameters))
 
     def fits(self, size: int) -> bool:
         try:

@@ -9,6 +9,7 @@ from infra.storage import Location
 from trainer.data.features import Encoding, FeatureCache, read_features
 from trainer.model.dual_encoder import DualEncoder
 from trainer.training.distributed import World
+from trainer.training.fsdp import gathered
 
 VALUES_AT_ONCE = 2**24  # that one exchange brings to the device: 64 MB
 
@@ -31,10 +32,8 @@ class SharedFeatures(FeatureCache):
             return super()._encode(work)
         batches = -(-count // (work.batch_size * world.size))
         each = batches * work.batch_size
-        mine = super()._encode(work.part(world.rank * each, each))
-        # With sharded weights a forward pass is an exchange, so every rank must make as many.
-        for _ in range(batches + len(mine) // -work.batch_size):
-            list(work.part(0, 1).batches(self.encoder))
+        with gathered(self.model.text if work.dataset is None else self.model.image, world):
+            mine = super()._encode(work.part(world.rank * each, each))
         world.all_gather_values(None)  # a rank that has failed is heard of here, and not waited for below
 
         everyone = torch.zeros(world.size, each, work.width)

@@ -16,8 +16,10 @@ from trainer.model.folder import load_weights
 from trainer.training import optimizer as optim
 from trainer.training.allocator import reuse_freed_memory
 from trainer.training.distributed import World
+from trainer.training.fsdp import LocalParameters, gather_snapshot
 from trainer.training.grad_cache import GradCache, StepOutput
 
+TOWERS = ("image.", "text.")  # how the names of their parameters begin
 MEASURED_SAMPLES = 1024  # of a batch, for the logged cosines
 MIN_LOSS_SCALE = 1e-4  # fairseq's: below it, gradients overflow whatever the scale
 
@@ -42,28 +44,34 @@ class Trainer:
             reuse_freed_memory()
         self.loss = make_loss(config.loss.name, **config.loss.arguments()).to(model.device)
         self.grad_cache = GradCache(model, self.loss, config, world)
+        self.parameters = LocalParameters(dict([*model.named_parameters(), *self.loss.named_parameters("loss")]), world)
         self.optimizer = optim.make_optimizer(
             config.optim,
-            encoders=[*model.image.parameters(), *model.text.parameters()],
-            heads=[*model.image_head.parameters(), *model.text_head.parameters(), *self.loss.parameters()],
+            encoders=[p for name, p in self.parameters.named.items() if name.startswith(TOWERS)],
+            heads=[p for name, p in self.parameters.named.items() if not name.startswith(TOWERS)],
         )
+        self.weight_norm: Tensor | None = None  # after the last step, if `check` cannot compute it alone
         self.world, self.skipped_steps = world, 0
         self.unchecked: dict[int, tuple[Tensor, Tensor]] = {}  # each step's loss and gradient norm, on the device
         self.last: tuple[int, Batch, StepOutput, Tensor] | None = None
 
     def train_step(self, step: int, batch: Batch) -> None:
         """Take step number `step`, counted from 1, on this worker's slice of the batch."""
-        scaler, parameters = self.grad_cache.scaler, self.grad_cache.parameters
+        scaler, parameters = self.grad_cache.scaler, self.parameters
         self.optimizer.zero_grad()
         with self._explaining_errors(batch):
             outcome = self.grad_cache(step, batch)
+            parameters.take_gradients()
             scaler.unscale_(self.optimizer)
-            norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            norm = parameters.gradient_norm()
             if self.config.optim.clip:
-                nn.utils.clip_grads_with_norm_(parameters, self.config.optim.clip, norm)
+                nn.utils.clip_grads_with_norm_(parameters.named.values(), self.config.optim.clip, norm)
             optim.set_rate(self.optimizer, optim.schedule(self.config.optim, step, self.steps))
             scaler.step(self.optimizer)
             scaler.update()
+        if parameters.sharded:
+            self.weight_norm = parameters.weight_norm()
+            self.optimizer.zero_grad()  # which makes room for validation to gather a tower
         if self.world.rank == 0:  # only it checks, since all have the same values
             self.unchecked[step] = outcome.losses["loss"], norm
         self.last = step, batch, outcome, norm
@@ -78,7 +86,8 @@ class Trainer:
             raise Diverged(
                 f"The loss or its gradient was not finite at step {bad}. No checkpoint was written after that. {cure}"
             )
-        if not nn.utils.get_total_norm(self.grad_cache.parameters).isfinite():  # no loss has seen the last update
+        weight_norm = self.parameters.weight_norm() if self.weight_norm is None else self.weight_norm
+        if not weight_norm.isfinite():  # no loss has seen the last update
             raise Diverged(f"The weights were not finite after step {step}, and were not saved. {cure}")
         if self.skipped_steps == self.steps:
             raise Diverged(
@@ -153,12 +162,32 @@ class Trainer:
             "cosine/negatives_above_zero": ((cosines > 0) & ~positive).sum() / negatives,
         }
 
+    def weights(self) -> dict[str, Tensor]:
+        """A snapshot of the model's whole state dict. For rank 0, while the others `serve`."""
+        return self._ask_for("weights")
+
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """All that a checkpoint needs besides the model: tensors, and plain values. Call `check` first."""
-        moments = optim.state_of(self.optimizer, self._named_parameters())
+        """As `weights`, all else that a checkpoint needs: tensors, and plain values. Call `check` first."""
+        values = {"scaler": self.grad_cache.scaler.state_dict(), "skipped_steps": self.skipped_steps}
+        return self._ask_for("state"), values
+
+    def serve(self) -> None:
+        """With sharded weights, send rank 0 this worker's rows of all that it asks for, until it calls this too."""
+        while self.grad_cache.is_sharded and (wanted := self.world.all_gather_values(None)[0]):
+            self._gather(wanted)
+
+    def _ask_for(self, wanted: str) -> dict[str, Tensor]:
+        if self.grad_cache.is_sharded:
+            self.world.all_gather_values(wanted)
+        return self._gather(wanted)
+
+    def _gather(self, wanted: str) -> dict[str, Tensor]:
+        if wanted == "weights":
+            return gather_snapshot(self.model.state_dict(), self.world)
+        moments = self.parameters.as_whole(optim.state_of(self.optimizer, self.parameters.named))
         tensors = {f"optimiser/{name}": tensor for name, tensor in moments.items()}
         tensors |= {f"loss/{name}": tensor for name, tensor in self.loss.state_dict().items()}
-        return tensors, {"scaler": self.grad_cache.scaler.state_dict(), "skipped_steps": self.skipped_steps}
+        return gather_snapshot(tensors, self.world)
 
     def restore(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
         """Load what `state` gave."""
@@ -167,13 +196,10 @@ class Trainer:
             return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
         load_weights(self.loss, under("loss/"), "the checkpoint")
-        optim.restore(self.optimizer, self._named_parameters(), under("optimiser/"))
+        optim.restore(self.optimizer, self.parameters.named, self.parameters.own_rows(under("optimiser/")))
         self.skipped_steps = values.get("skipped_steps", 0)
         if values["scaler"]:
             self.grad_cache.scaler.load_state_dict(values["scaler"])
-
-    def _named_parameters(self) -> dict[str, nn.Parameter]:
-        return dict([*self.model.named_parameters(), *self.loss.named_parameters("loss")])
 
 
 def _micro_batch(batch: Batch) -> int:

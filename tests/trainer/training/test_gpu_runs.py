@@ -26,6 +26,7 @@ NO_DROPOUT = {key: value for key, value in PLAIN.items() if "text" in key}
 BATCH_NORMS = {
     "shared": {},
     "with activations": {"model.image": "test_efficientnet"},  # timm's BatchNormAct2d
+    "sharded": {"shard_weights": True},
     "by worker": {"sync_batch_norm": False},
 }
 
@@ -62,6 +63,7 @@ def two_ranks(tiny_config, flickr, tmp_path_factory):
     auto = quiet.changed(auto | {"precision": "fp32", "out": str(folder / "auto")}), [2**30, 30 * 2**20]
     on_two = {"workers": 2, "local": False}
     resumed = {name: flickr.changed(on_two | {"precision": name, "out": str(folder / name)}) for name in PRECISIONS}
+    resumed["sharded"] = resumed["fp16"].changed({"shard_weights": True, "out": str(folder / "sharded")})
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ({} if torch.cuda.is_available() else simulated_cuda.environment()).items():
             patch.setenv(name, value)
@@ -95,14 +97,14 @@ def test_the_command_trains_on_flickr8k_stops_and_carries_on(precision, flickr, 
     assert_trained_and_validated(tmp_path / "run", precision)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_two_ranks_train_on_flickr8k_stop_and_carry_on(precision, two_ranks):
+@pytest.mark.parametrize(("name", "precision"), [("bf16", "bf16"), ("fp16", "fp16"), ("sharded", "fp16")])
+def test_two_ranks_train_on_flickr8k_stop_and_carry_on(name, precision, two_ranks):
     folder, results = two_ranks
-    assert [each[precision][0] for each in results] == [STEPS // 2] * 2
-    assert_trained_and_validated(folder / precision, precision)
+    assert [each[name][0] for each in results] == [STEPS // 2] * 2
+    assert_trained_and_validated(folder / name, precision)
 
 
-@pytest.mark.parametrize("name", ["shared", "with activations"])
+@pytest.mark.parametrize("name", ["shared", "with activations", "sharded"])
 def test_batch_norm_is_shared_by_two_ranks(name, two_ranks, tiny_config):
     one = raw_step(*prepare(tiny_config(NO_DROPOUT | BATCH_NORMS[name]), device="cuda"))
     for results in two_ranks[1]:

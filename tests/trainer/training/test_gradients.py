@@ -2,9 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+import runs
+import sharded
 import sharing
 import torch
-from ranks import on_two_ranks
+from ranks import each_of, on_two_ranks
 from stepping import LABELS, PLAIN, assert_same, prepare, raw_step, raw_steps
 from torch.testing import assert_close
 
@@ -20,6 +22,16 @@ from trainer.training.distributed import World
 NAMES = [*LOSSES, "stepping:OwnLoss"]
 CURVES = Path(__file__).with_name("loss_curves.json")
 DROPOUT = {"model.text_options.hidden_dropout_prob": 0.3, "model.image_options.drop_path_rate": 0.5}
+# Each must give the same with and without shard_weights.
+KINDS = {
+    "batch norm": {},
+    "cca": PLAIN | {"model.head_init": "cca"},
+    "frozen layers": {"model.frozen_image_layers": 2, "model.frozen_text_layers": 1, "activation_checkpointing": True},
+    "lora": PLAIN | DROPOUT | {"model.lora": 2, "model.freeze": "image", "micro_batch": 3},
+}
+# With SGD, rounding stays as small as it began. Every step is clipped, and step 0 is scored.
+RUN = {"steps": 3, "optim.name": "sgd", "optim.clip": 0.1, "optim.lr": 0.3, "val.at_start": True, "val.max_samples": 4}
+ADAM = {"optim.name": "adamw", "optim.lr": 1e-4, "val.at_start": False, "val.data": []}
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +50,32 @@ def diverging(plain, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(plain, tiny_config, diverging, tmp_path_factory):
+def run(plain, tmp_path_factory):
+    """`run(name, sharded)` is the config of a short run in the folder of that name, which is `run.folder / name`."""
+
+    def config(name, sharded, changes=()):
+        return plain("infonce", RUN | dict(changes), shard_weights=sharded, out=config.folder / name)
+
+    config.folder = tmp_path_factory.mktemp("runs")
+    return config
+
+
+@pytest.fixture(scope="module")
+def two_ranks(plain, tiny_config, diverging, run, tmp_path_factory):
     configs = {name: plain(name) for name in NAMES}
     configs |= {f"{name} in parts": plain(name, micro_batch=3) for name in NAMES}
-    configs["cca"] = plain("reco", {"model.head_init": "cca"})
+    configs |= {kind: tiny_config(changes) for kind, changes in KINDS.items()}
+    configs |= {f"{name}, sharded": config.changed({"shard_weights": True}) for name, config in configs.items()}
     configs["skipping"] = plain("stepping:SkippingLoss")
-    configs["batch norm"] = tiny_config()
+    attempts = [(run("on, off, on", on), stop) for on, stop in ((True, 1), (False, 2), (True, None))]
+    attempts += [(run("adam", True, ADAM), 1), (run("adam", True, ADAM), 2)]
     validated = tiny_config(), [tmp_path_factory.mktemp("node") for _ in range(2)]
-    return on_two_ranks(raw_steps, tmp_path_factory.mktemp("ranks"), configs, "cpu", diverging, validated)
+    return on_two_ranks(
+        each_of,
+        tmp_path_factory.mktemp("ranks"),
+        (raw_steps, configs, "cpu", diverging, validated),
+        (sharded.on_each_rank, plain(shard_weights=True), attempts, run("damaged", True)),
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -62,7 +92,7 @@ def test_the_gradient_is_that_of_one_plain_backward_pass(name, plain, whole):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("divided", ["{}", "{} in parts"])
+@pytest.mark.parametrize("divided", ["{}", "{} in parts", "{}, sharded", "{} in parts, sharded"])
 @pytest.mark.slow
 def test_two_ranks_give_the_gradient_of_one(name, divided, two_ranks, whole):
     first, second = (results[divided.format(name)] for results in two_ranks)
@@ -97,13 +127,63 @@ def test_two_ranks_share_validation_and_find_what_one_does(two_ranks, tiny_confi
     first, second = (results["validated"] for results in two_ranks)
     assert alone["batches"] == [5, 5, 2]
     for case in ("plain", "first", "one has it", "both have it"):
-        expected = [[], []] if case == "both have it" else [[5, 5], [2, 1]]  # the 1 keeps the ranks in step
+        expected = [[], []] if case == "both have it" else [[5, 5], [2]]
         assert [first[case]["batches"], second[case]["batches"]] == expected
         for results in (first, second):
             assert results[case]["scores"] == alone["scores"]
             assert torch.equal(results[case]["images"], alone["images"])
     assert first["error"] == second["error"]
     assert "/gone/shards/val-" in first["error"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_sharding_changes_no_gradient(kind, two_ranks):
+    for results in two_ranks:
+        assert_same(results[f"{kind}, sharded"], results[kind])
+        assert_close(results[f"{kind}, sharded"]["statistics"], results[kind]["statistics"])
+
+
+@pytest.mark.slow
+def test_each_rank_holds_its_own_rows_of_the_towers_and_their_moments(two_ranks):
+    first, second = (results["held"] for results in two_ranks)
+    for what in ("weights", "moments"):
+        assert first[what] + second[what] == first["whole"]
+        assert first[what] < 0.52 * first["whole"]
+
+
+@pytest.mark.slow
+def test_a_run_that_turns_sharding_off_and_on_ends_as_that_of_one_worker(two_ranks, run):
+    run_job(Job(run("alone", False)), track=False)
+    alone, changing = run.folder / "alone", run.folder / "on, off, on"
+    assert runs.log(changing) == [pytest.approx(line, rel=1e-3) for line in runs.log(alone)]
+    assert all(line["gradient_norm"] > RUN["optim.clip"] for line in runs.log(alone)[1:])
+    for folder in ("model", "best"):
+        runs.assert_same_weights(changing / folder, alone / folder, 1e-5)
+
+
+@pytest.mark.slow
+def test_one_worker_carries_on_from_a_sharded_checkpoint(two_ranks, run):
+    states = []
+    for name in ("adam", "adam alone"):
+        job = Job(run(name, False, ADAM))
+        run_job(job, track=False)
+        states.append(job.checkpoints.read_state(3))
+    assert_close(states[0], states[1], rtol=1e-2, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_an_overflow_in_one_rank_s_rows_makes_both_skip_the_step(two_ranks):
+    assert [results["overflow"] for results in two_ranks] == [(1, False)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("wrecked", "weights were not finite"), ("layer drop", "the same blocks"), ("damaged", "val-000000.tar")],
+)
+def test_a_fault_ends_both_sharded_ranks_with_its_cause(fault, message, two_ranks):
+    assert all(message in results[fault] for results in two_ranks)
 
 
 def test_those_gradients_include_taus(whole):
