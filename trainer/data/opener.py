@@ -31,7 +31,7 @@ class Opener:
         return list(dict.fromkeys(dataset.fingerprint for dataset in self._opened.values()))
 
     def left_out(self, what: str) -> list[str]:
-        """A warning for each data set that has grown since `what`, "run" or "sweep", began."""
+        """A warning for each data set that has grown since `what`, such as "run", began."""
         return [
             f"{count:,} samples were appended to {path} after this {what} began, and it leaves them out. "
             "To use them, give a new --out."

@@ -3,8 +3,8 @@
 from typing import Any
 
 from infra import page, plugins
-from pipeline.dataset.reader import DataSet
 from trainer.data.features import FeatureCache
+from trainer.data.opener import Opener
 from trainer.evaluation.task import Unsupported
 from trainer.evaluation.tasks import similarity
 from trainer.model.devices import choose_device
@@ -69,8 +69,9 @@ def ranking(plan: StudyPlan, folder: StudyFolder) -> tuple[list[str], list[list[
 
 def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
     """A section with the histograms of each run's model, on the first data set whose val split has pairs."""
-    for entry in scored_entries(next(iter(runs.values())).config()):
-        dataset = DataSet(entry.path)
+    first = next(iter(runs.values()))
+    for entry in scored_entries(first.config()):
+        dataset = Opener(first.began_with())(entry.path)
         rows = dataset.rows("val")[:HISTOGRAM_SAMPLES]
         try:
             named = {name: similarity.histograms(features_of(run), dataset, rows) for name, run in runs.items()}

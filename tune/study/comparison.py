@@ -9,6 +9,7 @@ from infra.errors import UserError
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig
+from trainer.data.opener import Opener
 from trainer.runs.folder import RunFolder, lasting_settings
 from tune.reports import plots, sweep_report, tables
 from tune.reports.estimates import ComparisonRow, estimate_rows
@@ -37,7 +38,10 @@ class SeedGroup:
 
 def train_and_compare(plan: StudyPlan, test_data: list[DataConfig]) -> dict[str, Any]:
     """Run the plan's trials, score each on the test splits of `test_data`, and return what results.json holds."""
-    more = {"test_data": heldout.fingerprints(test_data)}
+
+    def more(opener: Opener) -> dict[str, Any]:
+        return {"test_data": heldout.fingerprints(test_data, opener)}
+
     with driver.conduct("comparison", plan, keep_losers=True, more=more) as mirrored:
         groups: dict[str, SeedGroup] = {}
         for trial in sorted(mirrored.folder.trials, key=lambda trial: plan.arms.index(plan.arm(trial.arm))):
@@ -58,11 +62,12 @@ def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig])
         UserError: A run is unfinished, two are twins, or they were not validated alike.
     """
     runs = [_finished(RunFolder(folder)) for folder in folders]
-    driver.yardstick([run.config() for run in runs])
+    driver.yardstick([(run.config(), Opener(run.began_with())) for run in runs])
+    opener = Opener(fingerprint for run in runs for fingerprint in run.began_with())
     groups = _grouped(runs)
-    settings = {"runs": [run.record["id"] for run in runs], "test_data": heldout.fingerprints(test_data)}
+    settings = {"runs": [run.record["id"] for run in runs], "test_data": heldout.fingerprints(test_data, opener)}
     name = file_name("+".join(runs[0].record["data"]), "+".join(dict.fromkeys(group.name for group in groups)))
-    folder = StudyFolder("comparison", out, name, settings)
+    folder = StudyFolder("comparison", out, name, settings, opener)
     with folder.claim():
         folder.save()
         mirrored = MirroredStudy(folder)
@@ -81,7 +86,7 @@ def _finished(run: RunFolder) -> RunFolder:
     if not run.model.is_dir():
         raise UserError(f"{run.location} has no model/ to test: a sweep keeps only its winners'. Leave it out.")
     for entry in run.config().data:
-        if DataSet(entry.path).fingerprint != run.record["data"][entry.name]:
+        if run.record["data"][entry.name] not in DataSet(entry.path).fingerprints:
             raise UserError(f"{entry.path} has changed since {run.location} was trained on it. Restore it.")
     return run
 
@@ -136,7 +141,8 @@ def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) ->
     file = folder.location / "test" / f"{run.record['id']}.json"
     if not file.exists():
         config = run.config()
-        scores = heldout.score(sweep_report.features_of(run), test_data or driver.scored_entries(config), config.val)
+        entries = test_data or driver.scored_entries(config)
+        scores = heldout.score(sweep_report.features_of(run), entries, config.val, folder.opener)
         file.write_json({"format": FORMAT, "metrics": scores})
     return file.read_json()["metrics"]
 

@@ -78,7 +78,7 @@ class Coordinator:
         machine = {key: getattr(self.plan.config, key) for key in MACHINE_KEYS} | self.share.keys()
         place = {"out": str(self.folder.run(trial).location)}
         config = self.plan.arm(trial.arm).config.changed(trial.params | machine | place)
-        return trial.number, TrialSpec(config, self.plan.stop_early, self.deadline)
+        return trial.number, TrialSpec(config, self.plan.stop_early, self.deadline, self.folder.opener.fingerprints())
 
     def judge(self, number: int, stage: int, score: float) -> None:
         """Ask a trial to stop, through its stop file, if its score at this stage is poor."""

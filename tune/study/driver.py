@@ -1,6 +1,6 @@
 """Runs the trials of a sweep or a comparison: checks them first, and mirrors them to MLflow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,27 +9,31 @@ from infra import cluster, console
 from infra.errors import Failure, Stopped, UserError
 from infra.home import warn_if_fleeting
 from infra.settings import differences
-from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig
 from trainer.data.cached import can_cache
+from trainer.data.opener import Opener
 from trainer.launch import demo, ray_train
 from trainer.launch.job import Job
 from trainer.runs.folder import lasting_settings
 from tune.study.coordinator import Coordinator, Share
-from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, file_name
+from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, begun_studies, file_name
 from tune.study.mlflow_runs import MirroredStudy
 from tune.study.plan import StudyPlan
 
+MoreSettings = Callable[[Opener], dict[str, Any]]
+
 
 @contextmanager
-def conduct(kind: str, plan: StudyPlan, *, keep_losers: bool, more: dict[str, Any]) -> Iterator[MirroredStudy]:
+def conduct(
+    kind: str, plan: StudyPlan, *, keep_losers: bool, more: MoreSettings = lambda opener: {}
+) -> Iterator[MirroredStudy]:
     """Claim the study's folder and run its remaining trials. The caller writes the results inside the block.
 
     Args:
         kind: "sweep" or "comparison".
         plan: The trials.
         keep_losers: Keep every complete trial's weights.
-        more: Settings besides the plan's that a rerun must repeat.
+        more: Gives the settings besides the plan's that a rerun must repeat.
 
     Raises:
         Stopped: A signal or `max_minutes` ended it early. The same command carries on.
@@ -39,9 +43,9 @@ def conduct(kind: str, plan: StudyPlan, *, keep_losers: bool, more: dict[str, An
         Share.of(plan.config, 1)
     with ExitStack() as stack:
         stack.enter_context(demo.data_for(plan.config))
-        data = "+".join(str(entry.name) for entry in plan.config.data)
-        name = file_name(data, "+".join(arm.name for arm in plan.arms))
-        folder = StudyFolder(kind, plan.config.out, name, _settings(plan) | more)
+        folder = _folder(kind, plan, more)
+        for warning in folder.opener.left_out(kind):
+            console.warn(warning)
         stack.enter_context(folder.claim())
         if left := len(plan.slots) - folder.done():
             jobs = _checked_jobs(plan, folder)
@@ -69,33 +73,47 @@ def scored_entries(config: Config) -> list[DataConfig]:
     return config.data if config.val.data is None else config.val.data
 
 
-def yardstick(configs: Sequence[Config]) -> dict[str, Any]:
+def yardstick(runs: Sequence[tuple[Config, Opener]]) -> dict[str, Any]:
     """The validation settings that these runs share. Raises UserError if they differ, as scores would not compare."""
-    paths = {entry.path for config in configs for entry in scored_entries(config)}
-    fingerprints = {path: DataSet(path).fingerprint[:12] for path in paths}
     first, *others = (
         {
-            "val.data": [f"{entry.name} ({fingerprints[entry.path]})" for entry in scored_entries(config)],
+            "val.data": [f"{entry.name} ({opener(entry.path).fingerprint[:12]})" for entry in scored_entries(config)],
             "val.metric": config.val.metric,
             "val.max_samples": config.val.max_samples,
             **({"val.classes": config.val.classes} if config.val.classes else {}),
             **({"val.min_positives": config.val.min_positives} if config.val.min_positives > 1 else {}),
         }
-        for config in configs
+        for config, opener in runs
     )
     if changes := next(filter(None, (differences(first, other) for other in others)), None):
         raise UserError(f"These runs are not scored alike: from one to another, {changes}. Give all the same val keys.")
     return first
 
 
-def _settings(plan: StudyPlan) -> dict[str, Any]:
+def _folder(kind: str, plan: StudyPlan, more: MoreSettings) -> StudyFolder:
+    """The study's folder. One that has begun keeps the data that it began with, whatever has been appended since."""
+    data = "+".join(str(entry.name) for entry in plan.config.data)
+    name = file_name(data, "+".join(arm.name for arm in plan.arms))
+
+    def folder_with(opener: Opener) -> StudyFolder:
+        for entry in (entry for config in plan.configs for entry in config.data):
+            opener(entry.path)  # also those that only some trials use
+        return StudyFolder(kind, plan.config.out, name, _settings(plan, opener) | more(opener), opener)
+
+    for location, began_with in begun_studies(kind, plan.config.out, name).items():
+        if (folder := folder_with(Opener(began_with))).location == location:
+            return folder
+    return folder_with(Opener())
+
+
+def _settings(plan: StudyPlan, opener: Opener) -> dict[str, Any]:
     """All that decides the study's result. A folder is carried on only with the same."""
     settings = {"losses": [arm.name for arm in plan.arms], "trials": plan.draws, "stop_early": plan.stop_early}
     for arm in plan.arms:
         own = lasting_settings(arm.config) | arm.axes
-        own.setdefault("data", [DataSet(entry.path).fingerprint[:12] for entry in arm.config.data])
+        own.setdefault("data", [opener(entry.path).fingerprint[:12] for entry in arm.config.data])
         settings |= {f"{key} of {arm.name}" if plan.arms[1:] else key: value for key, value in own.items()}
-    return settings | yardstick(plan.configs)
+    return settings | yardstick([(config, opener) for config in plan.configs])
 
 
 def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
@@ -106,7 +124,7 @@ def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
         )
         for config in plan.configs
     }
-    jobs = [Job(config) for config in distinct.values()]
+    jobs = [Job(config, began_with=folder.opener.fingerprints()) for config in distinct.values()]
     if not all(job.validator.names for job in jobs):
         raise UserError("No data set has a val split, so trials cannot be scored. Shard with one, or give --val.data.")
     for job in jobs:

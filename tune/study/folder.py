@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from infra.errors import Damaged, UserError
 from infra.home import home, output
-from infra.output_dir import Marker, OutputDir
+from infra.output_dir import Marker, OutputDir, read_record
+from infra.storage import Location
+from trainer.data.opener import Opener
 from trainer.runs.folder import RunFolder
 from tune.study.plan import Params, label
 
@@ -49,12 +52,16 @@ class StudyFolder:
         out: The folder. Default: one in UNIRECO_HOME, named by `name` and a digest of `settings`, so a rerun finds it.
         name: Its data sets and losses.
         settings: All that decides the result.
+        opener: Gives its data sets, as they were when it began.
 
     Raises:
         UserError: The folder holds anything but this very study.
     """
 
-    def __init__(self, kind: str, out: str | None, name: str, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, kind: str, out: str | None, name: str, settings: Mapping[str, Any], opener: Opener | None = None
+    ) -> None:
+        self.opener = opener or Opener()
         self.kind, self.settings = kind, json.loads(json.dumps(settings))
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
         self.location = output(out or home() / f"{kind}s" / f"{name[:60]}-{digest}")
@@ -76,7 +83,8 @@ class StudyFolder:
         return RunFolder(self.location / "trials" / str(trial.number))
 
     def save(self) -> None:
-        record = {"format": FORMAT, "kind": self.kind, "id": self.id, "settings": self.settings}
+        record: dict[str, Any] = {"format": FORMAT, "kind": self.kind, "id": self.id, "settings": self.settings}
+        record["data"] = self.opener.fingerprints()
         self.record_file.write_json(record | {"trials": [asdict(trial) for trial in self.trials]})
 
     def write_results(self, metric: str, **more: Any) -> dict[str, Any]:
@@ -118,6 +126,23 @@ class StudyFolder:
             self.trials = [Trial(**trial) for trial in record["trials"]]
         except TypeError:
             raise Damaged(self.record_file, "its trials cannot be read") from None
+
+
+def begun_studies(kind: str, out: str | None, name: str) -> dict[Location, list[str]]:
+    """The studies that a command may be carrying on, each with the fingerprints of the data that it began with."""
+    if out:
+        folders = [output(out)]
+    else:
+        named = (child for child in (home() / f"{kind}s").children() if child.name[:-9] == name[:60])
+        folders = [folder for folder in named if not (folder / "results.json").exists()]
+    found = {}
+    for folder in folders:
+        with suppress(UserError):  # `StudyFolder` says what is wrong with it
+            if (folder / "study.json").is_file():
+                record = read_record(folder / "study.json", FORMAT, RECORD_KEYS)
+                # Format 1's first studies have them only among their settings.
+                found[folder] = re.findall(r"\b[0-9a-f]{12}", json.dumps(record.get("data") or record["settings"]))
+    return found
 
 
 def file_name(*words: object) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from pipeline.dataset.reader import DataSet
 from trainer.config import DataConfig, ValConfig
 from trainer.data.features import FeatureCache
+from trainer.data.opener import Opener
 from trainer.evaluation.task import Split, Unsupported
 from trainer.evaluation.tasks.precision import Precision
 from trainer.evaluation.tasks.retrieval import Retrieval
@@ -19,10 +19,10 @@ _NAME = re.compile(r"(?P<data>.+?/)??(?P<split>val|test)/(?P<metric>score|(?!val
 class _Tester(Validator):
     """A Validator whose tasks read whole test splits."""
 
-    def __init__(self, entries: Sequence[DataConfig], val: ValConfig) -> None:
+    def __init__(self, entries: Sequence[DataConfig], val: ValConfig, opener: Opener) -> None:
         self.tasks = {}
         for entry in entries:
-            dataset = DataSet(entry.path)
+            dataset = opener(entry.path)
             split = Split(dataset, "test", dataset.rows("test"))
             for make in (
                 Retrieval,
@@ -34,14 +34,14 @@ class _Tester(Validator):
                     self.tasks.setdefault(entry.name, []).append(task)
 
 
-def score(features: FeatureCache, entries: Sequence[DataConfig], val: ValConfig) -> dict[str, float]:
+def score(features: FeatureCache, entries: Sequence[DataConfig], val: ValConfig, opener: Opener) -> dict[str, float]:
     """`test/score` and `<data set>/test/<metric>`. A set without a test split adds nothing."""
-    return {on_split(name, "test"): value for name, value in _Tester(entries, val).score(features).items()}
+    return {on_split(name, "test"): value for name, value in _Tester(entries, val, opener).score(features).items()}
 
 
-def fingerprints(entries: Sequence[DataConfig]) -> list[str]:
+def fingerprints(entries: Sequence[DataConfig], opener: Opener) -> list[str]:
     """A short fingerprint of each data set. Raises Unsupported if one has no test split."""
-    splits = [Split.of(DataSet(entry.path), "test", "Drop it from --test_data.") for entry in entries]
+    splits = [Split.of(opener(entry.path), "test", "Drop it from --test_data.") for entry in entries]
     return [split.dataset.fingerprint[:12] for split in splits]
 
 

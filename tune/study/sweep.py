@@ -20,7 +20,7 @@ MOST_ROWS = 20
 def sweep(plan: StudyPlan) -> dict[str, Any]:
     """Run the plan's trials, write best.yaml and the report, and return what results.json holds."""
     metric = plan.config.val.metric
-    with driver.conduct("sweep", plan, keep_losers=False, more={}) as mirrored:
+    with driver.conduct("sweep", plan, keep_losers=False) as mirrored:
         folder = mirrored.folder
         best, files = folder.leaders()[0], _config_files(plan, folder)
         if not folder.results_file.exists():

@@ -2,13 +2,14 @@
 
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from infra.errors import Failure, Stopped
 from trainer.config import Config
 from trainer.data.mix import Mix
+from trainer.data.opener import Opener
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.launch.progress import has_collapsed
@@ -28,6 +29,7 @@ class TrialSpec:
     config: Config
     stop_early: bool
     deadline: float | None  # on the wall clock
+    began_with: Sequence[str] = ()  # the fingerprints of the study's data sets
 
 
 def run_trial(spec: TrialSpec, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def run_trial(spec: TrialSpec, report: Callable[[dict[str, float]], None]) -> di
                 raise Stopped
 
     try:
-        job = Job(_config_of(spec), keep_checkpoints=False)
+        job = Job(_config_of(spec), keep_checkpoints=False, began_with=spec.began_with)
         run_job(job, track=False, on_line=on_line)
     except Stopped:
         out_of_time = spec.deadline is not None and time.time() > spec.deadline
@@ -71,7 +73,7 @@ def _config_of(spec: TrialSpec) -> Config:
     """The trial's config, with validations for early stopping and the time that is left."""
     changes: dict[str, Any] = {}
     if spec.stop_early and not spec.config.val.every:
-        changes["val.every"] = -(-Mix(spec.config).steps // STAGES)
+        changes["val.every"] = -(-Mix(spec.config, Opener(spec.began_with)).steps // STAGES)
     if spec.deadline is not None:
         changes["max_minutes"] = max(spec.deadline - time.time(), 1e-3) / 60
     return spec.config.changed(changes)
