@@ -1,78 +1,142 @@
-"""How the time and memory of `pipeline.shard` on Ray grow with ten times the samples, start-up aside. Linux only.
+"""How the time and memory of `pipeline.shard` grow with the samples, start-up aside. Linux only.
 
-    python -m benchmarks.shard_scale
+    python -m benchmarks.shard_scale --samples 20000 200000
+    python -m benchmarks.shard_scale --samples 1000000 10000000 --no_pictures
+    python -m benchmarks.shard_scale --samples 200000 1000000 --no_pictures --local
 
-The input is a table that names 64×64 JPEG files. Memory is the peak resident size that the kernel has seen.
+The input is one CSV file, with a caption, a label and a patient for each 64×64 JPEG file. Its folders are links to one
+folder. With --no_pictures, no picture is opened and the tars stay empty; all else is done, from reading the table to
+the index, the manifest and the summary. Each size runs in a new process. Memory is the kernel's peak resident size.
 """
 
 import argparse
+import io
+import multiprocessing
 import os
 import re
 import tempfile
 import time
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 
 from infra import cluster, console
 from pipeline import make_dataset
+from pipeline.dataset.manifest import SHARDS
+from pipeline.dataset.reader import EXTRA
+from pipeline.sharding import job, output
+from pipeline.sharding.shuffle import ShardPlan
+from pipeline.sharding.writer import Receipt, ShardWriter
 
+FILES_A_FOLDER = 1000
 WARM_UP = 1000
 
 
-def write_images(folder: Path, count: int) -> None:
-    for number in range(count):
-        file = folder / f"{number // 1000}/{number}.jpg"
-        if number % 1000 == 0:
-            file.parent.mkdir()
-            first = file
-            Image.fromarray(np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)).save(file)
-        else:
-            file.hardlink_to(first)
+class Measured(NamedTuple):
+    seconds: float
+    planning_seconds: float
+    driver_bytes: float
+    worker_bytes: float
+    spill_bytes: float
 
 
-def shard(folder: Path, count: int) -> tuple[float, float]:
-    """Seconds taken and megabytes written."""
-    table = folder / f"{count}.csv"
-    with table.open("w") as file:
-        file.write("image,caption,label\n")
-        file.writelines(
-            f"{n // 1000}/{n}.jpg,noise on a small square with the number {n},{n % 10}\n" for n in range(count)
-        )
-    start = time.perf_counter()
-    dataset = make_dataset("table", table, folder / f"out-{count}", quiet=True)
-    elapsed = time.perf_counter() - start
-    assert len(dataset) == count
-    return elapsed, sum(each["bytes"] for each in dataset.manifest["shards"]) / 1e6
+class NoPictures(ShardWriter):
+    """Gives the index its rows, and leaves the tar empty."""
+
+    def __call__(self, plan: ShardPlan) -> Receipt:
+        (self.out / SHARDS / plan.name).write_bytes(b"")
+        fixed = {"split": plan.split, "size": 7168, "uncertain": [], "texts": 1, "images": 1, EXTRA: {}}
+        rows = [
+            dict(
+                fixed,
+                offset=7168 * row,
+                crc32=hash(each.id) % 2**32,
+                id=each.id,
+                group=each.group,
+                classes=each.classes,
+            )
+            for row, each in enumerate(plan.records())
+        ]
+        return Receipt(plan.name, "", 0, "", rows, [])
 
 
-def peak_megabytes() -> tuple[float, float]:
+def write_input(root: Path, count: int) -> Path:
+    pictures = root / "pictures"
+    pictures.mkdir()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(pictures / "0.jpg")
+    for number in range(1, FILES_A_FOLDER):
+        (pictures / f"{number}.jpg").hardlink_to(pictures / "0.jpg")
+    for folder in range(count // FILES_A_FOLDER + 1):
+        (root / str(folder)).symlink_to(pictures)
+    with (root / "table.csv").open("w") as file:
+        file.write("image,caption,label,patient\n")
+        for n in range(count):
+            folder, name = divmod(n, FILES_A_FOLDER)
+            file.write(f"{folder}/{name}.jpg,noise on a small square with the number {n},{n % 10},{n // 3}\n")
+    return root / "table.csv"
+
+
+def measure(count: int, local: bool, no_pictures: bool) -> Measured:
+    seen = {}
+
+    def write_shards(*arguments, real=job.write_shards):
+        seen["planned"] = time.perf_counter()
+        return real(*arguments)
+
+    def finish(out, *arguments, real=output.finish):
+        seen["spill"] = sum(file.stat().st_size for file in out.path.rglob("*.spill"))
+        seen["worker"] = peak_bytes()[1]
+        return real(out, *arguments)
+
+    with ExitStack() as stack, redirect_stdout(io.StringIO()):
+        stack.enter_context(patch.object(job, "write_shards", write_shards))
+        stack.enter_context(patch.object(output, "finish", finish))
+        if no_pictures:
+            stack.enter_context(patch.object(job, "ShardWriter", NoPictures))
+        roots = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2)]
+        if not local:
+            stack.enter_context(cluster.connect())
+        for root, samples in zip(roots, (WARM_UP, count), strict=True):
+            table, start = write_input(root, samples), time.perf_counter()
+            assert len(make_dataset("table", table, root / "out", local=local)) == samples
+        seconds = time.perf_counter() - start
+        return Measured(seconds, seen["planned"] - start, peak_bytes()[0], seen["worker"], seen["spill"])
+
+
+def peak_bytes() -> tuple[int, int]:
     """Of this process, which is the driver, and of the largest that it has started."""
     parents, peaks = {}, {}
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError, KeyError):
             facts = dict(re.findall(r"(\w+):\s+(\d+)", status.read_text()))
-            peaks[int(facts["Pid"])], parents[int(facts["Pid"])] = int(facts["VmHWM"]) / 1e3, int(facts["PPid"])
+            peaks[int(facts["Pid"])], parents[int(facts["Pid"])] = int(facts["VmHWM"]) * 1024, int(facts["PPid"])
 
     def is_ours(pid: int) -> bool:
         return pid in parents and (parents[pid] == os.getpid() or is_ours(parents[pid]))
 
-    return peaks[os.getpid()], max(peak for pid, peak in peaks.items() if is_ours(pid))
+    return peaks[os.getpid()], max((peak for pid, peak in peaks.items() if is_ours(pid)), default=0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--samples", type=int, default=20_000, help="of the smaller job")
-    counts = [parser.parse_args().samples * factor for factor in (1, 10)]
-    with tempfile.TemporaryDirectory() as scratch, cluster.connect():
-        folder = Path(scratch)
-        write_images(folder, max(*counts, WARM_UP))
-        shard(folder, WARM_UP)
-        rows = [[f"{count:,}", *shard(folder, count), *peak_megabytes()] for count in counts]
-    console.table(["samples", "seconds", "shards, MB", "driver's peak, MB", "largest other process, MB"], rows)
-    console.say(f"Ten times the samples took {rows[1][1] / rows[0][1]:.1f} times as long.")
+    parser.add_argument("--samples", type=int, nargs=2, default=[20_000, 200_000], help="of the two jobs")
+    parser.add_argument("--local", action="store_true", help="without Ray")
+    parser.add_argument("--no_pictures", action="store_true", help="open no picture, and leave the tars empty")
+    flags = parser.parse_args()
+    header = ["samples", "seconds", "of which planning", "driver's peak, MB", "largest other process, MB", "spill, MB"]
+    results = []
+    for count in flags.samples:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results.append(result := process.submit(measure, count, flags.local, flags.no_pictures).result())
+        console.table(header, [[f"{count:,}", *result[:2], *(size / 1e6 for size in result[2:])]])
+    (few, many), (small, large) = flags.samples, results
+    console.say(f"{many / few:g} times the samples took {large.seconds / small.seconds:.1f} times as long.")
+    console.say(f"The driver grew by {(large.driver_bytes - small.driver_bytes) / (many - few):.1f} bytes a sample.")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 from infra import page
 from infra.nesting import parse_json
 from infra.page import Html, tag
-from pipeline.dataset.manifest import REJECTED, SPLITS, damaged
+from pipeline.dataset.manifest import REJECTED, SPLITS, damaged, locate
 from pipeline.dataset.reader import DataSet, Sample
 from pipeline.dataset.summary import SPLIT_HEADER, class_counts, split_counts
 from pipeline.formats.images import to_jpeg
@@ -100,7 +100,7 @@ def _lengths(texts_by_words: Counter[int]) -> Iterator[Html]:
 def _rejections(dataset: DataSet) -> Iterator[Html]:
     counts: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], str] = {}
-    file = dataset.location / REJECTED
+    file = locate(dataset.location, dataset.manifest, REJECTED)
     try:
         for line in map(parse_json, file.read_bytes().splitlines() if file.is_file() else []):
             kind = line["reason"], "one image of a sample" if "image" in line else "the sample"

@@ -5,19 +5,20 @@ from collections.abc import Collection
 
 from infra import console
 from infra.storage import Location
-from pipeline.dataset.manifest import INDEX, MANIFEST, SHARDS, damaged, read_manifest
+from pipeline.dataset.manifest import INDEX, MANIFEST, SHARDS, checksums_of, damaged, locate, read_manifest
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.fetch import open_stream, read_ahead
 
 
 def verify_small_files(dataset: DataSet) -> None:
     """Raise Damaged for the first file, other than a shard, that is not as it was written."""
-    _verify(dataset.location, dataset.manifest["files"])
+    folder, manifest = dataset.location, dataset.manifest
+    _verify({locate(folder, manifest, name): sha256 for name, sha256 in checksums_of(manifest).items()})
 
 
 def verify_shards(dataset: DataSet) -> None:
     """Read every shard, and raise Damaged for the first that is not as it was written."""
-    _verify(dataset.location / SHARDS, {shard["name"]: shard["sha256"] for shard in dataset.manifest["shards"]})
+    _verify({dataset.location / SHARDS / shard["name"]: shard["sha256"] for shard in dataset.manifest["shards"]})
 
 
 def verify_own_tars(tars: Collection[Location]) -> None:
@@ -26,7 +27,7 @@ def verify_own_tars(tars: Collection[Location]) -> None:
         if (folder.parent / MANIFEST).is_file() and (folder.parent / INDEX).is_file():
             names = {tar.name for tar in tars if tar.parent == folder}
             shards = read_manifest(folder.parent)["shards"]
-            _verify(folder, {shard["name"]: shard["sha256"] for shard in shards if shard["name"] in names})
+            _verify({folder / shard["name"]: shard["sha256"] for shard in shards if shard["name"] in names})
 
 
 def sha256_of(file: Location) -> str | None:
@@ -38,10 +39,10 @@ def sha256_of(file: Location) -> str | None:
         return None
 
 
-def _verify(folder: Location, checksums: dict[str, str]) -> None:
-    found = read_ahead(sha256_of, (folder / name for name in checksums), remote=folder.is_remote)
+def _verify(checksums: dict[Location, str]) -> None:
+    found = read_ahead(sha256_of, checksums, remote=any(file.is_remote for file in checksums))
     with console.progress("Checking", len(checksums)) as report:
-        for done, (name, sha256) in enumerate(zip(checksums, found, strict=True), 1):
-            if sha256 != checksums[name]:
-                raise damaged(folder / name, "its checksum is not the manifest's" if sha256 else "it is missing")
+        for done, (file, sha256) in enumerate(zip(checksums, found, strict=True), 1):
+            if sha256 != checksums[file]:
+                raise damaged(file, "its checksum is not the manifest's" if sha256 else "it is missing")
             report(done)

@@ -17,6 +17,8 @@ REJECTED = "rejected.jsonl"
 QUERIES = "queries.jsonl"
 SHARDS = "shards"
 SIZES = f"{SHARDS}/sizes.json"
+DIGESTS = "digests.bin"
+EARLIER = "earlier"
 UNFINISHED = "unfinished"
 
 CURE = "Restore it from a copy, or shard the data again into a new folder."
@@ -65,6 +67,22 @@ def fingerprint_of(manifest: dict) -> str:
         manifest["settings"]["dicom"],
     ]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def checksums_of(manifest: dict) -> dict[str, str]:
+    """The SHA-256 of each file but the shards. DIGESTS is not among the `files`, which the fingerprint covers."""
+    return manifest["files"] | ({DIGESTS: manifest["digests"]} if "digests" in manifest else {})
+
+
+def copy_of(folder: Location, name: str, sha256: str) -> Location:
+    """Where an append keeps this version of a file before it replaces it."""
+    return folder / EARLIER / f"{sha256[:16]}-{name.rpartition('/')[2]}"
+
+
+def locate(folder: Location, manifest: dict, name: str) -> Location:
+    """Where a file is as this manifest knows it, even if an append has replaced it since, or was killed doing so."""
+    sha256 = checksums_of(manifest).get(name)
+    return copy if sha256 and (copy := copy_of(folder, name, sha256)).is_file() else folder / name
 
 
 def count_samples(shards: list[dict]) -> dict[str, int]:

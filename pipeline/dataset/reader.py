@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from infra.errors import Damaged, StorageError, UserError, unknown
 from infra.storage import Location
 from pipeline.dataset.index import Index, Tally, read_blocks
-from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, count_samples, damaged, read_manifest
+from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, count_samples, damaged, locate, read_manifest
 from pipeline.dataset.shard_cache import shard_cache
 from pipeline.formats.tars import Sample, unpack
 
@@ -220,7 +220,7 @@ class DataSet:
 
     def read_file(self, name: str) -> bytes:
         """The bytes of one of the manifest's `files`. Raises Damaged if they do not match its checksum."""
-        file = self.location / name
+        file = locate(self.location, self.manifest, name)
         try:
             data = file.read_bytes()
         except FileNotFoundError:
@@ -241,7 +241,7 @@ class DataSet:
 
     @property
     def _index_file(self) -> tuple[Location, str]:
-        return self.location / INDEX, self.manifest["files"][INDEX]
+        return locate(self.location, self.manifest, INDEX), self.manifest["files"][INDEX]
 
     @property
     def _index(self) -> Index:

@@ -29,7 +29,7 @@ def split_rows(lines: Iterable[str | None], delimiter: str) -> Iterator[tuple[in
             cells = None
         if not source.taken:
             return
-        if cells is None or _swallowed_rows(source.taken, cells, delimiter):
+        if cells is None or (len(source.taken) > 1 and _swallowed_rows(source.taken, cells, delimiter)):
             # The quote opens no well-formed cell, so it is text, and the lines after it are rows of their own.
             first = source.keep_first()
             cells = None if first is None else _split_line(first, delimiter)
@@ -44,7 +44,7 @@ def _swallowed_rows(lines: list, cells: list[str], delimiter: str) -> bool:
     first has a file name or an id, has one too.
     """
     tabs = len(cells) - 1
-    if delimiter != "\t" or len(lines) < 2 or not tabs or any(line.count("\t") != tabs for line in lines):
+    if delimiter != "\t" or not tabs or any(line.count("\t") != tabs for line in lines):
         return False
     first, *others = ({at for at, cell in enumerate(line.split("\t")) if is_id(cell)} for line in lines)
     return not first or all(first & other for other in others)

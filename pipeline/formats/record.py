@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from infra.cluster.spill import Spilled
 
 # Reasons that are the user's or the source's choice and no fault of the data. --max_rejected does not count them.
 NOT_DOWNLOADED = "not in this partial copy"
@@ -75,6 +77,27 @@ class Record:
     # What a source keeps unasked, such as sex and age. It goes in the index alone, so it changes no fingerprint.
     traits: dict[str, str] = field(default_factory=dict)
 
+    def __reduce__(self) -> tuple[Callable[..., "Record"], tuple]:
+        return record_of, self.plain()
+
+    def plain(self) -> tuple:
+        """The arguments of `record_of`. Plain tuples pickle several times faster than instances of classes."""
+        labels, columns = (self.classes, self.uncertain), (self.extra, self.traits)
+        return (
+            list(map(tuple, self.images)),
+            self.id,
+            self.texts,
+            self.document,
+            *labels,
+            self.group,
+            self.split,
+            *columns,
+        )
+
+
+def record_of(images: list[tuple], sample_id: str, *others: Any) -> Record:
+    return Record(sample_id, list(map(ImageRef._make, images)), *others)
+
 
 class Rejection(NamedTuple):
     """A sample that is left out or, if `image` is set, only that image of a sample that is kept."""
@@ -96,10 +119,10 @@ class QueryRecord(NamedTuple):
 class Contents:
     """What a source found. `classes` gives ids their names and order; other ids follow, sorted, named by themselves."""
 
-    records: Iterable[Record | Rejection]
+    records: Iterable[Record | Rejection]  # a RecordStream, if there may be too many to hold
     classes: dict[str, list[str]] = field(default_factory=dict)
     queries: Sequence[QueryRecord] = ()
     notes: Sequence[str] = ()  # what the source decided by itself, for the user to see
     unused: Sequence[str] = ()  # what it passed over, each with what would use it
     # The source's own spelling of a group, such as 102.0 for 102. Splits are drawn by it, so that they never move.
-    written_groups: dict[str, str] = field(default_factory=dict)
+    written_groups: Sequence[Spilled] = ()  # each a dict from group to spelling, of which the last holds

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from infra import console
@@ -12,23 +12,24 @@ from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import BY_CHOICE, Record, Rejection
 from pipeline.formats.tables import fold
 from pipeline.sharding.plan import ShardingPlan
+from pipeline.sharding.screen import Rejections
 from pipeline.sharding.settings import Settings
 from pipeline.sources.files import describe, folder_of
 
 IMAGES_TO_LOOK_FOR = 2000
 
 
-def check_plan(plan: ShardingPlan, origin: Location, settings: Settings, max_rejected: float) -> None:
-    """Fail now, before Ray starts or anything is written, if the job cannot succeed."""
-    planned = sum(shard.count for shard in plan.shards)
-    if not planned and not plan.rejections:
+def check_plan(plan: ShardingPlan, origin: Location, settings: Settings, max_rejected: float, appends: bool) -> None:
+    """Fail now, before any shard is written, if the job cannot succeed."""
+    planned = plan.known + sum(shard.count for shard in plan.shards)
+    if not planned and not any(plan.rejections):
         raise UserError(f"There are no samples in {origin}. {describe(folder_of(origin))}")
     if complaint := too_many_rejected(plan.rejections, planned, max_rejected):
         raise UserError(complaint)
 
     images = [record.images[0] for record in islice(_records(plan), IMAGES_TO_LOOK_FOR)]
     uris = [image.uri for image in images]
-    if not any(read_ahead(lambda uri: Location(uri).is_file(), uris, remote=any_remote(uris))):
+    if not plan.known and not any(read_ahead(lambda uri: Location(uri).is_file(), uris, remote=any_remote(uris))):
         raise UserError(
             f"Every sample would be rejected (missing file: {len(uris):,} of the {len(uris):,} looked for), "
             f"such as {uris[0]}. {describe(Location(uris[0]).parent)} Give the right folder as INPUT or --images."
@@ -38,7 +39,7 @@ def check_plan(plan: ShardingPlan, origin: Location, settings: Settings, max_rej
         if amount and split in plan.own_splits:
             console.warn(f"--{split} has no effect: the source has its own {split} split.")
     counted = [f"--{split}" for split in ("val", "test") if (getattr(settings, split) or 0) >= 1]
-    if counted and "train" in plan.own_splits and all(shard.split != "train" for shard in plan.shards):
+    if counted and not appends and "train" in plan.own_splits and all(shard.split != "train" for shard in plan.shards):
         raise UserError(f"None of the {planned:,} samples is left to train on. Lower {' or '.join(counted)}.")
 
 
@@ -50,12 +51,12 @@ def warn_of_lookalikes(classes: Iterable[str]) -> None:
         console.warn(f"These are separate classes, and may be typing mistakes: {'; '.join(alike[:5])}.")
 
 
-def count_reasons(rejections: Sequence[Rejection]) -> Counter[str]:
+def count_reasons(rejections: Iterable[Rejection]) -> Counter[str]:
     """The number of whole samples that were left out, by reason."""
     return Counter(rejection.reason for rejection in rejections if rejection.image is None)
 
 
-def too_many_rejected(rejections: Sequence[Rejection], kept: int, max_rejected: float) -> str | None:
+def too_many_rejected(rejections: Rejections | list[Rejection], kept: int, max_rejected: float) -> str | None:
     """The error message if no sample is kept, or more than `max_rejected` of them are at fault. Otherwise None."""
     reasons = count_reasons(rejections)
     faults = Counter({reason: count for reason, count in reasons.items() if reason not in BY_CHOICE})

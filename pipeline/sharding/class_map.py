@@ -3,15 +3,17 @@
 import hashlib
 import json
 import os
-import pickle
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from infra import console
+from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.formats.record import DROPPED_CLASS, Contents, Record, Rejection
+from pipeline.formats.stream import Placed, RecordStream
 from pipeline.formats.tables import read_rows
 from pipeline.sources.chest import CLASSES
 
@@ -59,15 +61,15 @@ class ClassMap:
     classes: Mapping[str, list[str]] = field(default_factory=dict)
     is_built_in: bool = False
 
-    def apply(self, contents: Contents, keep_bare: bool) -> Contents:
+    def apply(self, contents: Contents, keep_bare: bool, workspace: Workspace) -> Contents:
         """The same contents with the new classes. Raises UserError if the map fits none of the old ones."""
-        held, found, one_each = [], dict.fromkeys(contents.classes), True
-        for record in contents.records:
-            held.append(pickle.dumps(record))  # as the plan holds them, since there may be millions
-            if isinstance(record, Record) and record.classes is not None:
-                found |= dict.fromkeys([*record.classes, *(record.uncertain or [])])
-                one_each = one_each and len(record.classes) == 1 and record.uncertain is None
-        self._check_against(list(found))
+        stream, one_each = RecordStream.of(contents.records, workspace), True
+        met: dict[str, int] = {}
+        for own, has_one_each in stream.map(_survey):
+            met |= {name: min(position, met.get(name, position)) for name, position in own.items()}
+            one_each = one_each and has_one_each
+        found = list(dict.fromkeys([*contents.classes, *sorted(met, key=met.__getitem__)]))
+        self._check_against(found)
 
         classes = dict(self.classes)
         for new in self.mapped(contents.classes):
@@ -77,7 +79,7 @@ class ClassMap:
             note += " It is model-written, and no radiologist has checked it."
         return replace(
             contents,
-            records=self._records(map(pickle.loads, held), one_each, keep_bare),
+            records=stream.each(partial(self._map_record, one_each, keep_bare)),
             classes=classes,
             queries=[each._replace(class_id=new) for each in contents.queries for new in self.mapped([each.class_id])],
             notes=[*contents.notes, note],
@@ -89,23 +91,18 @@ class ClassMap:
         results = (self.rules.get(_key(old), [old] if others is None else others) for old in classes)
         return list(dict.fromkeys(new for result in results for new in result))
 
-    def _records(
-        self, records: Iterable[Record | Rejection], one_each: bool, keep_bare: bool
-    ) -> Iterator[Record | Rejection]:
-        for record in records:
-            if isinstance(record, Rejection) or record.classes is None:
-                yield record
-                continue
-            old, record.classes = record.classes, self.mapped(record.classes)
-            if record.uncertain is not None:
-                record.uncertain = [name for name in self.mapped(record.uncertain) if name not in record.classes]
-            # Among findings, a sample that has none left is a negative. Where each has one class, it has no label.
-            if one_each and not record.classes:
-                record.classes = None
-            if record.classes is None and not (any(record.texts) or record.document or keep_bare):
-                yield Rejection(record.id, DROPPED_CLASS, f"the class map drops {old[0]}")
-            else:
-                yield record
+    def _map_record(self, one_each: bool, keep_bare: bool, record: Record) -> Record | Rejection:
+        if record.classes is None:
+            return record
+        old, record.classes = record.classes, self.mapped(record.classes)
+        if record.uncertain is not None:
+            record.uncertain = [name for name in self.mapped(record.uncertain) if name not in record.classes]
+        # Among findings, a sample that has none left is a negative. Where each has one class, it has no label.
+        if one_each and not record.classes:
+            record.classes = None
+        if record.classes is None and not (any(record.texts) or record.document or keep_bare):
+            return Rejection(record.id, DROPPED_CLASS, f"the class map drops {old[0]}")
+        return record
 
     def _check_against(self, found: Sequence[str]) -> None:
         named = [name for name in self.rules if name != OTHERS]
@@ -135,6 +132,18 @@ def load_class_map(given: str | os.PathLike[str] | Location, source: str) -> Cla
     if "" in rules or not rules:
         raise UserError(f"{file} needs a row for each class to change, with that class in the column `from`. Mend it.")
     return ClassMap(f"{file.name} ({hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:12]})", rules)
+
+
+def _survey(records: list[Placed]) -> tuple[dict[str, int], bool]:
+    """The position at which each class is first met, and whether every labelled record has just one."""
+    found: dict[str, int] = {}
+    one_each = True
+    for position, record in records:
+        if isinstance(record, Record) and record.classes is not None:
+            for name in (*record.classes, *(record.uncertain or [])):
+                found.setdefault(name, position)
+            one_each = one_each and len(record.classes) == 1 and record.uncertain is None
+    return found, one_each
 
 
 def _rules(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

@@ -40,7 +40,8 @@ def print_dry_run(plan: ShardingPlan, settings: Settings, unused: Sequence[str])
     for sample in kept[:SAMPLES_TO_SHOW]:
         _print_sample(sample)
     console.say()
-    _print_rejections(f"Rejected before opening any file: {len(plan.rejections):,}.", plan.rejections)
+    screened = list(plan.rejections)
+    _print_rejections(f"Rejected before opening any file: {len(screened):,}.", screened)
     _print_rejections(f"Opened {len(kept) + len(rejected):,} samples: rejected {len(rejected):,}.", rejected)
     if lost := [outcome for outcome in outcomes if isinstance(outcome, Rejection) and outcome.image]:
         _print_rejections("Images left out of samples that are kept:", lost)

@@ -1,6 +1,5 @@
 """Validate records. Each becomes a sample, decoded in full, or a rejection with a reason."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,10 +25,11 @@ def screen(record: Record, settings: Settings) -> Rejection | None:
     """The record's rejection, if it has a fault that shows without opening a file."""
     if not record.images:
         return Rejection(record.id, "no image", "the source names no image for it")
+    texts = [record.id, record.group or "", *record.texts, *(record.classes or ())]
+    for cells in (record.extra, record.traits):
+        texts += [*cells, *cells.values()] if cells else ()
     try:
-        json.dumps(
-            [record.id, record.group, record.texts, record.classes, record.extra, record.traits], ensure_ascii=False
-        ).encode()
+        "".join(texts).encode()
     except UnicodeEncodeError:
         return Rejection(ascii(record.id).strip("'"), "unreadable text", "it holds half of a surrogate pair")
     if record.document is None:

@@ -1,19 +1,23 @@
 """The folder that a data set is written to, and all its files but the shards."""
 
-import hashlib
 import json
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infra.checksums import read_sealed, write_sealed
+from infra.cluster.spill import SPILL_NAME
 from infra.errors import Damaged, UserError
 from infra.output_dir import Marker, OutputDir, read_record, remove_own
 from infra.storage import Location
 from pipeline.dataset.integrity import sha256_of
 from pipeline.dataset.manifest import (
+    DIGESTS,
     FORMAT,
     INDEX,
     MANIFEST,
@@ -23,18 +27,24 @@ from pipeline.dataset.manifest import (
     SIZES,
     SPLITS,
     UNFINISHED,
+    checksums_of,
+    copy_of,
     count_samples,
     fingerprint_of,
 )
-from pipeline.dataset.reader import INDEX_SCHEMA
+from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA
 from pipeline.formats.images import BadImage, read_file, to_jpeg
 from pipeline.formats.record import QueryRecord, Rejection
 from pipeline.sharding.settings import Settings
+from pipeline.sharding.stored import Stored
+from pipeline.sharding.writing import Written
 
 CLAIM = f"{UNFINISHED}/settings.json"
 QUERY_IMAGES = "queries"
 SHARD_NAME = rf"({'|'.join(SPLITS)})-\d{{6,}}\.tar"
 RECEIPT_NAME = rf"{SHARD_NAME}\.json"
+REPLACED = (INDEX, DIGESTS, REJECTED, SIZES)  # by an append
+ROWS_A_ROW_GROUP = 2**17
 
 
 class DataSetDir(OutputDir):
@@ -71,9 +81,9 @@ def claim(out: Location, settings: dict | None) -> None:
         write_sealed(out / CLAIM, settings)
 
 
-def write_rejections(out: Location, rejections: Iterable[Rejection]) -> None:
+def write_rejections(target: Location, rejections: Iterable[Rejection]) -> None:
     """Write a line of JSON for each sample or image that was left out."""
-    with (out / REJECTED).writing() as partial, partial.open("w") as file:
+    with target.writing() as partial, partial.open("w") as file:
         for rejection in rejections:
             line = {key: value for key, value in rejection._asdict().items() if value is not None}
             file.write(json.dumps(line) + "\n")
@@ -97,38 +107,120 @@ def query_files(queries: Iterable[QueryRecord], settings: Settings) -> dict[str,
     return files
 
 
-def finish(out: Location, shards: list[dict], index: pa.Table, queries: dict[str, bytes], facts: dict) -> None:
+def finish(
+    out: Location,
+    stored: Stored,
+    written: Written,
+    rejections: Iterable[Rejection],
+    queries: dict[str, bytes],
+    facts: dict,
+) -> None:
     """Complete a data set whose shards are written: the manifest comes last, and then the receipts are deleted.
+
+    An append first copies each file that it replaces to where `locate` finds it. So the old manifest describes a whole
+    data set until the one step that replaces it, and after that too for a reader that has already opened it.
 
     Args:
         out: The data set's folder.
-        shards: The manifest's entry for each shard.
-        index: A row for each sample.
+        stored: What it held before.
+        written: The new shards.
+        rejections: All that the data set has.
         queries: What `query_files` gave.
-        facts: The manifest's `rejected`, `reasons`, `classes` and `settings`.
+        facts: The manifest's `rejected`, `reasons`, `classes`, `settings` and `inputs`.
     """
-    sink = pa.BufferOutputStream()
-    pq.write_table(index, sink, compression="zstd")
-    files = queries | {INDEX: sink.getvalue().to_pybytes()}
-    for name, data in files.items():
+    if stored.manifest:
+        stored = _keep_copies(out, stored)
+    for name, data in queries.items():
         (out / name).write_bytes(data)
+    _write_index(out, stored, written)
+    write_rejections(out / REJECTED, rejections)
+    shards = [*stored.shards, *(shard.entry for shard in written.shards)]
+    (out / SIZES).write_json({shard["name"]: shard["samples"] for shard in shards})
+    remove_own(out / SHARDS, SHARD_NAME, keep={shard["name"] for shard in shards})
 
-    sizes = {shard["name"]: shard["samples"] for shard in shards}
-    remove_own(out / SHARDS, SHARD_NAME, keep=sizes)
-    (out / SIZES).write_json(sizes)
-
-    checksums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    checksums |= {name: sha256 for name in (REJECTED, SIZES) if (sha256 := sha256_of(out / name))}
+    kept = len(stored) + len(written)
+    checksums = {name: sha256_of(out / name) for name in (*queries, INDEX, REJECTED, SIZES)}
     content = {
-        "read": len(index) + facts["rejected"],
-        "kept": len(index),
+        "read": kept + facts["rejected"],
+        "kept": kept,
         "samples": count_samples(shards),
         **facts,
-        "files": checksums,
+        "files": stored.manifest.get("files", {}) | checksums,
+        "digests": sha256_of(out / DIGESTS),
         "shards": shards,
     }
+    if earlier := _earlier(stored, written):
+        content["earlier"] = earlier
     write_sealed(out / MANIFEST, {"format": FORMAT, "fingerprint": fingerprint_of(content), **content})
-    remove_own(out / UNFINISHED, rf"settings\.json|{RECEIPT_NAME}")
+    clear_unfinished(out)
+
+
+def clear_spill(out: Location) -> None:
+    remove_own(out / UNFINISHED, SPILL_NAME)
+
+
+def clear_unfinished(out: Location) -> None:
+    remove_own(out / UNFINISHED, rf"settings\.json|{re.escape(REJECTED)}|{RECEIPT_NAME}|{SPILL_NAME}")
+
+
+def _earlier(stored: Stored, written: Written) -> list[dict]:
+    """Each state that the data set has had, oldest first, for the runs that began on one."""
+    states = stored.manifest.get("earlier", [])
+    if not stored.manifest or not written.shards:
+        return states
+    fingerprint = stored.manifest["fingerprint"]
+    return [
+        *states,
+        {"fingerprint": fingerprint, "kept": len(stored), "shards": len(stored.shards), "classes": stored.classes},
+    ]
+
+
+def _keep_copies(out: Location, stored: Stored) -> Stored:
+    """Returns the same data set, to be read from the copies."""
+    for name, sha256 in checksums_of(stored.manifest).items():
+        if name in REPLACED and not (copy := copy_of(out, name, sha256)).is_file():
+            with (out / name).local_file() as original, copy.writing() as partial:
+                shutil.copyfile(original, partial)
+    return Stored(out, stored.manifest)
+
+
+def _write_index(out: Location, stored: Stored, written: Written) -> None:
+    """Write the index a row group at a time, and beside it a digest of each sample as its source gave it."""
+    kept = list(dict.fromkeys(chain(stored.kept_columns(), *(shard.kept_columns for shard in written.shards))))
+    schema = INDEX_SCHEMA.append(pa.field(EXTRA, pa.struct(dict.fromkeys(kept, pa.string())))) if kept else INDEX_SCHEMA
+    with (
+        (out / INDEX).writing() as index_file,
+        (out / DIGESTS).writing() as digests_file,
+        pq.ParquetWriter(index_file, schema, compression="zstd") as index,
+        digests_file.open("wb") as digests,
+    ):
+        for rows, own in _row_groups(chain(stored.index(), written.index(len(stored.shards))), schema):
+            index.write_table(rows, ROWS_A_ROW_GROUP)
+            digests.write(own.tobytes())
+
+
+def _row_groups(
+    pieces: Iterable[tuple[pa.Table, np.ndarray]], schema: pa.Schema
+) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Join pieces of the index until they fill a row group. A kept column that a piece lacks is null there."""
+    tables: list[pa.Table] = []
+    digests: list[np.ndarray] = []
+    count = 0
+    for table, own in pieces:
+        if tables and count + len(table) > ROWS_A_ROW_GROUP:
+            yield pa.concat_tables(tables).combine_chunks(), np.concatenate(digests)
+            tables, digests, count = [], [], 0
+        columns = table.select(INDEX_SCHEMA.names).columns
+        if EXTRA in schema.names:
+            kind = schema.field(EXTRA).type
+            found = table[EXTRA].combine_chunks() if EXTRA in table.column_names else pa.array([], pa.struct([]))
+            cells = dict(zip(found.type.names, found.flatten(), strict=True))
+            blank = pa.nulls(len(table), pa.string())
+            columns.append(pa.StructArray.from_arrays([cells.get(name, blank) for name in kind.names], kind.names))
+        tables.append(pa.table(columns, schema=schema))
+        digests.append(own)
+        count += len(table)
+    yield pa.concat_tables(tables).combine_chunks(), np.concatenate(digests)
 
 
 def _has_our_index(out: Location) -> bool:

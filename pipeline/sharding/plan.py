@@ -1,137 +1,121 @@
-"""From a source's records to planned shards: screened, split and shuffled, before any image is opened."""
+"""From a source's records to planned shards: screened, split and shuffled, before any image is opened.
 
-import hashlib
+Each step is a round of tasks that spill what they make, and only counts come back.
+"""
+
 import math
-import pickle
-import zlib
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
 
-from pipeline.dataset.manifest import SPLITS
-from pipeline.formats.record import EXCLUDED_PATIENT, Cell, Contents, Record, Rejection, Span
-from pipeline.sharding import gate, splits
+from infra.cluster.spill import Workspace, gather
+from pipeline.formats.record import Contents
+from pipeline.formats.stream import RecordStream
+from pipeline.formats.tables import whole_number
+from pipeline.sharding.grouping import Grouping
+from pipeline.sharding.screen import Census, Rejections, Screen, digest_of
 from pipeline.sharding.settings import Settings
+from pipeline.sharding.shuffle import ShardPlan, cut_shards
+from pipeline.sharding.stored import Stored
 
 SHARDS_WANTED = 32  # so that a small data set still keeps many workers busy
 SHARD_SIZES = (100, 1000)
-PACKS_SHUFFLED_TOGETHER = 8
-
-
-@dataclass(frozen=True)
-class ShardPlan:
-    """The records of one shard, pickled and compressed for the worker that will write it."""
-
-    name: str
-    split: str
-    count: int
-    packed_records: bytes
-
-    def records(self) -> Iterator[Record]:
-        return map(pickle.loads, pickle.loads(zlib.decompress(self.packed_records)))
 
 
 @dataclass
 class ShardingPlan:
-    """Every shard, the records that are already rejected, the classes, and the splits that the source has."""
+    """What is to be written.
+
+    Attributes:
+        shards: Every new shard.
+        rejections: The records that are already rejected.
+        earlier_rejections: Those of the data set that is appended to, as far as they still stand.
+        classes: The names in prompts, by class id. Those of the data set that is appended to come first.
+        own_splits: The splits that the source has.
+        known: The number of records that the data set already holds.
+        input: What the manifest records of the input, to tell later whether it has changed.
+    """
 
     shards: list[ShardPlan]
-    rejections: list[Rejection]
+    rejections: Rejections
+    earlier_rejections: Rejections
     classes: dict[str, list[str]]
     own_splits: set[str]
+    known: int
+    input: dict
 
 
-class _Entry(NamedTuple):
-    """A record as the driver holds it: pickled, since there may be millions."""
+def make_plan(
+    contents: Contents,
+    settings: Settings,
+    excluded: Container[str] = (),
+    workspace: Workspace | None = None,
+    stored: Stored | None = None,
+) -> ShardingPlan:
+    """Put each usable record that is not `stored` in a split and a shard. The `excluded` groups are rejected."""
+    workspace, stored = workspace or Workspace(), stored or Stored()
+    stream = RecordStream.of(contents.records, workspace)
+    screen = _screen_of(stream, settings, excluded)
+    stored_ids, stored_groups, stored_rejections = stored.scatter(workspace, screen.buckets)
+    census, screened = Census(), []
+    for own, result in stream.map(screen, range(screen.buckets), stored_ids, stored_rejections):
+        census.add(own)
+        screened.append(result)
 
-    key: str
-    group: str
-    split: str
-    pack: str | None
-    record: bytes
+    own_splits = census.own_splits | stored.own_splits
+    amounts = {split: getattr(settings, split) for split in ("val", "test") if split not in own_splits}
+    grouping = Grouping(workspace.spill, screen.buckets, screen.rows_a_task, amounts, own_splits, stored.samples)
+    assigned = list(grouping.assign(workspace, screened, contents.written_groups, stored_groups))
 
-
-def key_of(sample_id: str) -> str:
-    """A sample's key in its tar. It has no dot, and sorting by it shuffles."""
-    return hashlib.blake2b(sample_id.encode(), digest_size=10).hexdigest()
-
-
-def make_plan(contents: Contents, settings: Settings, excluded: Container[str] = ()) -> ShardingPlan:
-    """Put each usable record in a split and a shard. Those of the `excluded` groups are rejected."""
-    spellings = {name.casefold(): name for name in reversed(contents.classes)}
-    entries, rejections = _screen(contents.records, settings, excluded, spellings)
-    own_splits = {entry.split for entry in entries}
-
-    homes: dict[str, str] = {}
-    for entry in entries:
-        homes[entry.group] = splits.most_held_out(entry.split, homes.get(entry.group, "train"))
-    written = contents.written_groups
-    train = Counter(written.get(entry.group, entry.group) for entry in entries if homes[entry.group] == "train")
-    amounts = {"val": settings.val, "test": settings.test}
-    drawn = splits.draw(train, {split: amount for split, amount in amounts.items() if split not in own_splits})
-
-    members: dict[str, list[_Entry]] = {split: [] for split in SPLITS}
-    for entry in entries:
-        if entry.split == homes[entry.group]:
-            members[drawn.get(written.get(entry.group, entry.group), entry.split)].append(entry)
-        else:
-            detail = f"it is in {entry.split}, and its group {entry.group} is also in {homes[entry.group]}"
-            rejections.append(Rejection(pickle.loads(entry.record).id, "group in two splits", detail))
-
+    classes, respelled = _classes(
+        stored.classes, contents.classes, sorted(census.classes, key=census.classes.__getitem__)
+    )
     least, most = SHARD_SIZES
-    shard_size = settings.shard_size or min(max(math.ceil(len(entries) / SHARDS_WANTED), least), most)
-    shards = [shard for split in SPLITS for shard in _cut(split, _shuffle(members[split]), shard_size)]
-    classes = {name: names for name, names in contents.classes.items() if spellings[name.casefold()] == name}
+    shard_size = settings.shard_size or min(max(math.ceil((census.new + len(stored)) / SHARDS_WANTED), least), most)
+    existing = Counter(shard["split"] for shard in stored.shards)
+    return ShardingPlan(
+        cut_shards(workspace, assigned, respelled, shard_size, existing),
+        Rejections(gather(each.rejections for each in screened) + gather(each.rejections for each in assigned)),
+        Rejections(gather(each.earlier for each in screened)),
+        classes,
+        own_splits,
+        census.known,
+        _describe(contents, census),
+    )
+
+
+def describe_input(contents: Contents, settings: Settings, excluded: Container[str], workspace: Workspace) -> dict:
+    """The `input` that a plan of these contents would have."""
+    stream = RecordStream.of(contents.records, workspace)
+    screen, census = _screen_of(stream, settings, excluded), Census()
+    nothing: list[list] = [[]] * screen.buckets
+    for own, _ in stream.map(screen, range(screen.buckets), nothing, nothing):
+        census.add(own)
+    return _describe(contents, census)
+
+
+def _screen_of(stream: RecordStream, settings: Settings, excluded: Container[str]) -> Screen:
+    workspace = stream.workspace
+    return Screen(workspace.spill, settings, excluded, len(stream.buckets), workspace.rows_a_task(stream.count))
+
+
+def _describe(contents: Contents, census: Census) -> dict:
+    queries = [(query.class_id, query.text, query.image and query.image.name) for query in contents.queries]
+    digest = digest_of((census.digest, contents.classes, queries))
+    return {"samples": census.read, "digest": f"{digest:016x}", "splits": sorted(census.own_splits)}
+
+
+def _classes(
+    stored: Mapping[str, list[str]], named: Mapping[str, list[str]], met: Sequence[str]
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The data set's classes, and its spelling of the ids that it spells otherwise, which is the first one met."""
+    spellings = {name.casefold(): name for name in stored}
+    for name in stored:
+        spellings.setdefault(whole_number(name).casefold(), name)
+    for name in (*named, *met):
+        spellings.setdefault(name.casefold(), name)
+    classes = dict(stored)
+    classes |= {name: names for name, names in named.items() if spellings[name.casefold()] == name not in stored}
     for name in sorted(set(spellings.values()) - set(classes)):
         classes[name] = [name.replace("_", " ")]
-    return ShardingPlan(shards, rejections, classes, own_splits)
-
-
-def _screen(
-    records: Iterable[Record | Rejection], settings: Settings, excluded: Container[str], spellings: dict[str, str]
-) -> tuple[list[_Entry], list[Rejection]]:
-    """Separate the usable records from the rejected. A class id takes the spelling in which it was first met."""
-    entries: dict[str, _Entry] = {}
-    rejections = []
-    for record in records:
-        if isinstance(record, Rejection):
-            rejections.append(record)
-        elif (record.group or record.id) in excluded:
-            rejections.append(
-                Rejection(record.id, EXCLUDED_PATIENT, f"{record.group or record.id} is in the other set")
-            )
-        elif rejection := gate.screen(record, settings):
-            rejections.append(rejection)
-        elif (key := key_of(record.id)) in entries:
-            rejections.append(Rejection(record.id, "repeated id", "an earlier sample has this id"))
-        else:
-            record.group = record.group or record.id
-            if record.classes:
-                record.classes = list(dict.fromkeys(spellings.setdefault(c.casefold(), c) for c in record.classes))
-            entries[key] = _Entry(key, record.group, record.split or "train", _pack_of(record), pickle.dumps(record))
-    return list(entries.values()), rejections
-
-
-def _pack_of(record: Record) -> str | None:
-    """The Parquet row group or gzipped tar that holds the record's image. Such a pack is read from its start."""
-    image = record.images[0]
-    if isinstance(image.part, Cell):
-        return f"{image.uri}#{image.part.row_group}"
-    return image.uri if isinstance(image.part, Span) and image.part.gzipped else None
-
-
-def _shuffle(entries: list[_Entry]) -> list[_Entry]:
-    """Sort by key, which shuffles, but a few packs at a time, so that no shard has to read them all."""
-    entries.sort()
-    packs = dict.fromkeys(entry.pack for entry in entries if entry.pack)  # by least key, so not by where they lie
-    pools = {pack: number // PACKS_SHUFFLED_TOGETHER for number, pack in enumerate(packs)}
-    return sorted(entries, key=lambda entry: pools[entry.pack] if entry.pack else 0)
-
-
-def _cut(split: str, entries: list[_Entry], shard_size: int) -> Iterator[ShardPlan]:
-    remaining = (entry.record for entry in entries)
-    for number in range(math.ceil(len(entries) / shard_size)):
-        records = list(islice(remaining, shard_size))
-        yield ShardPlan(f"{split}-{number:06d}.tar", split, len(records), zlib.compress(pickle.dumps(records), 1))
+    return classes, {name: spellings[name.casefold()] for name in met if spellings[name.casefold()] != name}

@@ -17,8 +17,9 @@ from pipeline.formats import tars
 from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import Cell, Rejection
 from pipeline.sharding import gate
-from pipeline.sharding.plan import ShardPlan, key_of
+from pipeline.sharding.screen import key_of
 from pipeline.sharding.settings import Settings
+from pipeline.sharding.shuffle import ShardPlan
 
 RECORDS_AT_ONCE = 1000
 

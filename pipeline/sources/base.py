@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
+from infra.cluster.spill import Workspace
 from infra.errors import unknown
 from infra.settings import added, as_stored
 from infra.storage import Location
@@ -50,6 +51,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, origin: Location) -> Contents:
         """Find the layout at `origin`, or raise a UserError that says what is there instead."""
+
+    def stream(self, origin: Location, workspace: Workspace) -> Contents:
+        """As `read`. A source that may be too large to hold reads in tasks, and gives a RecordStream as its records."""
+        return self.read(origin)
 
     def read_part(self, origin: Location) -> Contents:
         """As `read`, for a dry run. A source whose reading takes long reads only some of each split."""

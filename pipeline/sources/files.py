@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from infra.errors import UserError
 from infra.storage import Location
@@ -20,6 +20,9 @@ IMAGE_EXTENSIONS = {
     *("heic", "heif", "jxl", "svg"),
 }
 NAMES_TO_LIST = 12
+PLAIN_PATH = re.compile(r"[\w-][\w.-]*+(?:/[\w-][\w.-]*+)*+", re.ASCII)
+
+Select = Callable[[Iterable[str]], Iterable[str]]
 
 
 def extension(name: str) -> str:
@@ -38,18 +41,28 @@ def folder_of(origin: Location) -> Location:
     return origin.parent if origin.is_file() else origin
 
 
-def list_files(folder: Location, datasets: bool = True) -> list[str]:
+def list_files(folder: Location, datasets: bool = True, select: Select = iter, quiet: bool = False) -> list[str]:
     """The relative names of the files below, sorted, but for hidden ones and a data set that is being written.
 
-    Without `datasets`, the finished data sets below `folder` are left out too.
+    Args:
+        folder: The folder.
+        datasets: Whether to list the finished data sets below it.
+        select: Picks the names that are wanted as they stream by, so that the others are never held.
+        quiet: Do not warn of links that are passed over.
     """
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. {describe(folder.parent)}")
-    names = list(folder.files()) if folder.is_remote else walk(folder.path)
-    outputs = tuple(name.removesuffix(CLAIM) for name in names if name.endswith(f"/{CLAIM}"))
-    if not datasets:
-        indexed = {name.removesuffix(INDEX) for name in names if name.endswith(f"/{INDEX}")}
-        outputs += tuple(indexed & {name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}")})
+    marked: dict[str, set[str]] = {marker: set() for marker in (CLAIM, INDEX, MANIFEST)}
+    endings = tuple(f"/{marker}" for marker in marked)
+
+    def noting_markers(names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            for marker in marked if name.endswith(endings) else ():
+                marked[marker].update([name.removesuffix(marker)] * name.endswith(f"/{marker}"))
+            yield name
+
+    names = sorted(select(noting_markers(folder.files() if folder.is_remote else walk(folder.path, quiet))))
+    outputs = tuple(marked[CLAIM] | (set() if datasets else marked[INDEX] & marked[MANIFEST]))
     return [name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name) and not name.startswith(outputs)]
 
 
@@ -83,6 +96,8 @@ def split_of_file(name: str) -> str | None:
 
 def image_at(folder: Location, written: str, view: str | None = None) -> ImageRef:
     """The image that a user's file names: by a path relative to `folder`, an absolute one, or a URI."""
+    if len(written) < 256 and PLAIN_PATH.fullmatch(written):  # as most are, and there is nothing to tidy
+        return ImageRef(written, f"{folder.uri.rstrip('/')}/{written}", view)
     name = written.strip().replace("\\", "/")
     if not name or "\0" in name or len(name) > 2048 or max(len(part) for part in _bytes(name).split(b"/")) > 255:
         raise BadImage("missing file", f"{name[:100]!r} cannot be a file's name")

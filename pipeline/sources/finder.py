@@ -4,17 +4,22 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 from infra import console
+from infra.cluster.spill import Spilled, rows_in
 from infra.errors import UserError, storage_faults
 from infra.storage import Location
+from pipeline.formats.fetch import local_size, read_ahead
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import ImageRef
 from pipeline.formats.tables import whole_number
 from pipeline.sharding.splits import split_named
-from pipeline.sources.files import image_at, is_image_name, list_files, two_candidates
+from pipeline.sources.files import Select, base_name, image_at, is_image_name, list_files, two_candidates
 
 MOST_PARTS = 8  # of a path's end that are compared
 MOST_SPELLINGS = 4  # of one name, among which the exact one is looked for; with no limit the cost would be quadratic
@@ -35,42 +40,89 @@ def _number_key(name: str) -> str:
 MATCHES = ((_name_key, False), (_name_key, True), (_number_key, True))
 
 
+def _root_of(name: str) -> str:
+    """What a path has in common with every file that it could match."""
+    base = _name_key(base_name(name))
+    while is_image_name(base):
+        base = base.rpartition(".")[0]
+    return whole_number(base).lstrip("0")
+
+
+class Sighting(NamedTuple):
+    """What a task saw of some paths below a folder.
+
+    Attributes:
+        paths: All of them, spilled.
+        missing: Those that lead to no file.
+        any_there, any_in_folder: Whether one of them leads to a file, and whether one that names a folder does.
+    """
+
+    paths: Spilled
+    missing: set[str]
+    any_there: bool
+    any_in_folder: bool
+
+
+def relative_paths(written: Iterable[str]) -> list[str]:
+    """The paths that are looked for, each once. A URI is taken as it is."""
+    return [path for path in dict.fromkeys(map(_normal, written)) if path and "://" not in path]
+
+
+def look_for(folder: Location, spilled: Spilled) -> Sighting:
+    """Look for some `relative_paths`, each at its place."""
+    paths: list[str] = spilled.load()
+    listing = cache(_files_in)
+
+    def exists(path: str) -> bool:
+        if folder.is_remote and not path.startswith("/"):
+            return path.startswith("..") or _is_object(folder, path)
+        file = path if path.startswith("/") else f"{folder.uri}/{path}"
+        if not is_exact:
+            return base_name(file) in listing(posixpath.dirname(file))
+        return local_size(file) is not None
+
+    # Where the disk ignores letter case, only a listing tells whether a file is called as the table has it.
+    is_exact = all(
+        local_size(f"{folder.uri}/{path.swapcase()}") is None for path in paths[:20] if path != path.swapcase()
+    )
+    found = list(read_ahead(exists, paths, remote=folder.is_remote))
+    missing = {path for path, is_there in zip(paths, found, strict=True) if not is_there}
+    in_folder = any(is_there and "/" in path for path, is_there in zip(paths, found, strict=True))
+    return Sighting(spilled, missing, any(found), in_folder)
+
+
 class ImageFinder:
-    """The images below a folder. It lists the whole folder at most once, and only if a path leads to no file.
+    """The images below a folder. It lists the whole folder only if a path leads to no file.
+
+    Args:
+        folder: The folder.
+        keeps_listing: Whether to hold the listing, and so list only once. If not, it holds only the names at issue.
 
     Attributes:
         searched: Where the images are that were not at the paths as written, by those paths.
     """
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, keeps_listing: bool) -> None:
+        self.folder, self.keeps_listing = folder, keeps_listing
+        self._listing: list[str] | None = None
         self.searched: dict[str, str] = {}
         self._faults: dict[str, BadImage] = {}
-        self._listings: dict[str, set[str]] = {}
+        self._paths: list[Spilled] = []
+        self._lists_all = False
+        self._namesakes: list[str] = []  # the files that a missing path could match, during a search
         self._indexes: dict[tuple, dict[str, list[str]]] = {}
 
-    def locate(self, written: Iterable[str]) -> bool:
-        """Look for all the images that a table names, for `find` to give. Returns whether any is there."""
-        paths = {path for path in map(_normal, written) if path and "://" not in path}
-        missing = sorted(path for path in paths if not self._exists(path))
-        # If some paths with folders are right, the others' images are missing, and have not moved.
-        moved = not any("/" in path for path in paths.difference(missing))
-        found = {}
-        for path in missing:
-            candidates = self._candidates(path, moved)
-            if len(candidates) == 1:
-                found[path] = candidates[0]
-            elif candidates:
-                self._faults[path] = two_candidates(candidates)
-
-        # cat/1.jpg and dog/1.jpg cannot both be the one 1.jpg that is there.
-        claims: dict[str, dict[str, str]] = {
-            path: {posixpath.dirname(path): path} for path in paths.difference(missing)
-        }
-        for path, name in found.items():
-            claims.setdefault(name, {}).setdefault(posixpath.dirname(path), path)
-        self.searched |= {path: name for path, name in found.items() if len(claims[name]) == 1}
-        return len(missing) < len(paths) or bool(self.searched or self._faults)
+    def locate(self, tables: Sequence[Sequence[Sighting]]) -> list[bool]:
+        """Search for the images that were missed, for `find` to give. Returns for each table whether any is there."""
+        sightings = list(chain.from_iterable(tables))
+        self._paths += [each.paths for each in sightings]
+        self._lists_all |= self.folder.is_remote and any(each.any_there for each in sightings)
+        if roots := {_root_of(path) for each in sightings for path in each.missing}:
+            self._lists_all = True
+            self._namesakes = self._list(lambda names: (name for name in names if _root_of(name) in roots), False)
+        found = [self._search(table) for table in tables]
+        self._namesakes, self._indexes = [], {}
+        return found
 
     def find(self, written: str) -> ImageRef:
         """The image of a name that `locate` was given. If there is none, a reference that the gate will reject.
@@ -78,35 +130,55 @@ class ImageFinder:
         Raises:
             BadImage: The name cannot be a file's, or two files have it.
         """
-        path = _normal(written)
+        path = _normal(written) if self._faults or self.searched else written
         if fault := self._faults.get(path):
             raise BadImage(fault.reason, f"{written}: {fault.detail}")
         if name := self.searched.get(path):
             return ImageRef(name, (self.folder / name).uri)
         return image_at(self.folder, written)
 
-    def seen(self) -> list[str]:
-        """The relative names of the files that were met on the way."""
-        if "_all" in vars(self):
-            return sorted(self._all)
-        inside = {folder: names for folder, names in self._listings.items() if not folder.startswith(("/", ".."))}
-        return sorted(posixpath.join(folder, name) for folder, names in inside.items() for name in names)
+    def seen(self, select: Select) -> list[str]:
+        """The relative names that `select` picks among the files in the folders that were looked into."""
+        if self._lists_all:
+            return self._list(select, quiet=True)
+        folders = {path.rpartition("/")[0] for path in rows_in(self._paths) if not path.startswith(("/", ".."))}
+        names = (f"{each}/{name}" if each else name for each in folders for name in names_in(f"{self.folder}/{each}"))
+        return list(select(names))
 
-    @cached_property
-    def _all(self) -> set[str]:
+    def _list(self, select: Select, quiet: bool) -> list[str]:
+        if not self.keeps_listing:
+            return self._list_afresh(select, quiet)
+        if self._listing is None:
+            self._listing = self._list_afresh(iter, quiet)
+        return list(select(self._listing))
+
+    def _list_afresh(self, select: Select, quiet: bool) -> list[str]:
         try:
-            return set(list_files(self.folder, datasets=False)) if self.folder.is_dir() else set()
+            return list_files(self.folder, False, select, quiet) if self.folder.is_dir() else []
         except UserError as error:  # a folder that may be read but not listed still serves for whole paths
-            console.warn(f"Images are looked for only at the paths as written. {error}")
-            return set()
+            if not quiet:
+                console.warn(f"Images are looked for only at the paths as written. {error}")
+            return []
 
-    def _exists(self, path: str) -> bool:
-        if self.folder.is_remote and not path.startswith("/"):
-            return path.startswith("..") or path in self._all
-        folder, base = posixpath.split(path)
-        if folder not in self._listings:
-            self._listings[folder] = _files_in(posixpath.join(self.folder.uri, folder))
-        return base in self._listings[folder]
+    def _search(self, table: Sequence[Sighting]) -> bool:
+        # If some paths with folders are right, the others' images are missing, and have not moved.
+        moved = not any(each.any_in_folder for each in table)
+        missing, found = {path for each in table for path in each.missing}, {}
+        for path in sorted(missing):
+            candidates = self._candidates(path, moved)
+            if len(candidates) == 1:
+                found[path] = candidates[0]
+            elif candidates:
+                self._faults[path] = two_candidates(candidates)
+
+        # cat/1.jpg and dog/1.jpg cannot both be the one 1.jpg that is there.
+        names = set(found.values()) - missing
+        right = names.intersection(rows_in(each.paths for each in table)) if names else set()
+        claims = {path: {posixpath.dirname(path): path} for path in right}
+        for path, name in found.items():
+            claims.setdefault(name, {}).setdefault(posixpath.dirname(path), path)
+        self.searched |= {path: name for path, name in found.items() if len(claims[name]) == 1}
+        return any(each.any_there for each in table) or bool(self.searched or self._faults)
 
     def _candidates(self, path: str, moved: bool) -> list[str]:
         """The files whose paths end as this does or, if the images have `moved`, with the longest end of it."""
@@ -133,7 +205,7 @@ class ImageFinder:
         """The files by the last `parts` parts of their paths."""
         if (key, without_extension, parts) not in self._indexes:
             index = self._indexes[key, without_extension, parts] = {}
-            for name in sorted(filter(is_image_name, self._all) if without_extension else self._all):
+            for name in filter(is_image_name, self._namesakes) if without_extension else self._namesakes:
                 end = "/".join(name.split("/")[-parts:])
                 index.setdefault(key(end.rpartition(".")[0] if without_extension else end), []).append(name)
         return self._indexes[key, without_extension, parts]
@@ -144,15 +216,21 @@ def _normal(written: str) -> str:
     return posixpath.normpath(path) if path and "://" not in path else path
 
 
-def _files_in(folder: str) -> set[str]:
+def _is_object(folder: Location, path: str) -> bool:
     try:
-        with (
-            storage_faults(folder),
-            os.scandir(folder.encode()) as entries,
-        ):  # as bytes, so that the locale plays no part
-            return {entry.name.decode(errors="replace") for entry in entries if not entry.is_dir()}
-    except (OSError, ValueError):
-        return set()
+        return Location(image_at(folder, path).uri).is_file()
+    except BadImage:
+        return False
+
+
+def _files_in(folder: str) -> set[str]:
+    return set(names_in(folder))
+
+
+def names_in(folder: str) -> Iterator[str]:
+    """The files directly inside a local folder, if it can be listed. They are read as bytes, whatever the locale."""
+    with suppress(OSError, ValueError), storage_faults(folder), os.scandir(folder.encode()) as entries:
+        yield from (entry.name.decode(errors="replace") for entry in entries if not entry.is_dir())
 
 
 def _in_other_splits(first: str, second: str) -> bool:

@@ -2,13 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from typing import Annotated
 
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.formats.record import NO_SPLIT, Record, Rejection
+from pipeline.formats.stream import RecordStream
 from pipeline.formats.text import read_text
 from pipeline.sharding.splits import most_held_out
 from pipeline.sources.files import is_image_name, split_of_file
@@ -18,18 +19,18 @@ SplitListsOption = Annotated[list[str] | None, "FILE"]
 
 def in_listed_splits(
     samples: Iterable[Record | Rejection], files: Sequence[str], encoding: str
-) -> Iterator[Record | Rejection]:
+) -> Iterable[Record | Rejection]:
     """The samples, each in the split of the file that lists its id or one of its images. Any other is rejected."""
-    splits = _read_lists(map(Location, files), encoding)
-    for sample in samples:
-        if isinstance(sample, Rejection):
-            yield sample
-            continue
-        found = [
-            split for name in (sample.id, *(image.name for image in sample.images)) if (split := _find(name, splits))
-        ]
-        sample.split = reduce(most_held_out, found) if found else None
-        yield sample if found else Rejection(sample.id, NO_SPLIT, "none of the --split_lists has it")
+    place = partial(_place, _read_lists(map(Location, files), encoding))
+    if isinstance(samples, RecordStream):
+        return samples.each(place)
+    return [place(sample) if isinstance(sample, Record) else sample for sample in samples]
+
+
+def _place(splits: dict[str, str], sample: Record) -> Record | Rejection:
+    found = [split for name in (sample.id, *(image.name for image in sample.images)) if (split := _find(name, splits))]
+    sample.split = reduce(most_held_out, found) if found else None
+    return sample if found else Rejection(sample.id, NO_SPLIT, "none of the --split_lists has it")
 
 
 def _read_lists(files: Iterable[Location], encoding: str) -> dict[str, str]:

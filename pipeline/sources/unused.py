@@ -1,13 +1,16 @@
 """Tell the user which files beside the images were not used, and what would use them."""
 
+import hashlib
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import compress, islice
+
+import numpy as np
 
 from infra.errors import UserError
-from pipeline.sources.files import base_name, extension, is_image_name, split_of_file
+from pipeline.sources.files import Select, base_name, extension, is_image_name, split_of_file
 
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e|citation|copying|changelog|notice|sha\d*sums?|md5sums?|dicomdir|thumbs\.db|desktop\.ini).*"
@@ -35,6 +38,7 @@ CURES = {kind: cure for kind, (_, cure) in KINDS.items()} | {
 }
 PLURALS = {"list of class names": "lists of class names"}
 CAPTION_EXTENSIONS = ("txt", "caption", "captions", "cap", "text", "tags", "json")
+NAMES_AT_ONCE = 10_000
 
 
 def unused_files(
@@ -57,6 +61,37 @@ def unused_files(
     return [
         f"{counted(files, kind, PLURALS.get(kind))}: {advice[kind]}." for kind, files in found.items() if advice[kind]
     ]
+
+
+def hashes_of(names: Iterable[str]) -> np.ndarray:
+    """Eight bytes for each name, by which millions of used files are known."""
+    digests = (hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest() for name in names)
+    return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def unused_among(
+    list_names: Callable[[Select], Iterable[str]], used: np.ndarray, cures: Mapping[str, str | None]
+) -> list[str]:
+    """As `unused_files`, holding only the names that were not used and their namesakes.
+
+    Args:
+        list_names: Gives those of the files that its argument picks.
+        used: The `hashes_of` the used names, sorted. There is at least one.
+        cures: As for `unused_files`.
+    """
+
+    def not_used(names: Iterable[str]) -> Iterator[str]:
+        names = iter(names)
+        while some := list(islice(names, NAMES_AT_ONCE)):
+            hashes = hashes_of(some)
+            yield from compress(some, used[np.searchsorted(used, hashes) % len(used)] != hashes)
+
+    left = set(list_names(not_used))
+    # A file is a sidecar if an image, used or not, has its name.
+    others = [name for name in left if not is_image_name(name) and not NOT_DATA.fullmatch(base_name(name).lower())]
+    stems = {stem for name in others for stem in (_stem(name), _stem(_stem(name)))}
+    namesakes = set(list_names(lambda names: (name for name in names if _stem(name) in stems))) if stems else set()
+    return unused_files(sorted(left | namesakes), namesakes - left, cures)
 
 
 @contextmanager

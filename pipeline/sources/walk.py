@@ -2,6 +2,7 @@
 
 import heapq
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from infra import console
@@ -9,13 +10,12 @@ from infra.errors import UserError, storage_faults
 from pipeline.sharding.splits import split_named
 
 
-def walk(root: Path) -> list[str]:
-    """The relative names of the files below `root`, sorted. Hidden files and folders are left out.
+def walk(root: Path, quiet: bool = False) -> Iterator[str]:
+    """The relative names of the files below `root`, in any order. Hidden files and folders are left out.
 
     A folder that links give several names is listed under one: a name inside a split's folder if it has one, and
     otherwise its real name. A link to a folder above itself or above `root` is not followed.
     """
-    names: list[str] = []
     repeated: list[str] = []
     seen = {*root.resolve().parents, *(folder.resolve() for folder in root.parents)}
     waiting = [(False, False, "")]  # outside a split's folder, reached by a link, the relative name
@@ -32,16 +32,15 @@ def walk(root: Path) -> list[str]:
                         continue
                     name = prefix + entry.name
                     if entry.is_file():
-                        names.append(name)
+                        yield _as_utf8(name)
                     elif entry.is_dir():
                         outside = split_named(name.partition("/")[0]) is None
                         heapq.heappush(waiting, (outside, linked or entry.is_symlink(), f"{name}/"))
         except OSError as error:
             raise UserError(f"{root / prefix} cannot be listed ({error.strerror}). Check its permissions.") from None
-    if repeated:
+    if repeated and not quiet:
         shown = ", ".join(sorted(repeated)[:3]) + ", …" * (len(repeated) > 3)
         console.warn(f"Passed over {shown} in {root}: a link leads to a folder above, or to one that is already read.")
-    return sorted(map(_as_utf8, names))
 
 
 def _as_utf8(name: str) -> str:

@@ -39,6 +39,7 @@ class TableFile(ABC):
 
     columns: list[str]
     unused: Sequence[str] = ()
+    streams = False  # whether `rows` reads the file as it goes, so that the table may be of any length
 
     def __init__(self, file: Location) -> None:
         self.file = file

@@ -32,6 +32,8 @@ def as_text(value: object) -> str:
 
 def whole_number(text: str) -> str:
     """An id or a label without the `.0` that pandas and spreadsheets add. Leading zeros stay."""
+    if not text[-1:].isdigit() or text.isdigit():  # as with most, which spares the patterns
+        return text
     if number := WHOLE_NUMBER.fullmatch(text):
         return number[1]
     if number := SCIENTIFIC.fullmatch(text):

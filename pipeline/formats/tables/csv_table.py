@@ -15,6 +15,8 @@ LONGEST_HEADER = 65536
 class CsvTable(TableFile):
     """Delimited text. The delimiter is the one that gives the best header. Rows are numbered by their first line."""
 
+    streams = True
+
     def __init__(self, file: Location, header: Header, encoding: str) -> None:
         super().__init__(file)
         self.encoding = encoding

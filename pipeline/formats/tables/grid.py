@@ -87,7 +87,7 @@ def rows_below(header: Columns, grid: Grid, columns: Iterable[str | None], cure:
             continue
         if cells is None:
             yield Row(number, {}, TOO_LARGE)
-        elif any(cell.strip() for cell in cells[width:]):
+        elif len(cells) > width and "".join(cells[width:]).strip():
             yield Row(number, {}, ("malformed row", f"it has {len(cells)} cells and the table {width}; {cure}"))
         elif "".join(cells).strip() and not _repeats(header.names, cells):
             yield Row(number, {column: cells[at] for column, at in positions.items() if at < len(cells)})
@@ -95,5 +95,7 @@ def rows_below(header: Columns, grid: Grid, columns: Iterable[str | None], cure:
 
 def _repeats(names: list[str], cells: list[str]) -> bool:
     """Files that were joined end to end repeat their header."""
+    if not names or names[0] not in cells[0]:
+        return False
     same = (cell.strip("\ufeff ") == name for cell, name in zip(cells, names, strict=False))
     return len(cells) == len(names) > 1 and all(same)

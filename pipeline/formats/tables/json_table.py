@@ -34,6 +34,7 @@ class JsonTable(TableFile):
         self.document: list[Row] | None = None
         if is_list or not (has_json_lines_name(file) or self._has_several_objects()):
             self.document = self._document_rows(read_json(file, encoding, **NUMBERS_AS_WRITTEN))
+        self.streams = self.document is None
         first: dict[str, str] = {}
         keys = dict.fromkeys(key for row in self._objects() for key in row.cells)
         self.column_of = {key: first.setdefault(fold(key), key) for key in keys}

@@ -16,6 +16,8 @@ from pipeline.formats.tables.cells import as_text
 class ParquetTable(TableFile):
     """Rows are numbered from 0. A column of embedded images gives only their paths: the bytes are for the workers."""
 
+    streams = True
+
     def __init__(self, file: Location) -> None:
         super().__init__(file)
         with open_parquet(file) as parquet:

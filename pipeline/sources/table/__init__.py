@@ -1,21 +1,25 @@
 """The source `table`: any table that names or embeds images."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Annotated
 
+from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.settings import added
 from infra.storage import Location
 from pipeline.formats.record import Contents
 from pipeline.sources.base import PathOption, Source, first_of_each_split
-from pipeline.sources.files import list_files, matching, not_found, split_of_file
+from pipeline.sources.files import base_name, list_files, matching, not_found, split_of_file
 from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.split_lists import SplitListsOption, in_listed_splits
 from pipeline.sources.table.reading import TableReading
 
 # The tables of a folder are those of the first of these kinds that it has. Excel keeps ~$NAME beside an open file.
 TABLE_FILES = (r".*\.parquet", r".*\.(csv|tsv|jsonl|ndjson)(\.gz)?", r"(?!~\$).*\.xlsx", r".*\.json(\.gz)?")
+ANY_TABLE = re.compile("|".join(TABLE_FILES), re.IGNORECASE)
 ROWS_IN_A_DRY_RUN = 20_000  # of each table
 CURES = {
     "image": "named by no row",
@@ -68,15 +72,18 @@ class Table(Source):
         self.split_lists = [Location(file).uri for file in self.split_lists or []] or None
 
     def read(self, origin: Location) -> Contents:
-        return self._read(origin, None)
+        return self.stream(origin, Workspace())
+
+    def stream(self, origin: Location, workspace: Workspace) -> Contents:
+        return self._read(origin, None, workspace)
 
     def read_part(self, origin: Location) -> Contents:
-        return self._read(origin, ROWS_IN_A_DRY_RUN)
+        return self._read(origin, ROWS_IN_A_DRY_RUN, Workspace())
 
-    def _read(self, origin: Location, most: int | None) -> Contents:
+    def _read(self, origin: Location, most: int | None, workspace: Workspace) -> Contents:
         root = origin.parent if origin.is_file() else origin
         tables = self._tables(origin)
-        reading = TableReading(self, root, most)
+        reading = TableReading(self, root, most, workspace)
         contents = reading.read({name: tables[name] for name in first_of_each_split(tables)} if most else tables)
         is_part = most in reading.counts or len(reading.counts) < len(tables)
         if self.split_lists:
@@ -96,10 +103,12 @@ class Table(Source):
             if self.tables:
                 raise UserError(f"--tables chooses among a folder's files, and {origin} is a file. Drop it.")
             return {origin.name: None}
-        names = list_files(origin, datasets=False)
-        if self.tables:
-            found = [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.tables)]
+        if patterns := self.tables:
+            found = list_files(
+                origin, False, partial(filter, lambda name: any(fnmatchcase(name, each) for each in patterns))
+            )
         else:
+            names = list_files(origin, False, partial(filter, lambda name: ANY_TABLE.fullmatch(base_name(name))))
             found = next(filter(None, (matching(names, pattern) for pattern in TABLE_FILES)), [])
         if not found:
             what = " or ".join(self.tables or ["CSV, TSV, JSON, Parquet or .xlsx file"])

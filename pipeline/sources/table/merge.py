@@ -2,16 +2,17 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
 
 from pipeline.formats.fetch import fetch
 from pipeline.formats.record import ImageRef, Record, Rejection
+from pipeline.formats.stream import Placed
 from pipeline.sharding.splits import most_held_out
 from pipeline.sources.kept_columns import fill_blanks
 
 
-def name_embedded(records: list[Record]) -> None:
+def name_embedded(rows: list[Placed]) -> list[Placed]:
     """Give other ids to embedded images that share a path, as they often do, without having the same bytes."""
+    records = [row for _, row in rows if isinstance(row, Record) and row.images and row.images[0].part]
     counts = Counter(record.id for record in records)
     doubtful = {record.images[0]: record for record in records if counts[record.id] > 1}
     digests = {
@@ -23,20 +24,19 @@ def name_embedded(records: list[Record]) -> None:
         record.images[0] = seen.setdefault(digests[image], image)
         if digests[image] != next(iter(seen)):
             record.id += f"#{digests[image].hex()[:12]}"
+    return rows
 
 
-def merge(rows: list[Record | Rejection]) -> Iterator[Record | Rejection]:
-    """Make one sample of the rows with the same id."""
-    samples: dict[str, list[Record]] = {}
-    for row in rows:
+def merge(count: int, rows: list[Placed]) -> list[Placed]:
+    """Make one sample of the rows with the same id. Samples follow the rejected rows, of `count` rows in all."""
+    merged: list[Placed] = []
+    samples: dict[str, tuple[int, list[Record]]] = {}
+    for position, row in rows:
         if isinstance(row, Rejection):
-            yield row
+            merged.append((position, row))
         else:
-            samples.setdefault(row.id, []).append(row)
-    rows.clear()
-    for sample_id in list(samples):
-        parts = samples.pop(sample_id)
-        yield parts[0] if len(parts) == 1 else _join(parts)
+            samples.setdefault(row.id, (count + position, []))[1].append(row)
+    return merged + [(position, parts[0] if len(parts) == 1 else _join(parts)) for position, parts in samples.values()]
 
 
 def _join(parts: list[Record]) -> Record | Rejection:

@@ -1,25 +1,45 @@
 """Read the tables of one data set into samples."""
 
 import posixpath
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, compress
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
+from infra.cluster.spill import Scattered, Spill, Spilled, Workspace, gather
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.formats.record import Contents, Record, Rejection
+from pipeline.formats.record import Contents, Record
+from pipeline.formats.stream import Placed, RecordStream, scatter_by_id
 from pipeline.formats.tables import open_table
 from pipeline.sources.class_names import own_name
-from pipeline.sources.files import split_of_file
-from pipeline.sources.finder import ImageFinder
+from pipeline.sources.files import Select, split_of_file
+from pipeline.sources.finder import ImageFinder, Sighting, look_for, names_in, relative_paths
 from pipeline.sources.kept_columns import KeptColumns, require_kept
 from pipeline.sources.table import columns
 from pipeline.sources.table.labels import LabelReader
 from pipeline.sources.table.merge import merge, name_embedded
 from pipeline.sources.table.rows import RowReader
-from pipeline.sources.unused import unused_files
+from pipeline.sources.unused import hashes_of, unused_among
 
 if TYPE_CHECKING:
     from pipeline.sources.table import Table
+
+LARGE_TABLES = 2 * 2**20  # bytes in all. Smaller ones are planned in less time than Ray takes to start.
+
+
+class Piece(NamedTuple):
+    """Some rows of one table, spilled. `table` is its number, and `start` counts the rows before them."""
+
+    table: int
+    reader: RowReader
+    rows: Spilled
+    size: int
+    start: int
 
 
 class TableReading:
@@ -29,16 +49,20 @@ class TableReading:
         source: The user's options.
         root: The folder that holds the tables.
         most: The number of rows to read of each, or None for all.
+        workspace: Where the tasks run. Default: here, in memory.
 
     Attributes:
         counts: The number of rows that were read of each table.
     """
 
-    def __init__(self, source: "Table", root: Location, most: int | None = None) -> None:
+    def __init__(
+        self, source: "Table", root: Location, most: int | None = None, workspace: Workspace | None = None
+    ) -> None:
         self.source, self.root, self.most = source, root, most
         self.given = {role: _as_names(getattr(source, f"{role}_column")) for role in columns.USUAL_NAMES}
         self.counts: list[int] = []
-        self.used: set[str] = set()
+        self.workspace = workspace or Workspace()
+        self.used: list[Spilled] = []  # hashes of the names of the images
         self.finders: dict[Location, ImageFinder] = {}
 
     def read(self, tables: Mapping[str, str | None]) -> Contents:
@@ -47,43 +71,69 @@ class TableReading:
         readers = [self._open(name) for name in tables]
         require_kept([reader.table for reader in readers], source.keep_columns)
 
+        workspace, sizes = self.workspace, (reader.table.file.size() for reader in readers)
+        if all(reader.table.streams for reader in readers) and sum(sizes) > LARGE_TABLES:
+            workspace.spread()
+        pieces = self._cut(readers)
+
         # What a label column means is decided once, so that it cannot differ between train.csv and test.csv.
         labels = LabelReader(source.label_separators, source.ignore_labels or [], len(self.given["label"] or []) > 1)
-        finders = [self._locate(reader.survey(labels), reader.name) for reader in readers]
+        finders = self._locate(list(tables), self._survey(pieces, labels))
         notes = [note for reader in readers for note in columns.describe(reader.table, reader.roles)]
         notes += ["The texts are the sentences of one report."] * any(reader.as_report for reader in readers)
         notes += [*labels.decide(), *self._describe_search()]
 
-        rows: list[Record | Rejection] = []
+        count = sum(self.counts)
+        buckets = workspace.buckets(count)
+        make = partial(_make_records, workspace.spill, self.root, finders, labels, list(tables.values()), buckets)
+        scattered, used, spellings = zip(*workspace.map(make, self._batches(pieces)), strict=True)
+        self.used += used
+        records = RecordStream(workspace, count, gather(scattered, buckets))
+        records = records if source.id_column else records.then(name_embedded)
+
         unused: list[str] = []
-        for reader, finder, split in zip(readers, finders, tables.values(), strict=True):
-            own = list(reader.records(finder, labels, split))
-            rows += own
-            self.counts.append(len(own))
+        for reader, split in zip(readers, tables.values(), strict=True):
             has_splits = split or source.split_lists or source.split_column == ""
             unused += [*reader.table.unused, *([] if has_splits else reader.unused_splits())]
-        records = [row for row in rows if isinstance(row, Record)]
-        self.used.update(image.uri for record in records for image in record.images)
-        if not source.id_column:
-            name_embedded([record for record in records if record.images and record.images[0].part])
-
         classes = {class_id: names for reader in readers for class_id, names in reader.classes.items()}
         classes |= {class_id: own_name(class_id) for class_id in labels.findings.values()}
         return Contents(
-            merge(rows),
+            records.then(partial(merge, count)),
             {class_id: names for class_id, names in classes.items() if labels.keeps(class_id)},
             notes=list(dict.fromkeys(notes)),
             unused=list(dict.fromkeys(unused)),
-            written_groups={group: text for reader in readers for group, text in reader.spellings.items()},
+            written_groups=[part for part in spellings if part],
         )
 
     def unused_files(self, read: set[str], cures: Mapping[str, str | None]) -> list[str]:
         """Lines for the user on the files beside the tables and the images, other than those at the URIs `read`."""
-        uris = {f"{folder.uri}/{name}" for folder, finder in self.finders.items() for name in finder.seen()}
-        uris.update(f"{self.root.uri}/{name}" for name in self._beside_tables())
-        top = f"{self.root.uri}/"
-        used = {uri.removeprefix(top) for uri in self.used | read}
-        return unused_files(sorted(uri.removeprefix(top) for uri in uris), used, cures)
+        used = [*self.used, self.workspace.spill.put(_hashes(self.root, read))]
+        (lines,) = self.workspace.map(partial(_unused_files, self.root, list(self.finders.values()), cures), [used])
+        return lines
+
+    def _cut(self, readers: Sequence[RowReader]) -> list[Piece]:
+        pieces: list[Piece] = []
+        start, cut = 0, partial(RowReader.cut, spill=self.workspace.spill, size=self.workspace.rows_a_task(0))
+        for table, own in enumerate(self.workspace.map(cut, readers)):
+            self.counts.append(sum(size for _, size in own))
+            for rows, size in own:
+                pieces.append(Piece(table, readers[table], rows, size, start))
+                start += size
+        return pieces
+
+    def _batches(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
+        return self.workspace.batches(pieces, [piece.size for piece in pieces])
+
+    def _survey(self, pieces: Sequence[Piece], labels: LabelReader) -> dict[int, list[Sighting]]:
+        """Show `labels` each label cell. Returns what was seen of each table's images, by the table's number."""
+        survey = partial(_survey, self.workspace.spill, self.source.images, self.root)
+        sightings = defaultdict(list)
+        results = chain.from_iterable(self.workspace.map(survey, self._batches(pieces)))
+        for piece, (sighting, counts) in zip(pieces, results, strict=True):
+            sightings[piece.table].append(sighting)
+            for column, own in counts.items():
+                labels.count(column, own)
+        return sightings
 
     def _open(self, name: str) -> RowReader:
         source = self.source
@@ -98,22 +148,95 @@ class TableReading:
         searched = [pair for finder in self.finders.values() for pair in finder.searched.items()]
         return [f"Found by name or id: {len(searched):,}, such as {name} for {path}." for path, name in searched[:1]]
 
-    def _beside_tables(self) -> Iterable[str]:
-        try:
-            return self.root.files(recursive=False)
-        except (UserError, UnicodeDecodeError):  # a folder that may be read but not listed
-            return []
-
-    def _locate(self, paths: set[str], table: str) -> ImageFinder:
-        """The finder that has looked for a table's images: below --images, the table's folder, or else the root."""
-        own = self._finder(self.source.images or (self.root / table).parent)
-        # The 1.jpg of train/metadata.csv is not test/1.jpg.
-        if own.locate(paths) or not paths or self.source.images or split_of_file(posixpath.dirname(table)):
-            return own
-        return self._finder(self.root) if self._finder(self.root).locate(paths) else own
+    def _locate(self, names: Sequence[str], sightings: dict[int, list[Sighting]]) -> list[ImageFinder]:
+        """The finder that has looked for each table's images: below --images, the table's folder, or else the root."""
+        finders = [self._finder(_own_folder(self.source.images, self.root, name)) for name in names]
+        tables_of = defaultdict(list)
+        for table, finder in enumerate(finders):
+            tables_of[finder].append(table)
+        lost = []
+        for finder, tables in tables_of.items():
+            for table, is_there in zip(tables, finder.locate([sightings[table] for table in tables]), strict=True):
+                # The 1.jpg of train/metadata.csv is not test/1.jpg.
+                is_bound = (
+                    self.source.images or finder.folder == self.root or split_of_file(posixpath.dirname(names[table]))
+                )
+                if not is_there and not is_bound and any(each.missing for each in sightings[table]):
+                    lost.append(table)
+        if lost:
+            paths = [each.paths for table in lost for each in sightings[table]]
+            again = self.workspace.map(partial(look_for, self.root), paths)
+            found = self._finder(self.root).locate([[next(again) for _ in sightings[table]] for table in lost])
+            for table in compress(lost, found):
+                finders[table] = self._finder(self.root)
+        return finders
 
     def _finder(self, folder: Location) -> ImageFinder:
-        return self.finders.setdefault(folder, ImageFinder(folder))
+        return self.finders.setdefault(folder, ImageFinder(folder, keeps_listing=not self.workspace.is_spread))
+
+
+def _own_folder(images: Location | None, root: Location, table: str) -> Location:
+    return images or (root / table).parent
+
+
+def _survey(
+    spill: Spill, images: Location | None, root: Location, pieces: list[Piece]
+) -> list[tuple[Sighting, dict[str, Counter[str]]]]:
+    results = []
+    for piece in pieces:
+        paths, counts = piece.reader.survey(piece.rows)
+        results.append(
+            (look_for(_own_folder(images, root, piece.reader.name), spill.put(relative_paths(paths))), counts)
+        )
+    return results
+
+
+def _make_records(
+    spill: Spill,
+    root: Location,
+    finders: Sequence[ImageFinder],
+    labels: LabelReader,
+    splits: Sequence[str | None],
+    buckets: int,
+    pieces: list[Piece],
+) -> tuple[Scattered, Spilled, Spilled | None]:
+    """Returns the pieces' records by id, the hashes of their images' names, and any groups written with a point."""
+    placed: list[Placed] = []
+    spellings: dict[str, str] = {}
+    for table, reader, rows, _, start in pieces:
+        placed += enumerate(reader.records(rows, finders[table], labels, splits[table]), start)
+        spellings |= reader.spellings
+    used = {image.uri for _, record in placed if isinstance(record, Record) for image in record.images}
+    return (
+        scatter_by_id(spill, placed, buckets),
+        spill.put(_hashes(root, used)),
+        spill.put(spellings) if spellings else None,
+    )
+
+
+def _hashes(root: Location, uris: Iterable[str]) -> np.ndarray:
+    top = f"{root.uri}/"
+    return hashes_of(uri.removeprefix(top) for uri in uris)
+
+
+def _unused_files(
+    root: Location, finders: Sequence[ImageFinder], cures: Mapping[str, str | None], used: list[Spilled]
+) -> list[str]:
+    def list_names(select: Select) -> Iterator[str]:
+        """Files are named from the root, or by their URIs if they lie outside it."""
+        for finder in finders:
+            prefix = f"{finder.folder.uri}/".removeprefix(f"{root.uri}/")
+            yield from (prefix + name for name in finder.seen(partial(_with_prefix, select, prefix)))
+        with suppress(UserError, UnicodeDecodeError):  # a folder that may be read but not listed
+            yield from select(root.files(recursive=False) if root.is_remote else names_in(root.uri))
+
+    hashes = np.concatenate([part.load() for part in used])
+    hashes.sort()
+    return unused_among(list_names, hashes, cures)
+
+
+def _with_prefix(select: Select, prefix: str, names: Iterable[str]) -> Iterator[str]:
+    return (name.removeprefix(prefix) for name in select(prefix + name for name in names))
 
 
 def _as_names(given: str | list[str] | None) -> list[str] | None:

@@ -1,10 +1,13 @@
 """One table's rows as records."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import accumulate, islice
+from types import NoneType
 
+from infra.cluster.spill import Spill, Spilled
 from infra.storage import Location
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import Cell, Document, ImageRef, Record, Rejection
@@ -19,6 +22,8 @@ from pipeline.sources.table.labels import BadLabel, LabelReader, written
 from pipeline.sources.table.values import composed, paths_in, texts_in
 
 ROWS_TO_FIND_SPLITS = 200
+
+Labels = tuple[list[str] | None, list[str] | None]
 
 
 class RowReader:
@@ -35,7 +40,7 @@ class RowReader:
 
     Attributes:
         classes: The names of the classes that the table's schema numbers, by id.
-        spellings: How the rows write those groups and ids that they write with a point, by the whole number.
+        spellings: The groups and ids that the latest `records` write with a point, by the whole number.
     """
 
     def __init__(
@@ -53,9 +58,12 @@ class RowReader:
         self.classes: dict[str, list[str]] = {}
         self.spellings: dict[str, str] = {}
         self.label_ids: dict[str, list[str] | None] = dict.fromkeys(roles["label"])
+        self._read_labels: dict[tuple, Labels] = {}
         self.embedded: set[str] = set()
         self.embedded_lists: set[str] = set()
+        self.group_starts = [0]
         if isinstance(table, ParquetTable):
+            self.group_starts = list(accumulate(table.group_sizes, initial=0))
             self.embedded = set(filter(table.embeds_images, roles["image"]))
             self.embedded_lists = set(filter(table.holds_lists, self.embedded))
             for column in roles["label"]:
@@ -63,19 +71,30 @@ class RowReader:
                 self.classes |= classes
                 self.label_ids[column] = list(classes) or None
 
-    def survey(self, labels: LabelReader) -> set[str]:
-        """A first pass, which shows `labels` each label cell. Returns the paths that the table names."""
-        paths: set[str] = set()
+    def cut(self, spill: Spill, size: int) -> list[tuple[Spilled, int]]:
+        """Read the table once, and spill it in pieces of `size` rows. Returns at least one, each with its length."""
+        rows = self._rows([column for columns in self.roles.values() for column in columns])
+        plain = map(tuple, map(self._without_bytes, rows) if self.embedded_lists else rows)  # which pickle faster
+        pieces: list[tuple[Spilled, int]] = []
+        while (piece := list(islice(plain, size))) or not pieces:
+            pieces.append((spill.put(piece), len(piece)))
+            piece.clear()
+        return pieces
+
+    def survey(self, piece: Spilled) -> tuple[list[str], dict[str, Counter[str]]]:
+        """A first look at a piece: the paths that it names, and how often each label column has each value."""
+        paths: list[str] = []
         files = [column for column in self.roles["image"] if column not in self.embedded]
         counts: dict[str, Counter[str]] = {column: Counter() for column, ids in self.label_ids.items() if not ids}
-        for row in self._rows([*files, *counts]) if files or counts else ():
-            for column in counts if not row.fault else ():
-                counts[column][written(row.cells.get(column))] += 1
-            with suppress(NotText):
-                paths.update(path for column in files for path in paths_in(row.cells.get(column)))
-        for column, own in counts.items():
-            labels.count(column, own)
-        return paths
+        for _, cells, fault, _ in piece.load() if files or counts else ():
+            for column in counts if not fault else ():
+                counts[column][written(cells.get(column))] += 1
+            try:
+                for column in files:
+                    paths += paths_in(cells.get(column))
+            except NotText:
+                continue
+        return paths, counts
 
     def unused_splits(self) -> list[str]:
         """A line for the user on each column that is not used, and whose first rows all name splits."""
@@ -88,19 +107,18 @@ class RowReader:
         columns = [column for column, splits in found.items() if None not in splits]
         return [f"The column {column!r}, which names splits: --split_column takes it." for column in columns]
 
-    def records(self, finder: ImageFinder, labels: LabelReader, split: str | None) -> Iterator[Record | Rejection]:
-        """A record or a rejection for each row. `split` is that of the rows that tell none."""
-        places: Iterator[tuple[int, int]] = repeat((0, 0))
-        if isinstance(self.table, ParquetTable):
-            places = ((group, row) for group, size in enumerate(self.table.group_sizes) for row in range(size))
-        columns = [column for columns in self.roles.values() for column in columns]
-        for row, place in zip(self._rows(columns), places, strict=False):
+    def records(
+        self, piece: Spilled, finder: ImageFinder, labels: LabelReader, split: str | None
+    ) -> Iterator[Record | Rejection]:
+        """A record or a rejection for each row of a piece. `split` is that of the rows that tell none."""
+        self.spellings, self._read_labels = {}, {}
+        for row in map(Row._make, piece.load()):
             where = f"{self.name}:{row.number}"
             if row.fault:
                 yield Rejection(where, *row.fault)
                 continue
             try:
-                images = [image for column in self.roles["image"] for image in self._images(row, column, place, finder)]
+                images = [image for column in self.roles["image"] for image in self._images(row, column, finder)]
                 yield self._record(row, images, labels, row.split or split)
             except BadImage as fault:
                 yield Rejection(where, fault.reason, fault.detail)
@@ -111,6 +129,13 @@ class RowReader:
 
     def _rows(self, columns: list[str]) -> Iterator[Row]:
         return islice(self.table.rows(columns), self.most)
+
+    def _without_bytes(self, row: Row) -> Row:
+        """Of a list of embedded images, only the length and the paths are needed."""
+        for column in self.embedded_lists:
+            cells = row.cells.get(column) or []
+            row.cells[column] = [{"path": cell.get("path")} if isinstance(cell, dict) else None for cell in cells]
+        return row
 
     def _record(self, row: Row, images: list[ImageRef], labels: LabelReader, split: str | None) -> Record | Rejection:
         sample_id = self._id(self._text(row, "id")) or (images[0].name if images else f"{self.name}:{row.number}")
@@ -124,8 +149,18 @@ class RowReader:
             record.texts = texts
         elif any(texts):
             record.document = Document(read_prose, text="\n\n".join(texts))
-        record.classes, record.uncertain = labels.read(row, self.label_ids)
-        return self.kept.fill(record, row)
+        record.classes, record.uncertain = self._labels(row, labels)
+        return self.kept.fill(record, row) if self.kept.columns else record
+
+    def _labels(self, row: Row, labels: LabelReader) -> Labels:
+        """Few combinations of label cells are told apart, so each is read once."""
+        cells = tuple(map(row.cells.get, self.label_ids))
+        if not set(map(type, cells)) <= {str, int, NoneType}:
+            return labels.read(row, self.label_ids)
+        if cells not in self._read_labels:
+            self._read_labels[cells] = labels.read(row, self.label_ids)
+        classes, uncertain = self._read_labels[cells]
+        return None if classes is None else classes.copy(), None if uncertain is None else uncertain.copy()
 
     def _text(self, row: Row, role: str) -> str:
         return row.text(self.roles[role][0]) if self.roles[role] else ""
@@ -135,11 +170,12 @@ class RowReader:
             self.spellings[number] = text
         return number
 
-    def _images(self, row: Row, column: str, place: tuple[int, int], finder: ImageFinder) -> list[ImageRef]:
+    def _images(self, row: Row, column: str, finder: ImageFinder) -> list[ImageRef]:
         value = row.cells.get(column)
         if column not in self.embedded:
             return [self._named_from_root(finder.find(path)) for path in paths_in(value) if path]
-        images = []
+        group = bisect_right(self.group_starts, row.number) - 1
+        images, place = [], (group, row.number - self.group_starts[group])
         for item, cell in enumerate(value or []) if column in self.embedded_lists else [(None, value)]:
             path, otherwise = as_text(cell.get("path") if isinstance(cell, dict) else None), None
             with suppress(BadImage):  # the path only matters if the cell turns out to hold no bytes
@@ -150,4 +186,5 @@ class RowReader:
 
     def _named_from_root(self, image: ImageRef) -> ImageRef:
         top = f"{self.root.uri}/"
-        return image._replace(name=image.uri.removeprefix(top)) if image.uri.startswith(top) else image
+        name = image.uri.removeprefix(top) if image.uri.startswith(top) else image.name
+        return image if name == image.name else image._replace(name=name)

@@ -44,6 +44,8 @@ def texts_in(value: object) -> list[str]:
     Raises:
         NotText: It holds an object with no text.
     """
+    if isinstance(value, str) and value[:1].isalnum():  # as most are, and so no list
+        return [value.strip()]
     items = as_list(value)
     if items is None or (isinstance(value, str) and not all(isinstance(item, str | dict | None) for item in items)):
         return [as_text(value)]  # a caption such as "[1]" is no list
@@ -65,6 +67,8 @@ def labels_in(items: list) -> list[str]:
 
 def paths_in(value: object) -> list[str]:
     """A cell's paths: one, a list, or several with separators between. Raises NotText for an object with no path."""
+    if isinstance(value, str) and value[:1].isalnum() and value.count(".") < 2:  # as most are, and so just one
+        return [value.strip()]
     items = as_list(value)
     if items is not None:
         return [as_text(_under(item, PATH_KEYS)) for item in items]

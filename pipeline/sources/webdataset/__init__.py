@@ -1,27 +1,26 @@
 """The source `webdataset`: other people's tars, such as img2dataset's and CLIP_benchmark's, and unireco's own."""
 
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
-from infra import console
+from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.settings import added
 from infra.storage import Location
 from pipeline.dataset.integrity import verify_own_tars
 from pipeline.dataset.manifest import INDEX, MANIFEST
 from pipeline.dataset.reader import DataSet
-from pipeline.formats.fetch import read_ahead
-from pipeline.formats.record import Contents, Record, Rejection
+from pipeline.formats.record import Contents
 from pipeline.sources.base import PathOption, Source, first_of_each_split
 from pipeline.sources.class_names import names_by_number, numbered_classes
 from pipeline.sources.files import folder_of, list_files, matching, not_found, split_of_file
 from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.unused import unused_files
-from pipeline.sources.webdataset.labels import name_labels
+from pipeline.sources.webdataset.fields import Fields
+from pipeline.sources.webdataset.labels import Naming
+from pipeline.sources.webdataset.listing import ANY_SAMPLE, CLASS, LABEL, TEXT, TarSummary, list_tars, records_of
 from pipeline.sources.webdataset.members import is_image_field
-from pipeline.sources.webdataset.samples import TarContents, TarReader
+from pipeline.sources.webdataset.samples import TarReader
 
 FIELDS_TO_LIST = 12
 # What img2dataset, CLIP_benchmark and open_clip keep beside their tars, and that says nothing new.
@@ -55,12 +54,15 @@ class WebDataset(Source):
             raise UserError(f"{origin} has a brace that is not closed. Write it as '{{00000..00099}}.tar'.") from None
 
     def read(self, origin: Location) -> Contents:
-        return self._read(origin, whole=True)
+        return self.stream(origin, Workspace())
+
+    def stream(self, origin: Location, workspace: Workspace) -> Contents:
+        return self._read(origin, workspace, whole=True)
 
     def read_part(self, origin: Location) -> Contents:
-        return self._read(origin, whole=False)
+        return self._read(origin, Workspace(), whole=False)
 
-    def _read(self, origin: Location, whole: bool) -> Contents:
+    def _read(self, origin: Location, workspace: Workspace, whole: bool) -> Contents:
         given = self.inputs(origin)
         root = folder_of(given[0])
         files = list_files(origin) if origin.is_dir() else []
@@ -88,37 +90,31 @@ class WebDataset(Source):
         chosen = list(tars) if whole else first_of_each_split(splits)
         whole = len(chosen) == len(tars)
         verify_own_tars([tars[name] for name in chosen])
-        found: dict[str, TarContents] = {}
-        with console.progress("Listing tars", len(chosen)) as report:
-            listed = read_ahead(lambda name: reader.read(name, tars[name], splits[name]), chosen, remote=root.is_remote)
-            for name, contents in zip(chosen, listed, strict=True):
-                found[name] = contents
-                report(len(found))
-        self._require_fields(found)
+        summary = list_tars(reader, [(name, tars[name], splits[name]) for name in chosen], workspace)
+        self._require_fields(summary)
 
         classes = numbered_classes(names)
-        labelled = [record for contents in found.values() for record in contents.labelled]
-        naming = name_labels(labelled, list(classes), names_file, whole)
-        notes = [*dict.fromkeys(filter(None, map(_describe, found.values()))), *naming.notes]
+        naming = Naming(summary.labels, list(classes), names_file, whole)
+        records = records_of(summary, naming, {tar.uri: name for name, tar in tars.items()}, workspace)
+        notes = [*dict.fromkeys(filter(None, map(_describe, summary.fields))), *naming.notes]
         part = [] if whole else [f"Read {len(chosen):,} of the {len(tars):,} tars."]
-        unused = [*_unused_members(found), *naming.unused]
+        unused = [*_unused_members(summary), *naming.unused]
         if _is_ours(root):
-            return Contents(_records(found, naming.faults), DataSet(root).classes, notes=part)
+            return Contents(records, DataSet(root).classes, notes=part)
         used = {*tars, *matching(files, BOOKKEEPING), names_file.uri.removeprefix(f"{root.uri}/")}
         unused += unused_files(files, used, CURES)
-        return Contents(_records(found, naming.faults), classes, notes=notes + part, unused=unused)
+        return Contents(records, classes, notes=notes + part, unused=unused)
 
-    def _require_fields(self, found: dict[str, TarContents]) -> None:
+    def _require_fields(self, summary: TarSummary) -> None:
         """Refuse a field that the user names and no sample has."""
-        name, first = next(iter(found.items()))
-        shown = f"{name} starts with {', '.join(first.first_members)}."
-        samples = [record for contents in found.values() for record in contents.records if isinstance(record, Record)]
-        for flag, field, is_read in (
-            ("--text_field", self.text_field, any(record.texts for record in samples)),
-            ("--label_field", self.label_field, any(record.classes is not None for record in samples)),
-            *(("--keep_columns", key, any(each.extra.get(key) for each in samples)) for key in self.keep_columns or []),
+        name, members = summary.first
+        shown = f"{name} starts with {', '.join(members)}."
+        for flag, field, sign in (
+            ("--text_field", self.text_field, TEXT),
+            ("--label_field", self.label_field, LABEL),
+            *(("--keep_columns", key, f"json:{key}") for key in self.keep_columns or []),
         ):
-            if field and samples and not is_read:
+            if field and ANY_SAMPLE in summary.found and sign not in summary.found:
                 raise UserError(f"No sample has a member or a JSON key {field!r}. {shown} Check {flag}.")
 
 
@@ -126,25 +122,14 @@ def _is_ours(root: Location) -> bool:
     return (root / MANIFEST).is_file() and (root / INDEX).is_file()
 
 
-def _records(found: dict[str, TarContents], faults: dict[int, str]) -> Iterator[Record | Rejection]:
-    counts = Counter(record.id for contents in found.values() for record in contents.records)
-    for name, contents in found.items():
-        for record in contents.records:
-            if id(record) in faults:
-                record = Rejection(record.id, "malformed row", faults[id(record)])
-            elif isinstance(record, Record) and counts[record.id] > 1:
-                record.id = f"{name}/{record.id}"  # keys need only be unique within a tar
-            yield record
-
-
-def _describe(contents: TarContents) -> str | None:
-    used = [f"{role} from .{field}" for role, field in zip(("text", "labels"), contents.fields, strict=False) if field]
+def _describe(fields: Fields) -> str | None:
+    used = [f"{role} from .{field}" for role, field in zip(("text", "labels"), fields, strict=False) if field]
     return f"Members: {', '.join(used)}." if used else None
 
 
-def _unused_members(found: dict[str, TarContents]) -> list[str]:
+def _unused_members(summary: TarSummary) -> list[str]:
     """Lines for the user on the fields that were not read and, if nothing was, on what the members are."""
-    counts = sum((contents.unused for contents in found.values()), Counter())
+    counts = summary.unused
     keys = [field.removeprefix("json:") for field in counts if field.startswith("json:")]
     cure = "--text_field or --label_field takes one"
     one_picture = "a sample's pictures are one member, or numbered ones such as .0.jpg and .1.jpg"
@@ -153,12 +138,11 @@ def _unused_members(found: dict[str, TarContents]) -> list[str]:
         for field, count in counts.most_common()
         if not field.startswith("json:")
     ][:FIELDS_TO_LIST]
-    records = (record for contents in found.values() for record in contents.records)
-    if not any(isinstance(record, Record) and (record.texts or record.classes is not None) for record in records):
-        name, first = next(iter(found.items()))
+    if not summary.found & {TEXT, CLASS}:
+        name, members = summary.first
         lines += [f"The JSON keys {', '.join(keys[:FIELDS_TO_LIST])}: {cure}."] if keys else []
         lines += [
-            f"{name} starts with {', '.join(first.first_members)}. A sample's members share their path up to the first "
+            f"{name} starts with {', '.join(members)}. A sample's members share their path up to the first "
             "dot, as 1.jpg and 1.txt do. If the folders are classes, unpack it and use the source `folder`."
-        ] * bool(first.first_members)
+        ] * bool(members)
     return lines

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from tokenize import TokenError
 from typing import NamedTuple
 
@@ -87,9 +87,3 @@ def labels_in_array(data: bytes) -> list[str]:
     if not (np.isfinite(values) & (values == np.round(values.astype(float)))).all():
         raise ValueError("it holds fractions, and not labels")
     return [str(int(value)) for value in values]
-
-
-def are_vectors(labels: Sequence[list[str]]) -> bool:
-    """Whether each sample's labels are a 0 or a 1 for each class, and not the numbers of the classes that it has."""
-    lengths = set(map(len, labels))
-    return len(lengths) == 1 and lengths.pop() > 1 and all(set(own) <= {"0", "1", "-1"} for own in labels)

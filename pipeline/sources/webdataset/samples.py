@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from infra import console
 from infra.nesting import parse_json
 from infra.storage import Location
 from pipeline.formats.record import ImageRef, Record, Rejection
@@ -38,6 +37,7 @@ class TarContents:
     Attributes:
         unused: How many members of each field were not read, and as `json:KEY` the keys of samples that gave nothing.
         first_members: The names of its first members, for a message.
+        warning: For the user, if the tar is damaged.
     """
 
     fields: Fields
@@ -45,6 +45,7 @@ class TarContents:
     labelled: list[Record] = field(default_factory=list)
     unused: Counter[str] = field(default_factory=Counter)
     first_members: list[str] = field(default_factory=list)
+    warning: str | None = None
 
 
 @dataclass
@@ -77,7 +78,7 @@ class TarReader:
         if damage:
             detail = f"nothing can be read after {len(samples):,} samples: {damage}"
             contents.records.append(Rejection(name, "damaged tar", detail))
-            console.warn(f"{tar} is damaged or cut short: only its first {len(samples):,} samples were read.")
+            contents.warning = f"{tar} is damaged or cut short: only its first {len(samples):,} samples were read."
         return contents
 
     def _is_wanted(self, field: str, size: int) -> bool:

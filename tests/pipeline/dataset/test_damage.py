@@ -10,7 +10,7 @@ from layouts import contents, samples
 
 from infra.errors import Damaged, UserError
 from pipeline import DataSet, check, make_dataset
-from pipeline.sharding import make
+from pipeline.sharding import output
 
 HARMS = [partial(cut, share=share) for share in (0, 0.5, 0.98)]
 HARMS += [partial(flip, share=share) for share in (0, 0.07, 0.2, 0.35, 0.6, 0.8, 1)]
@@ -82,7 +82,7 @@ def test_damage_to_an_unfinished_set_is_made_good(tmp_path, raw, shard, monkeypa
     for number, harm in enumerate(HARMS):
         out = tmp_path / f"half{number}"
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(make.output, "finish", lambda *_: 1 / 0)
+            patch.setattr(output, "finish", lambda *_: 1 / 0)
             shard("folder", raw, out, shard_size=4)
         harm(out / name)
         assert contents(shard("folder", raw, out, shard_size=4).location.path) == clean

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from collections import Counter
+from functools import partial
 
 import layouts
 import numpy as np
@@ -33,8 +34,8 @@ from infra.errors import UserError
 from pipeline import DataSet
 from pipeline import shard as command
 from pipeline.formats.limits import MAX_FILE_BYTES
-from pipeline.sharding import make
-from pipeline.sharding.splits import draw
+from pipeline.sharding import output, writing
+from pipeline.sharding.splits import draw, from_end, spot_of
 from pipeline.sources import SOURCES
 
 
@@ -141,17 +142,23 @@ def test_classes_are_shuffled_across_shards(raw, shard):
     assert len({(row["shard"], *row["classes"]) for row in index}) == 8
 
 
+def drawn_from(groups, amounts):
+    line = [(spot_of(group), size) for group, size in groups.items()]
+    drawn = draw(partial(from_end, line), amounts, {})
+    return {spot[1]: split for spot, _ in line if (split := drawn.split_at(spot)) != "train"}
+
+
 @given(st.dictionaries(st.text(min_size=1), st.integers(1, 4), max_size=60), st.floats(0, 0.49), st.floats(0, 0.49))
 def test_a_groups_split_depends_on_its_hash_alone(groups, val, test):
-    together = draw(Counter(groups), {"val": val, "test": test})
+    together = drawn_from(Counter(groups), {"val": val, "test": test})
     for group in groups:
-        assert draw(Counter([group]), {"val": val, "test": test}).get(group) == together.get(group)
+        assert drawn_from(Counter([group]), {"val": val, "test": test}).get(group) == together.get(group)
 
 
 def test_drawn_splits_have_the_size_asked_for():
     groups = Counter(map(str, range(60_000)))
-    assert Counter(draw(groups, {"val": None, "test": 70}).values()) == {"val": 5000, "test": 70}
-    drawn = Counter(draw(groups, {"val": 0, "test": 0.2}).values())
+    assert Counter(drawn_from(groups, {"val": None, "test": 70}).values()) == {"val": 5000, "test": 70}
+    drawn = Counter(drawn_from(groups, {"val": 0, "test": 0.2}).values())
     assert drawn == {"test": pytest.approx(12_000, rel=0.03)}
 
 
@@ -203,23 +210,16 @@ def test_a_killed_job_is_refused_by_readers_and_carries_on(tmp_path, raw, shard,
     assert contents(out) == contents(shard("folder", raw, shard_size=2).location.path)
 
 
-def test_tasks_that_run_twice_and_out_of_order_change_nothing(raw, shard, monkeypatch):
+def test_tasks_that_run_twice_and_out_of_order_change_nothing(tmp_path, raw, shard, monkeypatch):
     def twice(work, plans, local):
         for plan in reversed(plans):
             work(plan)
-            (work.out / "unfinished" / f"{plan.name}.json").remove()
+            (tmp_path / "out/unfinished" / f"{plan.name}.json").unlink()
             yield work(plan)
 
     clean = shard("folder", layouts.folder(raw), shard_size=2)
-    monkeypatch.setattr(make, "map_plans", twice)
-    assert contents(shard("folder", raw, shard_size=2).location.path) == contents(clean.location.path)
-
-
-@pytest.mark.ray
-def test_ray_writes_the_same_bytes(raw, shard):
-    layouts.mimic(raw)
-    on_ray, here = (shard("mimic-cxr", raw, shard_size=1, local=local) for local in (False, True))
-    assert contents(on_ray.location.path) == contents(here.location.path)
+    monkeypatch.setattr(writing, "map_plans", twice)
+    assert contents(shard("folder", raw, tmp_path / "out", shard_size=2).location.path) == contents(clean.location.path)
 
 
 def test_a_wrong_image_folder_fails_and_a_corrected_rerun_works(tmp_path, raw, shard):
@@ -270,7 +270,7 @@ def test_a_source_that_changes_but_keeps_its_size_and_date_is_read_again(tmp_pat
     film = layouts.folder(raw) / "cat/0.jpg"
     film.write_bytes(picture("with a name", kind="BMP"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(make.output, "finish", lambda *_: 1 / 0)
+        patch.setattr(output, "finish", lambda *_: 1 / 0)
         shard("folder", raw, tmp_path / "out", shard_size=1)
     before = film.stat()
     film.write_bytes(picture("blacked out", kind="BMP"))

@@ -1,0 +1,231 @@
+"""--append, and the changed input that asks for it."""
+
+import json
+import shutil
+
+import layouts
+import pytest
+from layouts import as_csv, as_tar, contents, picture, pictures, reasons, samples, splits, stock, write
+
+from infra.errors import UserError
+from infra.storage import Location
+from pipeline import DataSet, check
+from pipeline import shard as command
+from pipeline.sources import SOURCES
+
+HEADER = ("image", "text", "label", "patient")
+
+
+def row(number, label="cat", patient=None):
+    return f"{number}.jpg", f"Text {number}", label, number // 2 if patient is None else patient
+
+
+def first_rows(count):
+    return [row(number) for number in range(count)]
+
+
+def table(root, rows, name="t.csv", header=HEADER):
+    return write(root, {name: as_csv(header, *rows)} | pictures(*(each[0] for each in rows))) / name
+
+
+def homes(dataset):
+    found = {(each["group"], each["split"]) for each in dataset.index.to_pylist()}
+    assert len(found) == len(dict(found)), "a group is in two splits"
+    return dict(found)
+
+
+def as_the_release_left_it(out):
+    manifest = json.loads((out / "manifest.json").read_text())
+    manifest = {key: value for key, value in manifest.items() if key not in ("inputs", "digests", "checksum")}
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    (out / "digests.bin").unlink()
+
+
+def test_new_samples_follow_the_stored_ones_which_stay_as_they_are(tmp_path, raw, shard):
+    out, options = tmp_path / "out", {"val": 0.3, "test": 0.3, "shard_size": 4}
+    states = [shard("table", table(raw, first_rows(21)), out, **options)]
+    index, tars = states[0].index, contents(out / "shards")
+    for count, label in ((30, "ant"), (40, "CAT")):
+        rows = [row(n, "cat" if n < 21 else "ant" if n < 30 else label) for n in reversed(range(count))]
+        states.append(shard("table", table(raw, rows), out, append=True, **options))
+    grown = states[-1]
+
+    assert len(grown) == 40 and grown.index.slice(0, 21) == index
+    assert all((out / "shards" / name).read_bytes() == data for name, data in tars.items() if name != "sizes.json")
+    assert splits(grown) == splits(shard("table", raw / "t.csv", **options))
+    assert list(grown.classes) == ["cat", "ant"]
+    assert {sample["cls"] for sample in stock(grown).values() if sample["json"]["classes"] == ["cat"]} == {b"0"}
+    assert grown.manifest["earlier"] == [
+        {
+            "fingerprint": old.fingerprint,
+            "kept": len(old),
+            "shards": len(old.manifest["shards"]),
+            "classes": old.classes,
+        }
+        for old in states[:2]
+    ]
+    names = [each["name"] for each in grown.manifest["shards"] if each["split"] == "train"]
+    assert names == [f"train-{number:06d}.tar" for number in range(len(names))]
+    assert sum(json.loads((out / "shards/sizes.json").read_text()).values()) == 40
+    check.main([str(out), "--out", str(tmp_path / "page.html")])
+
+    before = contents(out)
+    for append in (True, False):
+        shard("table", raw / "t.csv", out, append=append, **options)
+        assert contents(out) == before
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_input_that_is_as_it_was_adds_nothing(raw, shard, source):
+    origin = layouts.LAYOUTS[source](raw)
+    out = shard(source, origin).location.path
+    before = contents(out)
+    for append in (False, True):
+        assert contents(shard(source, origin, out, append=append).location.path) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"t.csv": as_csv(HEADER, *first_rows(5)), "4.jpg": None}, "it had 4 samples, and has 5"),
+        ({"t.csv": as_csv(HEADER, *first_rows(3))}, "it had 4 samples, and has 3"),
+        ({"t.csv": as_csv(HEADER, *first_rows(3), row(3, "dog"))}, "some of its samples differ"),
+        ({"2.jpg": picture(size=(90, 90))}, "some of its samples differ"),
+    ],
+)
+def test_a_changed_input_is_refused_by_name(tmp_path, raw, change, message):
+    flags = ["table", str(table(raw, first_rows(4))), str(tmp_path / "out"), "--local"]
+    command.main(flags)
+    before = contents(tmp_path / "out")
+    table(raw, first_rows(4)[::-1])  # neither the order nor a file's date counts
+    command.main(flags)
+    write(raw, change)
+    with pytest.raises(UserError, match=rf"raw/t\.csv has changed.*{message}.*--append"):
+        command.main(flags)
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_data_set_outlives_its_input(raw, shard, capsys):
+    out = shard("table", table(raw, first_rows(4))).location
+    shutil.rmtree(raw)
+    assert len(shard("table", raw / "t.csv", out, quiet=False)) == 4
+    assert "already complete" in capsys.readouterr().out
+
+
+def test_a_data_set_of_the_release_keeps_its_note_and_can_be_appended_to(raw, shard, capsys):
+    out = shard("table", table(raw, first_rows(4))).location.path
+    as_the_release_left_it(out)
+    assert len(shard("table", table(raw, first_rows(6)), out, quiet=False)) == 4
+    assert "already complete. If the input has changed since" in capsys.readouterr().out
+    assert len(shard("table", raw / "t.csv", out, append=True)) == 6
+    with pytest.raises(UserError, match="has changed"):
+        shard("table", table(raw, first_rows(7)), out)
+
+
+def test_a_known_patient_keeps_their_split_and_a_full_count_stays_full(raw, shard):
+    first = shard("table", table(raw, [row(n, patient=n) for n in range(20)]), val=4, test=4)
+    more = [row(n, patient=f"{n - 20}.0") for n in range(20, 80)]
+    grown = shard("table", table(raw, more, "more.csv"), first.location, val=4, test=4, append=True)
+    assert homes(grown) == homes(first) | {str(patient): "train" for patient in range(20, 60)}
+    assert grown.manifest["samples"] == {"train": 64, "val": 8, "test": 8}
+    for name in ("t.csv", "more.csv"):
+        assert shard("table", raw / name, first.location, val=4, test=4).fingerprint == grown.fingerprint
+
+
+def test_a_stored_102_point_0_is_the_patient_and_the_sample_102(raw, shard):
+    def ours(name, sample_id, group):
+        facts = {"id": sample_id, "group": group, "texts": ["x"], "classes": None}
+        return {f"{name}.jpg": None, f"{name}.json": json.dumps(facts | {"images": [{"name": "a", "view": None}]})}
+
+    write(raw, {"0.tar": as_tar(ours("a", "7.0", "102.0"))})
+    out = shard("webdataset", raw).location.path
+    as_the_release_left_it(out)
+    write(raw, {"0.tar": as_tar(ours("a", "7", "102") | ours("b", "8", "102"))})
+    grown = shard("webdataset", raw, out, append=True)
+    assert {name: sample.group for name, sample in samples(grown).items()} == {"7.0": "102.0", "8": "102.0"}
+
+
+def test_the_source_cannot_move_a_stored_patient(raw, shard):
+    header = (*HEADER, "split")
+    first = shard("table", table(raw, [(*row(0), "train"), (*row(2), "test")], header=header), test=0.9)
+    more = [(*row(1), "test"), (*row(3), "train"), *((*row(n), "train") for n in range(4, 12))]
+    grown = shard("table", table(raw, more, "more.csv", header), first.location, test=0.9, append=True)
+    assert reasons(grown) == dict.fromkeys(["1.jpg", "3.jpg"], "group in two splits")
+    only_train = table(raw, [row(n) for n in range(12, 20)], "train.csv")
+    assert shard("table", only_train, first.location, test=0.9, append=True).manifest["samples"]["test"] == 1
+
+
+def test_rejections_are_judged_again_and_counted_once(raw, shard):
+    origin = table(raw, first_rows(6))
+    write(raw, {"0.jpg": b"junk", "1.jpg": b"junk"})
+    out = shard("table", origin).location
+    write(raw, pictures("0.jpg"))
+    grown = shard("table", origin, out, append=True)
+    assert (reasons(grown), grown.manifest["read"], len(grown)) == ({"1.jpg": "not an image"}, 6, 5)
+    grown = shard("table", table(raw, [row(6)], "more.csv"), out, append=True)
+    assert (reasons(grown), grown.manifest["read"], len(grown)) == ({"1.jpg": "not an image"}, 7, 6)
+
+
+def test_a_sample_that_takes_a_stored_id_is_not_passed_over_in_silence(tmp_path, raw, shard, capsys):
+    first = shard("table", table(raw, first_rows(4)))
+    before = contents(first.location.path)
+    with pytest.raises(UserError, match=r"2 of 2 samples are rejected \(differs from the stored sample"):
+        shard("table", table(tmp_path / "other", [row(0, "dog"), row(1, "dog")]), first.location, append=True)
+    assert contents(first.location.path) == before
+    grown = shard("table", table(raw, [row(0, "dog"), *first_rows(5)[1:]]), first.location, append=True)
+    assert "such as 0.jpg, differ from the stored ones" in capsys.readouterr().err
+    assert len(grown) == 5 and samples(grown)["0.jpg"].classes == ["cat"]
+
+
+def test_a_new_tar_with_the_same_keys_adds_only_its_own_samples(raw, shard):
+    write(raw, {"b.tar": as_tar({"1.jpg": None, "1.txt": "Old"})})
+    out, early = (shard("webdataset", raw).location.path for _ in range(2))
+    as_the_release_left_it(early)
+    write(raw, {"a.tar": as_tar({"1.jpg": None, "1.txt": "New"})})
+    assert layouts.texts(shard("webdataset", raw, out, append=True)) == {"1": ["Old"], "a.tar/1": ["New"]}
+    with pytest.raises(UserError, match="did not record which"):
+        shard("webdataset", raw, early, append=True)
+
+
+def test_kept_columns_are_those_of_the_old_and_the_new_samples(raw, shard):
+    def tar(name, extra):
+        facts = {"id": name, "group": name, "texts": ["x"], "classes": None, "images": [{"name": "a", "view": None}]}
+        return {f"{name}.tar": as_tar({"1.jpg": None, "1.json": json.dumps(facts | {"extra": extra})})}
+
+    for name, extra in (("a", {}), ("b", {"site": "Oslo"}), ("c", {"age": "7"})):
+        grown = shard("webdataset", write(raw, tar(name, extra)), raw.parent / "out", append=True)
+    assert (grown.extra("site"), grown.extra("age")) == ([None, "Oslo", None], [None, None, "7"])
+
+
+def test_other_settings_are_refused_and_a_dry_run_shows_only_the_new(raw, shard, capsys):
+    out = shard("table", table(raw, first_rows(4))).location.path
+    before = contents(out)
+    with pytest.raises(UserError, match="size was 256 and is now 8"):
+        shard("table", table(raw, first_rows(7)), out, append=True, size=8)
+    shard("table", raw / "t.csv", out, append=True, dry_run=True, quiet=False)
+    printed = capsys.readouterr().out
+    assert "already holds 4" in printed and "Opened 3 samples" in printed and contents(out) == before
+
+
+def test_a_kill_after_any_file_leaves_a_whole_data_set_and_carries_on(tmp_path, raw, shard, monkeypatch):
+    out = shard("table", table(raw, first_rows(4)), shard_size=2).location.path
+    old, opened_before = samples(DataSet(out)), DataSet(out)
+    table(raw, [*first_rows(7), ("7.jpg", "", "", "")])
+    writing, moments = Location.writing, []
+
+    def copy_first(file):  # a file appears in one step, so these are all the states that a kill can leave
+        if file.uri.startswith(f"{out}/"):
+            moments.append(
+                shutil.copytree(out, tmp_path / f"killed{len(moments)}", ignore=shutil.ignore_patterns(".*"))
+            )
+        return writing(file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "writing", copy_first)
+        grown = shard("table", raw / "t.csv", out, shard_size=2, append=True)
+    assert len(grown) == 7 and samples(opened_before) == old
+    assert (moments[-1] / "index.parquet").read_bytes() == (out / "index.parquet").read_bytes()
+    for killed in moments:
+        assert samples(DataSet(killed)) == old
+        check.main([str(killed), "--out", str(tmp_path / "page.html")])
+        assert contents(shard("table", raw / "t.csv", killed, shard_size=2, append=True).location.path) == contents(out)
