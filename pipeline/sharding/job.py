@@ -92,7 +92,7 @@ class ShardingJob:
             return Stored()
         dataset = DataSet(self.folder)
         manifest, marker = dataset.manifest, self.marker
-        if self.append or ("earlier" in manifest and self.origin.uri in manifest["inputs"]):
+        if self.append or ("earlier" in manifest and self.origin.uri in manifest.get("inputs", {})):
             marker = marker | {key: manifest["settings"].get(key) for key in WHERE}
         output.DataSetDir(self.folder).require_same(manifest["settings"], marker)
         verify_small_files(dataset)
