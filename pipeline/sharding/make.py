@@ -100,6 +100,7 @@ def make_dataset(
         console.say(f"Wrote {folder}. Next:")
         console.say(f"  {spelled('pipeline.check', folder)}")
         if can_train(dataset):
-            for recipe, machine in (("align", "a laptop"), ("finetune-siglip", "a GPU")):
+            first = "chest" if dataset.manifest["settings"]["source"] in ("mimic-cxr", "open-i") else "align"
+            for recipe, machine in ((first, "a laptop"), ("finetune-siglip", "a GPU")):
                 console.say(f"  {spelled('trainer.run', '--config', recipe, '--data', folder)}  # on {machine}")
     return dataset

@@ -14,6 +14,8 @@ from infra.storage import Location
 from trainer import losses
 from trainer.config.checks import ConfigGroup
 
+MAX_GRID = 8
+
 Default = Literal["default"]  # "the loss's own", apart from None, which means something to reference_batch
 
 
@@ -72,7 +74,11 @@ class ModelConfig(ConfigGroup):
         head: What projects each encoder's output into the shared space.
         lora: A rank above 0 freezes the encoders, and trains LoRA adapters in the layers that would have trained.
         head_init: How the heads start. cca solves linear ones in closed form, from the train split's features.
+        cca_image_ridge: What CCA adds to the image features' covariance, in units of its mean eigenvalue.
+        cca_text_ridge: The same for the text features.
+        cca_gap: Above 0, CCA sets images and texts this far apart, so that cosines keep each embedding's length.
         dim: The size of the shared space.
+        image_grid: Keep where things are: pool a transformers image encoder's patches in this many cells a side.
         text_pooling: How a text's tokens become one vector.
         frozen_image_layers: Freeze the image encoder's stem and this many stages or blocks.
         frozen_text_layers: Freeze the text encoder's embeddings and this many layers.
@@ -99,12 +105,21 @@ class ModelConfig(ConfigGroup):
     text_options: dict[str, Any] = field(default_factory=dict)
     head_init: Literal["random", "cca"] = added("random")
     lora: int = added(0)
+    image_grid: int | None = added(None)
+    cca_image_ridge: float = added(0.3)
+    cca_text_ridge: float = added(0.3)
+    cca_gap: float = added(0.0)
 
     def __post_init__(self) -> None:
         self._check_choices()
         self._check_range(1, math.inf, "dim")
         self._check_range(0, math.inf, "frozen_image_layers", "frozen_text_layers")
         self._check_range(0, 1024, "lora")
+        self._check_range(1, MAX_GRID, "image_grid")
+        self._check_range(0, math.inf, "cca_image_ridge", "cca_text_ridge", above=True)
+        self._check_range(0, 100, "cca_gap")
+        if self.cca_gap and self.dim < 3:
+            raise UserError("model.cca_gap takes two dimensions of the shared space. Set model.dim to 3 or more.")
         # Not just any folder that is named like a timm model.
         if Path(self.image, "preprocessor_config.json").expanduser().is_file():
             self.image = _absolute_if_there(self.image)
@@ -123,6 +138,7 @@ class InputsConfig(ConfigGroup):
         max_tokens: Longer texts are cut, keeping their end token.
         prompt_share: How often a sample with both texts and classes gets a prompt.
         positives: Whether a sample's classes are its label only when a prompt was drawn, or always.
+        views: Train on all of a sample's images in turn, or only on its first, such as a study's frontal film.
     """
 
     prefix = "inputs."
@@ -133,6 +149,7 @@ class InputsConfig(ConfigGroup):
     max_tokens: int = 64
     prompt_share: float = 0.0
     positives: Literal["drawn", "classes"] = "drawn"
+    views: Literal["all", "first"] = added("all")
 
     def __post_init__(self) -> None:
         self._check_choices()

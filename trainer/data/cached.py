@@ -50,10 +50,11 @@ class CachedBatches:
         self.text_number: dict[str, int] = {}
         images: list[torch.Tensor] = []
         texts: list[torch.Tensor] = []
+        every = triplets.config.inputs.views == "all"
         for number, member in enumerate(triplets.mix.members):
-            counts = member.dataset.column("images")[member.rows].astype(np.int64)
+            counts = (member.dataset.column("images")[member.rows] if every else np.ones(len(member.rows))).astype(int)
             firsts = sum(map(len, images)) + np.cumsum(counts) - counts
-            images.append(features.images(member.dataset, member.rows, every=True))
+            images.append(features.images(member.dataset, member.rows, every=every))
             captions, class_sets = set(), set()
             for row, first in zip(member.rows.tolist(), firsts.tolist(), strict=True):
                 sample = member.dataset.read(row)
@@ -69,8 +70,12 @@ class CachedBatches:
         self.images, self.texts = torch.cat(images), torch.cat(texts)
 
     def __getitem__(self, index: int) -> HostFeatures:
+        images, texts, labels = self.numbers(index)
+        return HostFeatures(self.images.index_select(0, images), self.texts.index_select(0, texts), labels)
+
+    def numbers(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A batch as its rows of `images`, its rows of `texts`, and its labels."""
         triplets = self.triplets.draw(index, lambda member, row: self.samples[member, row])
         images = torch.tensor([self.first_image[t.member, t.row] + t.image for t in triplets])
         texts = torch.tensor([self.text_number[t.text] for t in triplets])
-        labels = torch.tensor([t.label for t in triplets])
-        return HostFeatures(self.images.index_select(0, images), self.texts.index_select(0, texts), labels)
+        return images, texts, torch.tensor([t.label for t in triplets])

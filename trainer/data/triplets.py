@@ -38,7 +38,8 @@ class Triplets:
         for (number, epoch, row), chance in zip(self.mix.take(index)[self.mine].tolist(), chances, strict=True):
             member = self.mix.members[number]
             sample = read(number, row) if read else member.dataset.read(row)
-            image, caption = _cycle(_hash(seed, number, row), epoch, len(sample.images), len(sample.texts) or 1)
+            views = len(sample.images) if inputs.views == "all" else 1
+            image, caption = _cycle(_hash(seed, number, row), epoch, views, len(sample.texts) or 1)
             classes = sample.classes or []
             prompted = bool(classes) and (not sample.texts or chance[0] < member.prompt_share)
             if prompted:

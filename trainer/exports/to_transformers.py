@@ -1,6 +1,6 @@
 """A folder that AutoModel and AutoProcessor open: transformers' own CLIP or SigLIP, or else with one file of code."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,10 @@ def _own_model(model: Any, tau: float, bias: float) -> Any:
 
     architecture, image = model.architecture, model.image
     if isinstance(image, towers.TransformersImageTower):
-        image_spec, image_pooling = describe(image.encoder.config), "cls" if image.has_class_token else "mean"
+        image_spec, image_pooling = (
+            replace(describe(image.encoder.config), grid=image.grid),
+            "cls" if image.has_class_token else "mean",
+        )
         image_pooling = "cls and mean" if image_spec.name in towers.DINO_TYPES else image_pooling
     else:
         image_spec, image_pooling = architecture.image, "timm"

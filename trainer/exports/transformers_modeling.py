@@ -76,9 +76,14 @@ class UnirecoModel(PreTrainedModel):
         any_size = "interpolate_pos_encoding" in inspect.signature(self.image.forward).parameters
         output = self.image(pixel_values=pixels, **{"interpolate_pos_encoding": True} if any_size else {})
         states = output.last_hidden_state
+        first_patch = (pooling != "mean") + getattr(self.image.config, "num_register_tokens", 0)
+        if grid := self.config.image_tower["grid"]:
+            if states.ndim == 3:
+                side = math.isqrt(states.shape[1] - first_patch)
+                states = states[:, -side * side :].mT.unflatten(2, (side, side))
+            return F.adaptive_avg_pool2d(states, grid).flatten(1)
         if pooling == "cls and mean":
-            patches = states[:, 1 + getattr(self.image.config, "num_register_tokens", 0) :]
-            return torch.cat([states[:, 0], patches.mean(1)], dim=1)
+            return torch.cat([states[:, 0], states[:, first_patch:].mean(1)], dim=1)
         if (pooled := getattr(output, "pooler_output", None)) is not None:
             return pooled.flatten(1)
         if states.ndim == 4:

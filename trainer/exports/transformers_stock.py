@@ -28,7 +28,7 @@ def stock_model(model: DualEncoder, tau: float, bias: float) -> Any | None:
     architecture = model.architecture
     if architecture.preprocess.resize == "pad":  # their image processors only crop or squash
         return None
-    if not all(isinstance(head, nn.Linear) for head in (model.image_head, model.text_head)):
+    if architecture.image.grid or not all(isinstance(head, nn.Linear) for head in (model.image_head, model.text_head)):
         return None
     towers = architecture.image.name, architecture.text.name
     if towers == (clip.VIT, "clip_text_model") and architecture.text_pooling == "last" and not bias:

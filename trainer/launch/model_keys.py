@@ -17,7 +17,17 @@ from trainer.model.build import is_transformers_image, names_code, outline_of
 
 DECIDED_BY_INIT = tuple(
     f"model.{name}"
-    for name in ("image", "text", "pretrained", "head", "dim", "text_pooling", "image_options", "text_options")
+    for name in (
+        "image",
+        "text",
+        "pretrained",
+        "head",
+        "dim",
+        "text_pooling",
+        "image_options",
+        "text_options",
+        "image_grid",
+    )
 )
 NOTHING_FROZEN = {"model.frozen_image_layers": 0, "model.frozen_text_layers": 0, "model.frozen_batch_norm": False}
 BROUGHT = ("inputs.image_size", "inputs.resize", "inputs.max_tokens", "loss.tau", "loss.bias", *NOTHING_FROZEN)
@@ -85,7 +95,7 @@ def _of_init(config: Config, dicom: str | None) -> Settled:
     architecture, defaults = outline_of(config.model)
     image, text, shown = architecture.image.name, architecture.text.name, architecture.preprocess
     values: tuple = (image, text, True, architecture.head, architecture.dim, architecture.text_pooling, {}, {})
-    real = dict(zip(DECIDED_BY_INIT, values, strict=True))
+    real = dict(zip(DECIDED_BY_INIT, (*values, architecture.image.grid), strict=True))
     own = _inputs(architecture) | _temperature(config, defaults)
     brought = own | NOTHING_FROZEN if defaults.binding else {}
     settled = _with(config, real | {key: value for key, value in brought.items() if key not in config.given})

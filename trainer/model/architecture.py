@@ -15,6 +15,7 @@ class TowerSpec:
     library: str  # a key of IMAGE_TOWERS or TEXT_TOWERS
     name: str
     options: dict[str, Any] = field(default_factory=dict)
+    grid: int | None = added(None)  # model.image_grid
 
 
 @dataclass(frozen=True)

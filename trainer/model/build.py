@@ -153,14 +153,15 @@ def image_tower(
     if is_transformers_image(config.image):
         spec, module = _transformers_image(config)
         towers.check_patches(module, inputs.image_size)
-        return spec, module, replace(pretrained.read_preprocess("model.image", config.image), **shown)
+        preprocess = replace(pretrained.read_preprocess("model.image", config.image), **shown)
+        return replace(spec, grid=config.image_grid), towers.with_grid(module, config.image_grid), preprocess
     if plugins.is_plugin(config.image):
         spec = TowerSpec("python", config.image, config.image_options)
         module = published = towers.rebuild(spec, towers.IMAGE_TOWERS)
     else:
         spec, module, published = _timm_image(config, inputs.image_size)
     mean, std = (list(getattr(published, name, default)) for name, default in IMAGENET.items())
-    return spec, module, Preprocess(mean=mean, std=std, **shown)
+    return spec, towers.with_grid(module, config.image_grid), Preprocess(mean=mean, std=std, **shown)
 
 
 def _transformers_image(config: ModelConfig) -> tuple[TowerSpec, nn.Module]:

@@ -7,6 +7,7 @@ This asks nothing of a tower but its output, so it serves convolutional towers, 
 from __future__ import annotations
 
 import math
+from functools import cache
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from infra import console
 from trainer.model.preprocess import stack
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ def window_grid(size: tuple[int, int], window: float) -> tuple[Spans, Spans]:
 
 def window_features(model: DualEncoder, picture: Image.Image, rows: Spans, columns: Spans) -> Tensor:
     """The image tower's output for each window, row by row: [rows × columns, width], float32 on the CPU."""
+    if model.architecture.image.grid:
+        _warn_of_grid()
     boxes = [(left, top, right, bottom) for (top, bottom), (left, right) in product(rows, columns)]
     pixels = stack([model.architecture.preprocess.square(picture, box) for box in boxes])
     with model.inference():
@@ -73,6 +77,14 @@ def spread(scores: Tensor, rows: Spans, columns: Spans) -> Tensor:
     maps -= maps.amin((1, 2), keepdim=True)
     peak = maps.amax((1, 2), keepdim=True)
     return maps.div_(torch.where(peak > FLAT, peak, torch.inf))
+
+
+@cache
+def _warn_of_grid() -> None:
+    console.warn(
+        "This model has an image_grid, so it reads each part of a picture by its place. A heat map shows it windows "
+        "out of their places, and may mislead."
+    )
 
 
 def _weights(spans: Spans) -> Tensor:

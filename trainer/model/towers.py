@@ -6,6 +6,7 @@ parameters to freeze, and `set_grad_checkpointing()`.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 
 from infra import plugins
 from infra.errors import UserError
+from trainer.config.groups import MAX_GRID
 from trainer.model import pretrained
 from trainer.model.architecture import TowerSpec
 from trainer.model.options import configuration
@@ -94,10 +96,12 @@ class TransformersImageTower(TransformersEncoder):
     """A vision model of transformers.
 
     DINOv2 and its kin give their class token beside their mean patch. Other models give their own pooled output or,
-    if they have none, their class token or else their mean patch.
+    if they have none, their class token or else their mean patch. With a `grid`, any model gives the mean patch of
+    each of its cells.
     """
 
     kind = "image"
+    grid: int | None = None
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -118,9 +122,14 @@ class TransformersImageTower(TransformersEncoder):
     def forward(self, pixels: Tensor) -> Tensor:
         config, output = self.encoder.config, self.encoder(pixel_values=pixels, **self.any_size)
         states = output.last_hidden_state
+        first_patch = self.has_class_token + getattr(config, "num_register_tokens", 0)
+        if self.grid:
+            if states.ndim == 3:
+                side = math.isqrt(states.shape[1] - first_patch)
+                states = states[:, -side * side :].mT.unflatten(2, (side, side))
+            return F.adaptive_avg_pool2d(states, self.grid).flatten(1)
         if config.model_type in DINO_TYPES:
-            patches = states[:, 1 + getattr(config, "num_register_tokens", 0) :]
-            return torch.cat([states[:, 0], patches.mean(1)], dim=1)
+            return torch.cat([states[:, 0], states[:, first_patch:].mean(1)], dim=1)
         if (pooled := getattr(output, "pooler_output", None)) is not None:
             return pooled.flatten(1)
         if states.ndim == 4:
@@ -231,4 +240,16 @@ def rebuild(tower: TowerSpec, builders: Builders) -> nn.Module:
     """The tower with random weights and no download. `builders` is IMAGE_TOWERS or TEXT_TOWERS."""
     if tower.library not in builders:
         raise UserError(f"The model has a tower from {tower.library!r}, which this release lacks. Upgrade unireco.")
-    return builders[tower.library](tower.name, tower.options)
+    return with_grid(builders[tower.library](tower.name, tower.options), tower.grid)
+
+
+def with_grid(tower: nn.Module, grid: int | None) -> nn.Module:
+    """Make an image tower pool its patches in `grid` cells a side, if that is given."""
+    if grid is not None:
+        if not (isinstance(tower, TransformersImageTower) and isinstance(grid, int) and 1 <= grid <= MAX_GRID):
+            raise UserError(
+                f"model.image_grid takes 1 to {MAX_GRID}, and a vision model of transformers. Set it to null, or "
+                "choose one such as facebook/dinov2-small."
+            )
+        tower.grid = grid
+    return tower

@@ -2,13 +2,18 @@
 
 CCA (Hotelling 1936) finds the directions in which two sets of paired vectors are most correlated. Weighting each
 direction by its correlation makes it a shared space for frozen encoders (CSA, Li et al. 2024).
+
+There, an embedding's length says how much it tells, and a cosine throws that away. With a gap, each side is moved
+along an axis of its own, by that many times its typical length. All lengths are then nearly equal, and cosines rank as
+the products of the variates do.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import solve_triangular
 
 from infra.errors import UserError
 from trainer.config import Config
@@ -20,14 +25,28 @@ from trainer.model.dual_encoder import DualEncoder
 from trainer.training.distributed import World
 
 EPOCHS, MAX_PAIRS = 10, 200_000  # of the run's own batches, which the heads are fitted to
-RIDGE = 0.3  # added to each covariance, in units of its mean eigenvalue
+ROWS_AT_ONCE = 4096
+MAX_WIDTH = 16_384  # a covariance then takes 2 GB
 RANDOM_SHARE = 0.01  # of the random weights is kept, since a direction that is zero in both heads gets no gradient
+
+
+class Side(NamedTuple):
+    """`(x - mean) @ weight.T` gives a side's variates, the most correlated first, each times its correlation."""
+
+    weight: Tensor
+    mean: Tensor
+    covariance: Tensor  # of x
 
 
 def check_cca(model: DualEncoder, mix: Mix) -> None:
     """Raise UserError if CCA cannot solve this model's heads from this data."""
     if not all(isinstance(head, nn.Linear) and head.bias is not None for head in (model.image_head, model.text_head)):
         raise UserError("model.head_init cca needs linear heads. Set model.head linear, or model.head_init random.")
+    if (width := max(model.image_width, model.text_width)) > MAX_WIDTH:
+        raise UserError(
+            f"model.head_init cca takes up to {MAX_WIDTH:,} features a side, not {width:,}. Lower model.image_grid, or "
+            "set model.head_init random."
+        )
     if (count := count_features(mix)) > MAX_FEATURES:
         raise UserError(
             f"model.head_init cca holds the features of all {count:,} training images and texts in memory, and takes "
@@ -41,8 +60,11 @@ def init_heads_by_cca(features: FeatureCache, mix: Mix, config: Config, world: W
     heads: list[nn.Linear] = [model.image_head, model.text_head]  # type: ignore[list-item]
     with world.sync_failures():
         if world.rank == 0:
-            for head, (weight, mean) in zip(heads, cca(_pairs(features, mix, config), RIDGE), strict=True):
-                _set_head(head, weight, mean)
+            batches, keys = CachedBatches(Triplets(mix, config, slice(None)), features), config.model
+            ridges = keys.cca_image_ridge, keys.cca_text_ridge
+            sides = cca(batches.images, batches.texts, _pairs(batches, mix, config), ridges)
+            for head, side, axis in zip(heads, sides, (-2, -1), strict=True):
+                _set_head(head, side, keys.cca_gap, axis)
     # Solving on each rank would not do: rounding differs between machines, and can flip a singular vector's sign.
     tensors = [parameter.data for head in heads for parameter in head.parameters()]
     for tensor in tensors if world.rank else ():
@@ -50,49 +72,63 @@ def init_heads_by_cca(features: FeatureCache, mix: Mix, config: Config, world: W
     world.all_reduce(tensors)
 
 
-def cca(pairs: Iterable[tuple[Tensor, Tensor]], ridge: float) -> list[tuple[Tensor, Tensor]]:
-    """Ridge CCA between two sides, in float64 and one pass.
+def cca(left: Tensor, right: Tensor, pairs: Tensor, ridges: tuple[float, float]) -> list[Side]:
+    """Ridge CCA between two sides, in float64.
 
     Args:
-        pairs: Batches of paired rows, [n, A] and [n, B].
-        ridge: What is added to the diagonal of each side's covariance, in units of its mean eigenvalue.
-
-    Returns:
-        For each side, weights [min(A, B), width] and a mean [width]. `(x - mean) @ weights.T` gives the canonical
-        variates, the most correlated first, each multiplied by its correlation.
+        left, right: Features [n, A] and [m, B].
+        pairs: [2, pairs], the row of each side that make a pair. A row may be in many.
+        ridges: What is added to the diagonal of each side's covariance, in units of its mean eigenvalue.
     """
-    count, sums, products, width = 0, torch.zeros(()), torch.zeros(()), 0
-    for left, right in pairs:
-        both, width = torch.cat([left, right], dim=1).double(), left.shape[1]
-        count, sums, products = count + len(both), sums + both.sum(0), products + both.T @ both
-    mean = sums / count
-    covariance = products / count - mean.outer(mean)
+    (left_mean, left_covariance), (right_mean, right_covariance) = map(_moments, (left, right), pairs)
+    cross = torch.zeros(len(left_mean), len(right_mean), dtype=torch.float64)
+    for ours, theirs in pairs.split(ROWS_AT_ONCE, dim=1):
+        cross.addmm_((left[ours] - left_mean).T, right[theirs] - right_mean, alpha=1 / pairs.shape[1])
 
-    a, b = slice(None, width), slice(width, None)
-    whiten_a, whiten_b = (_inverse_root(covariance[side, side], ridge) for side in (a, b))
-    u, correlations, vt = torch.linalg.svd(whiten_a @ covariance[a, b] @ whiten_b, full_matrices=False)
-    return [(correlations[:, None] * u.T @ whiten_a, mean[a]), (correlations[:, None] * vt @ whiten_b, mean[b])]
+    a, b = map(_root, (left_covariance, right_covariance), ridges)
+    whitened = solve_triangular(b.T, solve_triangular(a, cross, upper=False), upper=True, left=False)
+    u, correlations, vt = torch.linalg.svd(whitened, full_matrices=False)
+    return [
+        Side(correlations[:, None] * solve_triangular(root.T, directions, upper=True).T, mean, covariance)
+        for root, directions, mean, covariance in (
+            (a, u, left_mean, left_covariance),
+            (b, vt.T, right_mean, right_covariance),
+        )
+    ]
 
 
-def _inverse_root(covariance: Tensor, ridge: float) -> Tensor:
-    values, vectors = torch.linalg.eigh(covariance)
-    return vectors * (values + ridge * values.mean()).clamp(min=1e-12).rsqrt() @ vectors.T
+def _moments(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and covariance of `features[rows]`, for the cost of its distinct rows."""
+    distinct, counts = rows.unique(return_counts=True)
+    parts = list(zip(distinct.split(ROWS_AT_ONCE), (counts.double() / len(rows)).split(ROWS_AT_ONCE), strict=True))
+    mean = torch.stack([shares @ features[some].double() for some, shares in parts]).sum(0)
+    covariance = torch.zeros(len(mean), len(mean), dtype=torch.float64)
+    for some, shares in parts:
+        centred = features[some] - mean
+        covariance.addmm_(centred.T * shares, centred)
+    return mean, covariance
 
 
-def _pairs(features: FeatureCache, mix: Mix, config: Config) -> Iterator[tuple[Tensor, Tensor]]:
-    """The features of the run's first batches. So shares, prompts and a study's several images count as in training."""
-    batches = CachedBatches(Triplets(mix, config, slice(None)), features)
+def _root(covariance: Tensor, ridge: float) -> Tensor:
+    """The Cholesky factor of a covariance with its ridge."""
+    ridged = covariance.clone()
+    ridged.diagonal().add_(max(ridge * float(covariance.diagonal().mean()), 1e-12))
+    return torch.linalg.cholesky(ridged)
+
+
+def _pairs(batches: CachedBatches, mix: Mix, config: Config) -> Tensor:
+    """The pairs of the run's first batches. So shares, prompts and a study's several images count as in training."""
     steps = EPOCHS * max(member.sampler.steps_per_epoch for member in mix.members)
-    for index in range(min(steps, math.ceil(MAX_PAIRS / config.batch_size))):
-        batch = batches[index]
-        yield batch.image, batch.text
+    indices = range(min(steps, math.ceil(MAX_PAIRS / config.batch_size)))
+    return torch.cat([torch.stack(batches.numbers(index)[:2]) for index in indices], dim=1)
 
 
 @torch.no_grad()
-def _set_head(head: nn.Linear, weight: Tensor, mean: Tensor) -> None:
-    solved = torch.zeros_like(head.weight)
-    solved[: len(weight)] = weight[: len(solved)]
+def _set_head(head: nn.Linear, side: Side, gap: float, axis: int) -> None:
+    """With a `gap`, the last two dimensions hold no variate, and `axis` is the one along which this side is moved."""
+    weight = side.weight[: head.out_features - 2 * bool(gap)]
     # Cosines ignore a head's scale, but Adam's steps do not. At the scale of new weights, head_lr means the same.
-    scale = head.weight.norm() / solved.norm().clamp(min=1e-12)
-    head.weight.mul_(RANDOM_SHARE).add_(solved * scale)
-    head.bias.copy_(-head.weight @ mean.to(head.weight))
+    weight = weight * (float(head.weight.norm()) / weight.norm().clamp(min=1e-12))
+    head.weight.mul_(RANDOM_SHARE)[: len(weight)] += weight.to(head.weight)
+    head.bias.copy_(-head.weight @ side.mean.to(head.weight))
+    head.bias[axis] += gap * float(((weight @ side.covariance) * weight).sum().clamp(min=0).sqrt())

@@ -7,6 +7,8 @@ import shutil
 import layouts
 import pages
 import pytest
+import runs
+import torch
 
 from infra.errors import UserError
 from pipeline import make_dataset
@@ -29,13 +31,23 @@ def mimic(root):
     return layouts.write(root, reports | layouts.pictures(*(f"{study}/{n}.jpg" for study, n in studies.items())))
 
 
+def open_i(root):
+    reports = [(n, "normal", f"The heart is {n} cm wide.", "No effusion.") for n in range(SAMPLES)]
+    views = [(n, f"{n}_{view}.png", view) for n in range(SAMPLES) for view in ("Lateral", "Frontal")]
+    tables = {
+        "indiana_reports.csv": layouts.as_csv(("uid", "Problems", "findings", "impression"), *reports),
+        "indiana_projections.csv": layouts.as_csv(("uid", "filename", "projection"), *views),
+    }
+    return layouts.write(root, tables | layouts.pictures(*(view[1] for view in views)))
+
+
 def flickr(root):
     lines = [f"{n}.jpg#{k}\tCaption {k} of photo {n} ." for n in range(SAMPLES) for k in range(5)]
     photos = layouts.pictures(*(f"flickr30k-images/{n}.jpg" for n in range(SAMPLES)))
     return layouts.write(root, {"results_20130124.token": "\n".join(lines), **photos})
 
 
-LAYOUTS = layouts.LAYOUTS | {"mimic-cxr": mimic, "flickr": flickr}  # with enough samples for a batch
+LAYOUTS = layouts.LAYOUTS | {"mimic-cxr": mimic, "open-i": open_i, "flickr": flickr}  # with enough for a batch
 
 
 @pytest.mark.parametrize("name", recipes())
@@ -57,9 +69,21 @@ def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
     shutil.rmtree(tmp_path / "run" / "model")  # half a gigabyte
 
 
-def test_the_hint_after_sharding_leads_with_align(tmp_path, capsys):
-    make_dataset("flickr", flickr(tmp_path / "raw"), tmp_path / "set", local=True, val=0, test=0)
-    assert re.findall(r"--config (\S+) --data", capsys.readouterr().out) == ["align", "finetune-siglip"]
+@pytest.mark.parametrize(("source", "first"), [("flickr", "align"), ("open-i", "chest")])
+def test_the_hint_after_sharding_leads_with_a_recipe_for_a_laptop(source, first, tmp_path, capsys):
+    make_dataset(source, LAYOUTS[source](tmp_path / "raw"), tmp_path / "set", local=True, val=0, test=0)
+    assert re.findall(r"--config (\S+) --data", capsys.readouterr().out) == [first, "finetune-siglip"]
+
+
+@pytest.mark.parametrize("freeze", ["both", "none"], ids=["cached", "raw"])
+def test_with_the_first_view_no_lateral_film_is_trained_on(freeze, tiny_config, tmp_path):
+    def weights(name, trained_on, **flags):
+        make_dataset("open-i", open_i(tmp_path / "raw"), tmp_path / name, local=True, val=0, test=0, **flags)
+        keys = {"inputs.views": trained_on, "inputs.augment": "none", "model.freeze": freeze}
+        run_job(Job(tiny_config(keys, data=[tmp_path / name], batch_size=3, out=tmp_path / f"{name}-run")), track=False)
+        return runs.weights(tmp_path / f"{name}-run" / "model")
+
+    torch.testing.assert_close(weights("both", "first"), weights("frontal", "all", views="frontal"))
 
 
 def test_the_two_mimic_recipes_differ_only_in_the_loss():
@@ -69,8 +93,8 @@ def test_the_two_mimic_recipes_differ_only_in_the_loss():
 
 @pytest.mark.parametrize("name", recipes())
 def test_a_recipe_s_command_names_that_recipe(name):
-    runs = [words for module, words in pages.commands(recipes()[name]) if module == "trainer.run"]
-    assert all(words[words.index("--config") + 1] == name for words in runs if "--config" in words)
+    commands = [words for module, words in pages.commands(recipes()[name]) if module == "trainer.run"]
+    assert all(words[words.index("--config") + 1] == name for words in commands if "--config" in words)
 
 
 TEXTS = recipes() | {page: "".join(pages.blocks(page, "sh")) for page in ("reproduce.md", "using.md")}

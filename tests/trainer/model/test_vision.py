@@ -83,6 +83,24 @@ def test_any_whole_number_of_patches_is_taken_and_no_other_size(folders, build, 
         build(folders[kind], size=44)
 
 
+@pytest.mark.parametrize("kind", FEATURES)
+def test_a_grid_gives_each_cell_s_mean_patch_and_is_saved(folders, build, kind, tmp_path):
+    model = build(folders[kind], image_grid=2)
+    pixels = AutoImageProcessor.from_pretrained(folders[kind])(PICTURES, return_tensors="pt")
+    states = AutoModel.from_pretrained(folders[kind])(**pixels).last_hidden_state
+    patches = states if kind == "resnet" else states[:, -16:].reshape(2, 4, 4, -1).permute(0, 3, 1, 2)
+    top_right = model.features_of_images(PICTURES).unflatten(1, (-1, 2, 2))[:, :, 0, 1]
+    torch.testing.assert_close(top_right, patches[:, :, :2, 2:].mean((2, 3)), atol=1e-5, rtol=0)
+
+    save_model(model, Location(tmp_path))
+    assert torch.equal(load_model(tmp_path).embed_images(PICTURES), model.embed_images(PICTURES))
+
+
+def test_a_grid_is_refused_for_a_tower_that_pools_by_itself(build):
+    with pytest.raises(UserError, match="vision model of transformers"):
+        build("test_resnet", pretrained=False, image_grid=2)
+
+
 def test_rad_dino_s_layout_is_read(build, tmp_path):
     """It has a backbone's keys in its configuration, and one grey mean."""
     backbone = {"out_features": ["stage2"], "apply_layernorm": True, "reshape_hidden_states": True}

@@ -4,6 +4,7 @@ import runs
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 from infra.errors import Stopped, UserError
@@ -22,11 +23,13 @@ def correlated(seed, size=200):
     return left + 10, left @ torch.randn(5, 3, generator=rng, dtype=torch.float64) + 2 * noise - 4
 
 
-@given(st.integers(0, 1000), st.integers(1, 200))
-def test_cca_gives_the_canonical_variates_however_the_pairs_are_batched(seed, batch):
-    sides = correlated(seed)
-    solved = cca(zip(*(side.split(batch) for side in sides), strict=True), ridge=0)
-    left, right = ((side - mean) @ weight.T for side, (weight, mean) in zip(sides, solved, strict=True))
+@given(st.integers(0, 1000))
+def test_cca_gives_the_canonical_variates_of_the_pairs(seed):
+    tables = correlated(seed)
+    pairs = torch.randint(200, (200,), generator=torch.Generator().manual_seed(seed)).repeat(2, 1)
+    pairs[1, :50] = 7  # a text that many images share
+    sides, solved = [table[rows] for table, rows in zip(tables, pairs, strict=True)], cca(*tables, pairs, (0, 0))
+    left, right = ((side - own.mean) @ own.weight.T for side, own in zip(sides, solved, strict=True))
     # The canonical correlations are the cosines of the principal angles (Björck and Golub 1973).
     bases = [np.linalg.qr((side - side.mean(0)).numpy())[0] for side in sides]
     correlations = torch.from_numpy(np.linalg.svd(bases[0].T @ bases[1])[1])
@@ -38,7 +41,7 @@ def test_cca_gives_the_canonical_variates_however_the_pairs_are_batched(seed, ba
 def test_cca_stays_finite_with_constant_features_and_fewer_pairs_than_dimensions():
     left, right = correlated(0, size=2)
     for pair in ((left, right), (left, torch.ones_like(right))):
-        assert all(weight.isfinite().all() for weight, _ in cca([pair], ridge=0.3))
+        assert all(weight.isfinite().all() for weight, *_ in cca(*pair, torch.tensor([[0, 1], [0, 1]]), (0.3, 0.3)))
 
 
 @pytest.mark.parametrize("dim", [16, 64], ids=["fewer dimensions than features", "more"])
@@ -51,6 +54,22 @@ def test_cca_heads_retrieve_and_classify_without_training(dim, tiny_config, capt
     assert after["captioned/val/mean_recall"] > before["captioned/val/mean_recall"] + 15
     assert after["labelled/val/zero_shot/accuracy"] > 70  # chance is 25
     assert features.model.image_head.weight.norm(dim=1).all()  # or that direction could never train
+
+
+def test_with_a_gap_cosines_rank_as_the_products_of_the_variates(tiny_config, captioned):
+    def embeddings(gap, dim):
+        job = Job(tiny_config(CCA | {"model.cca_gap": gap, "model.dim": dim, "model.image": "test_vit"}))
+        features, member = FeatureCache(job.model_at(0), keep=False), job.mix.members[0]
+        init_heads_by_cca(features, job.mix, job.config, World())
+        texts = features.texts([member.dataset.read(row).texts[0] for row in member.rows])
+        return features.model.forward_heads(features.images(member.dataset, member.rows), texts)
+
+    def agreement(image, text):
+        cosines = F.normalize(image) @ F.normalize(text).T
+        return torch.corrcoef(torch.stack([cosines.flatten(), (plain[0] @ plain[1].T).flatten()]))[0, 1]
+
+    plain = embeddings(0, 6)
+    assert agreement(*embeddings(10, 8)) > 0.99 > agreement(*plain)
 
 
 def test_a_resumed_run_does_not_solve_its_heads_again(tiny_config, tmp_path):

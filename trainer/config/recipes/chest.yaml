@@ -1,0 +1,32 @@
+# For chest films with their reports, on a laptop. It reads no label. docs/chest.md is the guide.
+#
+#   python -m pipeline.shard open-i open-i sets/open-i
+#   python -m trainer.run --config chest --data sets/open-i --out runs/chest
+#   python -m trainer.evaluate zero-shot runs/chest/model sets/open-i --prompts chest-pairs --min_positives 10
+#
+# On a few thousand studies CCA does the work, and the steps after it change little.
+epochs: 3
+batch_size: 64
+model:
+  image: facebook/dinov2-small
+  image_options: {num_hidden_layers: 7}  # of 12. The upper layers know photos, and score films worse.
+  image_grid: 4  # films are aligned, so a place means something: the heart's edge, the lung bases
+  text: sentence-transformers/all-MiniLM-L6-v2
+  freeze: both
+  head: linear
+  dim: 128
+  head_init: cca
+  cca_image_ridge: 10  # for 6,144 features and a few thousand studies. Try less with many more studies.
+  cca_text_ridge: 1
+  cca_gap: 3
+inputs:
+  image_size: 280
+  resize: squash
+  views: first
+  augment: none
+  max_tokens: 64
+loss:
+  name: infonce
+  tau: 0.1
+optim:
+  head_lr: 1.0e-5
