@@ -167,3 +167,22 @@ def test_compare_pairs_a_sweep_s_winner_with_a_loss_by_seed(swept, recipe, one_a
     assert (last["loss"], last["against"], last["pairs"]) == ("best-reco", "infonce, τ 0.07, model.dim 16", "2")
     assert float(last["difference"]) == pytest.approx(fmean(scores("reco", 16)) - fmean(scores("infonce", 16)))
     assert all("test/score" in child.data.metrics for child in in_mlflow(tmp_path)[1].values())
+
+
+def test_folds_test_every_sample_once_with_what_its_own_fold_chose(recipe, one_at_a_time, tmp_path):
+    flags = ["--config", recipe, "--out", str(tmp_path), *one_at_a_time, "--steps", "9", "--losses", "infonce", "reco"]
+    flags += ["--folds", "2", "--seeds", "2", "--loss.tau", "0.1", "--lam", "0", "0.3"]
+    results = compare.main(flags)
+    trials = [trial for trial in results["trials"] if trial["params"]["loss.name"] == "reco"]
+    assert [trial["status"] for trial in results["trials"]] == ["complete"] * 10
+
+    recalls = []
+    for fold in ("1/2", "2/2"):
+        *tried, repeat = (trial for trial in trials if trial["params"]["fold"] == fold)
+        winner = max(tried, key=lambda trial: trial["score"])
+        assert repeat["params"] == winner["params"] | {"seed": 1}
+        tested = [read(tmp_path / f"trials/{trial['number']}/resampled.json") for trial in (winner, repeat)]
+        recalls += [own["draws"]["captioned/test/mean_recall"][0] for own in tested]
+    assert results["rows"][1]["metrics"]["captioned/test/mean_recall"]["mean"] == pytest.approx(fmean(recalls))
+    assert "Chance on the 72 samples tested" in (tmp_path / "table.md").read_text()
+    assert compare.main(flags) == results

@@ -141,6 +141,10 @@ class Config(ConfigGroup):
         """Whether `shard_weights` has anything to divide. Towers that are both frozen stay whole."""
         return self.shard_weights and workers > 1 and self.model.freeze != "both"
 
+    def scored_data(self) -> list[DataConfig]:
+        """The data sets that the run validates on."""
+        return self.data if self.val.data is None else self.val.data
+
     def resources(self) -> Resources:
         return Resources(self.local, self.workers, self.cpus_per_worker, self.gpus_per_worker, self.wait)
 

@@ -171,5 +171,9 @@ class FrozenTask(Task):
     def score(self, cache: FeatureCache, images: Tensor) -> Scores:
         """Score the model of `cache`. `images` is `split.encode(cache)`, which several tasks can share."""
 
+    def by_sample(self, cache: FeatureCache, images: Tensor) -> Scores:
+        """`score`, for a task whose items are the split's samples. Any other makes them so here."""
+        return self.score(cache, images)
+
     def run(self, cache: FeatureCache, saved: SavedWork) -> Scores:
         return self.score(cache, self.split.encode(cache))

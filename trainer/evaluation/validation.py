@@ -39,7 +39,7 @@ class Validator:
     """
 
     def __init__(self, config: Config, opener: Opener | None = None) -> None:
-        entries = config.data if config.val.data is None else config.val.data
+        entries = config.scored_data()
         opener = opener or Opener()
         splits = [_val_split(opener(entry.path, config.fold), config.val.max_samples) for entry in entries]
         _require_known(config.val.classes or [], [split.dataset for split in splits])

@@ -1,9 +1,16 @@
-"""Means over seeds, and differences paired by seed. Runs with one seed share their batches and first weights."""
+"""Means over seeds, and differences paired by seed. Runs with one seed share their batches and first weights.
+
+With folds, each seed also has its scores in bootstrap resamples of the patients, which all rows share. The variance
+over those is added to that over the seeds.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import fmean, stdev
+from dataclasses import asdict, dataclass, field
+from statistics import fmean, variance
+from typing import Any
+
+import numpy as np
 
 from tune.study.plan import Params, label
 
@@ -40,6 +47,7 @@ class ComparisonRow:
     held: Params = field(default_factory=dict)  # its λ or τ, if that does not vary
     against: str | None = None
     metrics: dict[str, Estimate] = field(default_factory=dict)
+    resampled: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)  # as `scores`: each, then its resamples
 
     def __str__(self) -> str:
         return label(self.loss, self.settings)
@@ -48,8 +56,14 @@ class ComparisonRow:
     def settings(self) -> Params:
         return self.held | self.params
 
-    def by_seed(self, metric: str) -> dict[int, float]:
-        return {seed: own[metric] for seed, own in self.scores.items() if metric in own}
+    def by_seed(self, metric: str) -> dict[int, np.ndarray]:
+        """Each seed's score, followed by any resamples of it."""
+        scores = self.resampled or self.scores
+        return {seed: np.atleast_1d(own[metric]) for seed, own in scores.items() if metric in own}
+
+    def stored(self) -> dict[str, Any]:
+        """Its entry in results.json."""
+        return {key: value for key, value in asdict(self).items() if key != "resampled"}
 
 
 def estimate_rows(rows: list[ComparisonRow]) -> list[ComparisonRow]:
@@ -60,25 +74,32 @@ def estimate_rows(rows: list[ComparisonRow]) -> list[ComparisonRow]:
         for metric in dict.fromkeys(name for own in row.scores.values() for name in own):
             ours, theirs = row.by_seed(metric), baseline.by_seed(metric) if baseline else {}
             gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-            values = list(ours.values())
-            row.metrics[metric] = Estimate(fmean(values), standard_error(values), difference(gaps) if gaps else None)
+            mean, error, _ = _spread(list(ours.values()))
+            row.metrics[metric] = Estimate(mean, error, difference(gaps) if gaps else None)
     return rows
 
 
-def standard_error(values: Sequence[float]) -> float | None:
-    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-
-
-def difference(gaps: Sequence[float]) -> Difference:
-    """The mean gap, with Student's interval."""
+def difference(gaps: Sequence[np.ndarray]) -> Difference:
+    """The mean gap, with Student's interval. Each seed gives its gap, followed by any resamples of it."""
     from scipy import stats
 
-    mean, error = fmean(gaps), standard_error(gaps)
+    mean, error, freedom = _spread(gaps)
     if error is None:
         return Difference(mean, len(gaps), None, UNKNOWN)
-    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(gaps) - 1)) * error
+    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * error
     verdict = NOISE if abs(mean) <= reach else BETTER if mean > 0 else WORSE
     return Difference(mean, len(gaps), (mean - reach, mean + reach), verdict)
+
+
+def _spread(seeds: Sequence[np.ndarray]) -> tuple[float, float | None, float]:
+    """The mean, its standard error if there are two seeds, and that error's degrees of freedom (Satterthwaite 1946)."""
+    values = np.array(seeds, dtype=float).reshape(len(seeds), -1)
+    mean, resamples = fmean(values[:, 0]), values[:, 1:].mean(0)
+    if len(values) < 2:
+        return mean, None, 0
+    of_seeds = variance(values[:, 0].tolist()) / len(values)
+    total = of_seeds + (float(resamples.var(ddof=1)) if len(resamples) else 0)
+    return mean, math.sqrt(total), (len(values) - 1) * (total / of_seeds) ** 2 if of_seeds else math.inf
 
 
 def _baseline(row: ComparisonRow, rows: Sequence[ComparisonRow]) -> ComparisonRow | None:

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from infra import page, plugins
-from trainer.data.features import FeatureCache
+from infra import page
 from trainer.data.opener import Opener
 from trainer.evaluation.task import Unsupported
 from trainer.evaluation.tasks import similarity
-from trainer.model.devices import choose_device
-from trainer.model.folder import load_model
 from trainer.runs.folder import RunFolder
 from tune.reports import plots
-from tune.study.driver import scored_entries
 from tune.study.folder import COMPLETE, StudyFolder
+from tune.study.heldout import features_of
 from tune.study.options import symbol
 from tune.study.plan import StudyPlan, is_range, spell
 
@@ -70,8 +67,8 @@ def ranking(plan: StudyPlan, folder: StudyFolder) -> tuple[list[str], list[list[
 def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
     """A section with the histograms of each run's model, on the first data set whose val split has pairs."""
     first = next(iter(runs.values()))
-    for entry in scored_entries(first.config()):
-        dataset = Opener(first.began_with())(entry.path)
+    for entry in first.config().scored_data():
+        dataset = Opener(first.began_with())(entry.path, first.config().fold)
         rows = dataset.rows("val")[:HISTOGRAM_SAMPLES]
         try:
             named = {name: similarity.histograms(features_of(run), dataset, rows) for name, run in runs.items()}
@@ -83,11 +80,3 @@ def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
             plots.embed(similarity.figure(named), "Histograms of the cosines of positive and negative pairs"),
         ]
     return []
-
-
-def features_of(run: RunFolder) -> FeatureCache:
-    """The feature cache of a run's final model. It stores features only if both towers were frozen."""
-    settings = run.config().model
-    named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
-    model = load_model(run.model, device=choose_device(), trust_code=named)
-    return FeatureCache(model, keep=settings.freeze == "both")

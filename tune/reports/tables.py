@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from infra import console, page
 from infra.spreadsheet import write_rows
-from trainer.evaluation.validation import IN_SCORE
+from trainer.evaluation.validation import IN_SCORE, SCORE
 from tune.reports.estimates import CONFIDENCE, ComparisonRow, Estimate
 from tune.study.heldout import on_split, split_of
 from tune.study.plan import label
@@ -26,14 +26,23 @@ class ResultTable(NamedTuple):
     rows: list[list[str]]
 
 
-def show(rows: Sequence[ComparisonRow], metric: str) -> None:
-    for table in _main_tables(rows, metric):
+class Summary(NamedTuple):
+    """What a comparison reports: its rows, the metric that leads, how to read them, and any further tables."""
+
+    rows: Sequence[ComparisonRow]
+    metric: str
+    legend: str = LEGEND
+    more: Sequence[ResultTable] = ()
+
+
+def show(summary: Summary) -> None:
+    for table in [*_main_tables(summary), *summary.more]:
         console.say(f"\n{table.title}")
         console.table(table.header, table.rows)
-    console.say(f"\n{_legend(rows)}")
+    console.say(f"\n{_legend(summary)}")
 
 
-def markdown(rows: Sequence[ComparisonRow], metric: str) -> str:
+def markdown(summary: Summary) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\|*`<&]|\](?=\())", r"\\\1", " ".join(text.split()))
 
@@ -41,13 +50,16 @@ def markdown(rows: Sequence[ComparisonRow], metric: str) -> str:
         lines = [table.header, ["---"] * len(table.header), *table.rows]
         return f"### {escaped(table.title)}\n\n" + "".join(f"| {' | '.join(map(escaped, c))} |\n" for c in lines)
 
-    return "\n".join([*map(section, _main_tables(rows, metric)), _legend(rows) + "\n", section(_details(rows))])
+    further = [*summary.more, _details(summary.rows)]
+    return "\n".join([*map(section, _main_tables(summary)), _legend(summary) + "\n", *map(section, further)])
 
 
-def html(rows: Sequence[ComparisonRow], metric: str) -> list[page.Html]:
-    tables = [*_main_tables(rows, metric), _details(rows)]
-    sections = (part for table in tables for part in (page.tag("h2", table.title), page.table(*table[1:])))
-    return [page.note(_legend(rows)), *sections]
+def html(summary: Summary) -> list[page.Html]:
+    tables = [*_main_tables(summary), *summary.more, _details(summary.rows)]
+    sections = (
+        part for table in tables for part in (page.tag("h2", table.title), page.table(table.header, table.rows))
+    )
+    return [page.note(_legend(summary)), *sections]
 
 
 def csv_text(rows: Sequence[ComparisonRow]) -> str:
@@ -63,14 +75,14 @@ def csv_text(rows: Sequence[ComparisonRow]) -> str:
     return file.getvalue()
 
 
-def _main_tables(rows: Sequence[ComparisonRow], metric: str) -> list[ResultTable]:
-    """A table for the run's metric and, if that is a mean of several, a table for each of those."""
+def _main_tables(summary: Summary) -> list[ResultTable]:
+    """A table for the run's metric, and for the main metric of each task. With one task, val/score is that."""
+    rows, metric = summary.rows, summary.metric
     names = dict.fromkeys(on_split(name, "val") for row in rows for name in row.metrics)
-    parts = [name for name in names if name.endswith(IN_SCORE)]
-    tables = [_table(rows, name) for name in dict.fromkeys([metric, *(parts if len(parts) > 1 else [])])]
-    if len(parts) == 1 and on_split(metric, "") == "score":
-        return [tables[0]._replace(title=on_split(parts[0], ""))]
-    return tables
+    parts = [name for name in names if name.endswith((*IN_SCORE, "mean_precision"))]
+    if len(parts) == 1 and metric == SCORE and metric in names:
+        return [_table(rows, metric)._replace(title=on_split(parts[0], ""))]
+    return [_table(rows, name) for name in dict.fromkeys([metric, *parts]) if name in names]
 
 
 def _table(rows: Sequence[ComparisonRow], metric: str) -> ResultTable:
@@ -93,12 +105,12 @@ def _details(rows: Sequence[ComparisonRow]) -> ResultTable:
     return ResultTable("Every metric", ["Metric", *map(str, rows)], lines)
 
 
-def _legend(rows: Sequence[ComparisonRow]) -> str:
-    baselines = list(dict.fromkeys(row.against for row in rows if row.against))
+def _legend(summary: Summary) -> str:
+    baselines = list(dict.fromkeys(row.against for row in summary.rows if row.against))
     if not baselines:
-        return LEGEND
+        return summary.legend
     against = baselines[0] if len(baselines) == 1 else "the first loss at the same setting"
-    return f"Differences are from {against}. {LEGEND}"
+    return f"Differences are from {against}. {summary.legend}"
 
 
 def _mean(estimate: Estimate | None) -> str:

@@ -1,14 +1,15 @@
 """A comparison: groups of runs that differ only in their seed, scored on validation and on test."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from infra import console, page
 from infra.errors import UserError
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
-from trainer.config import DataConfig
+from trainer.config import Config, DataConfig
 from trainer.data.opener import Opener
 from trainer.runs.folder import RunFolder, lasting_settings
 from tune.reports import plots, sweep_report, tables
@@ -31,8 +32,7 @@ class SeedGroup:
     runs: dict[int, RunFolder] = field(default_factory=dict)  # by seed
 
     def row(self, scores: Mapping[RunFolder, dict[str, float]]) -> ComparisonRow:
-        settings = lasting_settings(next(iter(self.runs.values())).config()) if self.runs else {}
-        held = {key: value for key, value in settings.items() if key in SYMBOLS and key not in self.params}
+        held = held_settings(next(iter(self.runs.values())).config(), self.params) if self.runs else {}
         return ComparisonRow(self.name, self.params, {seed: scores[run] for seed, run in self.runs.items()}, held)
 
 
@@ -51,8 +51,8 @@ def train_and_compare(plan: StudyPlan, test_data: list[DataConfig]) -> dict[str,
                 group.runs[trial.params["seed"]] = mirrored.folder.run(trial)
             else:
                 console.warn(f"Trial {trial.number} ({trial}) {trial.status}, and is left out of the means.")
-        rows = _write(list(groups.values()), mirrored, test_data)
-    return _finish(list(groups.values()), rows, mirrored)
+        summary = _write(list(groups.values()), mirrored, test_data)
+    return _finish(list(groups.values()), summary, mirrored)
 
 
 def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig]) -> dict[str, Any]:
@@ -72,8 +72,39 @@ def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig])
         folder.save()
         mirrored = MirroredStudy(folder)
         with mirrored.following():
-            rows = _write(groups, mirrored, test_data)
-    return _finish(groups, rows, mirrored)
+            summary = _write(groups, mirrored, test_data)
+    return _finish(groups, summary, mirrored)
+
+
+def held_settings(config: Config, varied: Collection[str]) -> Params:
+    """A row's λ or τ, unless that is among the keys that vary."""
+    return {key: value for key, value in lasting_settings(config).items() if key in SYMBOLS and key not in varied}
+
+
+def write_tables(
+    mirrored: MirroredStudy,
+    summary: tables.Summary,
+    config: Config,
+    figures: Callable[[], list[page.Html]],
+    **more: Any,
+) -> None:
+    """Write the tables, the report and results.json unless they are there. `more` are further keys of the last."""
+    folder = mirrored.folder
+    files = [folder.location / "table.md", folder.location / "table.csv", folder.report_file, folder.results_file]
+    if not folder.results_file.exists():
+        files[0].write_text(tables.markdown(summary))
+        files[1].write_text(tables.csv_text(summary.rows))
+        title = f"Comparison on {' + '.join(str(entry.name) for entry in config.data)}"
+        folder.report_file.write_text(page.render(title, *tables.html(summary), *figures()))
+        folder.write_results(summary.metric, rows=[row.stored() for row in summary.rows], **more)
+    mirrored.parent.files = {file.name: file for file in files}
+
+
+def show(folder: StudyFolder, summary: tables.Summary) -> dict[str, Any]:
+    """Print the tables, and return what results.json holds."""
+    tables.show(summary)
+    console.say(f"\nWrote {folder.location}: table.md, table.csv, report.html, results.json")
+    return folder.results_file.read_json()
 
 
 def _finished(run: RunFolder) -> RunFolder:
@@ -112,7 +143,7 @@ def _grouped(runs: Sequence[RunFolder]) -> list[SeedGroup]:
     return [SeedGroup(g.name, {key: v for key, v in g.params.items() if sets_apart(g, key)}, g.runs) for g in groups]
 
 
-def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list[DataConfig]) -> list[ComparisonRow]:
+def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list[DataConfig]) -> tables.Summary:
     """Score the runs on test, and write the tables and the report unless they are there."""
     folder = mirrored.folder
     runs = [run for group in groups for run in group.runs.values()]
@@ -122,27 +153,16 @@ def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list
         for done, run in enumerate(runs, 1):
             scores[run] = (run.results() or {})["metrics"] | _tested(folder, run, test_data)
             progress(done)
-    rows = estimate_rows([group.row(scores) for group in groups])
-
-    files = [folder.location / "table.md", folder.location / "table.csv", folder.report_file, folder.results_file]
-    if not folder.results_file.exists():
-        metric = config.val.metric
-        files[0].write_text(tables.markdown(rows, metric))
-        files[1].write_text(tables.csv_text(rows))
-        title = f"Comparison on {' + '.join(str(entry.name) for entry in config.data)}"
-        folder.report_file.write_text(page.render(title, *tables.html(rows, metric), *_figures(groups, metric)))
-        folder.write_results(metric, rows=[asdict(row) for row in rows])
-    mirrored.parent.files = {file.name: file for file in files}
-    return rows
+    summary = tables.Summary(estimate_rows([group.row(scores) for group in groups]), config.val.metric)
+    write_tables(mirrored, summary, config, partial(_figures, groups, summary.metric))
+    return summary
 
 
 def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) -> dict[str, float]:
     """A run's scores on test, which are computed once."""
     file = folder.location / "test" / f"{run.record['id']}.json"
     if not file.exists():
-        config = run.config()
-        entries = test_data or driver.scored_entries(config)
-        scores = heldout.score(sweep_report.features_of(run), entries, config.val, folder.opener)
+        scores = heldout.score(run, test_data or run.config().scored_data(), folder.opener)
         file.write_json({"format": FORMAT, "metrics": scores})
     return file.read_json()["metrics"]
 
@@ -158,14 +178,10 @@ def _figures(groups: Sequence[SeedGroup], metric: str) -> list[page.Html]:
     ]
 
 
-def _finish(groups: Sequence[SeedGroup], rows: Sequence[ComparisonRow], mirrored: MirroredStudy) -> dict[str, Any]:
+def _finish(groups: Sequence[SeedGroup], summary: tables.Summary, mirrored: MirroredStudy) -> dict[str, Any]:
     """Add the test scores to each run in MLflow, print the tables, and return what results.json holds."""
-    folder = mirrored.folder
-    for group, row in zip(groups, rows, strict=True):
+    for group, row in zip(groups, summary.rows, strict=True):
         for seed, run in group.runs.items() if mirrored.complete else ():
             tested = {name: value for name, value in row.scores[seed].items() if heldout.split_of(name) == "test"}
             mirror.add_to_run(run.record["id"], tested, [], "")
-    results = folder.results_file.read_json()
-    tables.show(rows, results["metric"])
-    console.say(f"\nWrote {folder.location}: table.md, table.csv, report.html, results.json")
-    return results
+    return show(mirrored.folder, summary)

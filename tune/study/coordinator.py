@@ -11,7 +11,7 @@ from infra import cluster, console
 from trainer.config import MACHINE_KEYS, Config
 from trainer.runs.folder import remove_saved
 from trainer.training import resources
-from tune.study.folder import COMPLETE, RUNNING, STOPPED, StudyFolder, Trial
+from tune.study.folder import COMPLETE, FAILED, RUNNING, STOPPED, StudyFolder, Trial
 from tune.study.plan import StudyPlan
 from tune.study.search import Search
 from tune.study.trial import TrialSpec
@@ -55,6 +55,7 @@ class Coordinator:
         self, plan: StudyPlan, folder: StudyFolder, share: Share, report: console.Report, *, keep_losers: bool
     ) -> None:
         self.plan, self.folder, self.share, self.report, self.keep_losers = plan, folder, share, report, keep_losers
+        self.until = len(plan.slots)  # no trial of this number or a later one begins
         self.search = Search(plan, folder.trials)
         self.deadline = plan.config.max_minutes and time.time() + 60 * plan.config.max_minutes
         self._waiting = [trial for trial in folder.trials if trial.status == RUNNING]
@@ -70,15 +71,18 @@ class Coordinator:
             return None
         if self._waiting:
             trial = self._waiting.pop(0)
-        elif len(trials) < len(self.plan.slots):
-            trials.append(trial := self.search.propose(len(trials)))
+        elif len(trials) < self.until:
+            trial = self.search.propose(len(trials))
+            trial.params = self.plan.completed(self.plan.arm(trial.arm), trial.params, trials)
+            trials.append(trial)
             self.folder.save()
         else:
             return None
         machine = {key: getattr(self.plan.config, key) for key in MACHINE_KEYS} | self.share.keys()
         place = {"out": str(self.folder.run(trial).location)}
         config = self.plan.arm(trial.arm).config.changed(trial.params | machine | place)
-        return trial.number, TrialSpec(config, self.plan.stop_early, self.deadline, self.folder.opener.fingerprints())
+        began_with = self.folder.opener.fingerprints()
+        return trial.number, TrialSpec(config, self.plan.stop_early, self.deadline, began_with, self.plan.resamples)
 
     def judge(self, number: int, stage: int, score: float) -> None:
         """Ask a trial to stop, through its stop file, if its score at this stage is poor."""
@@ -102,6 +106,7 @@ class Coordinator:
         leaders = self.folder.leaders()
         for trial in self.folder.trials:
             kept = trial.status == RUNNING or trial in leaders or (self.keep_losers and trial.status == COMPLETE)
+            kept |= self.plan.resamples and trial.status == FAILED  # another try may only have to score it
             if not kept and trial.number not in self._tidied:
                 run = self.folder.run(trial)
                 remove_saved(run.checkpoints, run.model, run.best)

@@ -9,14 +9,15 @@ from infra import cluster, console
 from infra.errors import Failure, Stopped, UserError
 from infra.home import warn_if_fleeting
 from infra.settings import differences
-from trainer.config import Config, DataConfig
+from trainer.config import Config
 from trainer.data.cached import can_cache
 from trainer.data.opener import Opener
 from trainer.launch import demo, ray_train
 from trainer.launch.job import Job
 from trainer.runs.folder import lasting_settings
+from tune.study import heldout
 from tune.study.coordinator import Coordinator, Share
-from tune.study.folder import ERROR_FILE, FAILED, RUNNING, StudyFolder, begun_studies, file_name
+from tune.study.folder import ERROR_FILE, FAILED, StudyFolder, begun_studies, file_name
 from tune.study.mlflow_runs import MirroredStudy
 from tune.study.plan import StudyPlan
 
@@ -68,16 +69,11 @@ def conduct(
         yield mirrored
 
 
-def scored_entries(config: Config) -> list[DataConfig]:
-    """The data sets that a run validates on."""
-    return config.data if config.val.data is None else config.val.data
-
-
 def yardstick(runs: Sequence[tuple[Config, Opener]]) -> dict[str, Any]:
     """The validation settings that these runs share. Raises UserError if they differ, as scores would not compare."""
     first, *others = (
         {
-            "val.data": [f"{entry.name} ({opener(entry.path).fingerprint[:12]})" for entry in scored_entries(config)],
+            "val.data": [f"{entry.name} ({opener(entry.path).fingerprint[:12]})" for entry in config.scored_data()],
             "val.metric": config.val.metric,
             "val.max_samples": config.val.max_samples,
             **({"val.classes": config.val.classes} if config.val.classes else {}),
@@ -119,7 +115,7 @@ def _settings(plan: StudyPlan, opener: Opener) -> dict[str, Any]:
 def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
     """Refuse now what every trial of some setting would refuse later, and download each model once."""
     distinct = {
-        repr((config.data, config.batch_size, config.model, config.inputs)): replace(
+        repr((config.data, config.fold, config.batch_size, config.model, config.inputs)): replace(
             config, out=str(folder.scratch / "0")
         )
         for config in plan.configs
@@ -127,6 +123,8 @@ def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
     jobs = [Job(config, began_with=folder.opener.fingerprints()) for config in distinct.values()]
     if not all(job.validator.names for job in jobs):
         raise UserError("No data set has a val split, so trials cannot be scored. Shard with one, or give --val.data.")
+    for job in jobs if plan.resamples else ():
+        heldout.require_tests(job.config, folder.opener)
     for job in jobs:
         job.prepare()
     for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
@@ -153,8 +151,14 @@ def _train(plan: StudyPlan, folder: StudyFolder, share: Share, keep_losers: bool
 
     total = len(plan.slots)
     with console.progress("Trials", total, folder.done()) as report:
-        run_trials(Coordinator(plan, folder, share, report, keep_losers=keep_losers), folder.scratch)
-    if (ended := sum(trial.status != RUNNING for trial in folder.trials)) < total:
+        coordinator = Coordinator(plan, folder, share, report, keep_losers=keep_losers)
+        for until in plan.rounds:
+            coordinator.until = until
+            if folder.ended(until) < until:
+                run_trials(coordinator, folder.scratch)
+            if folder.ended(until) < until:
+                break
+    if (ended := folder.ended(total)) < total:
         raise Stopped(f"Stopped after {ended} of {total} trials, in {folder.location}. The same command carries on.")
     if failed := sum(trial.status == FAILED for trial in folder.trials):
         console.warn(

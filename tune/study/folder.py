@@ -105,6 +105,10 @@ class StudyFolder:
         """How many trials need not run again."""
         return sum(trial.status not in (RUNNING, FAILED) for trial in self.trials)
 
+    def ended(self, among: int) -> int:
+        """How many of the first trials are no longer running, however they ended."""
+        return sum(trial.status != RUNNING for trial in self.trials[:among])
+
     def leaders(self) -> list[Trial]:
         """The best complete trial of each arm, best first. Of equals, the earlier wins."""
         leaders: dict[str, Trial] = {}

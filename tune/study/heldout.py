@@ -3,30 +3,43 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from functools import partial
+from typing import Any, Self
 
-from trainer.config import DataConfig, ValConfig
+import numpy as np
+
+from infra import plugins
+from infra.checksums import read_sealed, write_sealed
+from infra.errors import UserError
+from trainer.config import Config, DataConfig, parse_fold
 from trainer.data.features import FeatureCache
 from trainer.data.opener import Opener
+from trainer.evaluation.scores import RESAMPLES
 from trainer.evaluation.task import Split, Unsupported
 from trainer.evaluation.tasks.precision import Precision
 from trainer.evaluation.tasks.retrieval import Retrieval
-from trainer.evaluation.validation import Validator, zero_shot_for
+from trainer.evaluation.validation import SCORE, Validator, zero_shot_for
+from trainer.model.devices import choose_device
+from trainer.model.folder import load_model
+from trainer.runs.folder import RunFolder
+from tune.study.folder import FORMAT
 
+RESAMPLED = "resampled.json"
 _NAME = re.compile(r"(?P<data>.+?/)??(?P<split>val|test)/(?P<metric>score|(?!val/|test/).+)")
 
 
 class _Tester(Validator):
     """A Validator whose tasks read whole test splits."""
 
-    def __init__(self, entries: Sequence[DataConfig], val: ValConfig, opener: Opener) -> None:
+    def __init__(self, entries: Sequence[DataConfig], config: Config, opener: Opener) -> None:
         self.tasks = {}
         for entry in entries:
-            dataset = opener(entry.path)
+            dataset = opener(entry.path, config.fold)
             split = Split(dataset, "test", dataset.rows("test"))
             for make in (
                 Retrieval,
-                partial(zero_shot_for, entry=entry, val=val),
+                partial(zero_shot_for, entry=entry, val=config.val),
                 partial(Precision, queries=entry.queries),
             ):
                 with suppress(Unsupported):
@@ -34,15 +47,80 @@ class _Tester(Validator):
                     self.tasks.setdefault(entry.name, []).append(task)
 
 
-def score(features: FeatureCache, entries: Sequence[DataConfig], val: ValConfig, opener: Opener) -> dict[str, float]:
+@dataclass
+class Resampled:
+    """A run's scores on the test split of its fold, by metric. It holds nothing of any one sample.
+
+    Attributes:
+        draws: The score, and then its value in each bootstrap resample of the groups. Runs of one fold share these.
+        chance: What random scores would give.
+        positives: How many right answers the metric rests on.
+        samples: The size of the splits.
+    """
+
+    draws: dict[str, list[float]]
+    chance: dict[str, float]
+    positives: dict[str, Any]
+    samples: int
+
+    @classmethod
+    def read(cls, run: RunFolder) -> Self:
+        stored = read_sealed(run.location / RESAMPLED, FORMAT)
+        return cls(*(stored[field.name] for field in fields(cls)))
+
+    def write(self, run: RunFolder) -> None:
+        write_sealed(run.location / RESAMPLED, {"format": FORMAT} | vars(self))
+
+
+def score(run: RunFolder, entries: Sequence[DataConfig], opener: Opener) -> dict[str, float]:
     """`test/score` and `<data set>/test/<metric>`. A set without a test split adds nothing."""
-    return {on_split(name, "test"): value for name, value in _Tester(entries, val, opener).score(features).items()}
+    scores = _Tester(entries, run.config(), opener).score(features_of(run))
+    return {on_split(name, "test"): value for name, value in scores.items()}
+
+
+def resample(run: RunFolder, opener: Opener) -> Resampled:
+    """Score the final model of a run with a `fold`."""
+    config, features, found = run.config(), features_of(run), Resampled({}, {}, {}, 0)
+    for name, tasks in _Tester(config.scored_data(), config, opener).tasks.items():
+        split, images = tasks[0].split, tasks[0].split.encode(features)
+        groups = {group: number for number, group in enumerate(sorted(set(split.column("group"))))}
+        rng = np.random.default_rng(parse_fold(str(config.fold)))
+        counts = rng.multinomial(len(groups), np.full(len(groups), 1 / len(groups)), RESAMPLES).astype(float)
+        found.samples += len(split.rows)
+        for task in tasks:
+            scores = task.by_sample(features, images)
+            draws = [scores.measure(own) for own in counts[:, [groups[group] for group in scores.groups]]]
+            chance, positives = task.chance(), task.positives()
+            for metric, value in scores.metrics().items():
+                if metric not in task.left_out():
+                    # A resample with no positive says nothing of the spread.
+                    spread = np.nan_to_num([draw[metric] for draw in draws], nan=value).round(3)
+                    found.draws[full := f"{name}/test/{metric}"] = [value, *spread.tolist()]
+                    found.chance |= {full: chance[metric]} if metric in chance else {}
+                    found.positives |= {full: positives[metric]} if metric in positives else {}
+    return found
+
+
+def require_tests(config: Config, opener: Opener) -> None:
+    """Refuse a fold whose test split cannot give a score that its val split gives."""
+    tasks = _Tester(config.scored_data(), config, opener).tasks
+    tested = {f"{name}/val/{metric}" for name, own in tasks.items() for task in own for metric in task.names}
+    if missing := [name for name in Validator(config, opener).names if name not in (SCORE, *tested)]:
+        raise UserError(f"Fold {config.fold} tests too few samples to score {on_split(missing[0], '')}. Lower --folds.")
 
 
 def fingerprints(entries: Sequence[DataConfig], opener: Opener) -> list[str]:
     """A short fingerprint of each data set. Raises Unsupported if one has no test split."""
     splits = [Split.of(opener(entry.path), "test", "Drop it from --test_data.") for entry in entries]
     return [split.dataset.fingerprint[:12] for split in splits]
+
+
+def features_of(run: RunFolder) -> FeatureCache:
+    """The feature cache of a run's final model. It stores features only if both towers were frozen."""
+    settings = run.config().model
+    named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
+    model = load_model(run.model, device=choose_device(), trust_code=named)
+    return FeatureCache(model, keep=settings.freeze == "both")
 
 
 def split_of(name: str) -> str:

@@ -1,15 +1,20 @@
 """The trials that a sweep or a comparison will run."""
 
+from __future__ import annotations
+
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from infra.errors import UserError
 from trainer.config import Config
 from tune.study.options import symbol
+
+if TYPE_CHECKING:
+    from tune.study.folder import Trial
 
 MAX_TRIALS = 1000
 
@@ -51,11 +56,12 @@ class StudyPlan:
     arms: list[Arm]
     draws: int | None = None
     stop_early: bool = False
+    resamples: ClassVar[bool] = False  # whether each trial also scores its test split, with `heldout.resample`
 
     def __post_init__(self) -> None:
         if self.draws is not None and self.draws < len(self.arms):
             raise UserError(f"--trials must be at least {len(self.arms)}, so that each loss has one, not {self.draws}.")
-        if (count := self.draws or sum(arm.size() for arm in self.arms)) > MAX_TRIALS:
+        if (count := self.count()) > MAX_TRIALS:
             raise UserError(f"That makes {count:,} trials, and the most is {MAX_TRIALS:,}. Ask for fewer.")
         self.configs = [arm.config.changed(params) for arm in self.arms for params in self._extremes(arm)]
 
@@ -69,6 +75,18 @@ class StudyPlan:
         """Each trial's arm and its params, or None for those that a search will draw. The arms take turns."""
         rounds = itertools.zip_longest(*(self._slots_of(number, arm) for number, arm in enumerate(self.arms)))
         return [slot for turn in rounds for slot in turn if slot]
+
+    @property
+    def rounds(self) -> list[int]:
+        """Counts of trials. All before one of these have ended when the next trial begins."""
+        return [len(self.slots)]
+
+    def count(self) -> int:
+        return self.draws or sum(arm.size() for arm in self.arms)
+
+    def completed(self, arm: Arm, params: Params, trials: Sequence[Trial]) -> Params:
+        """A slot's params, with any that the trials of earlier rounds decide."""
+        return params
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)

@@ -17,6 +17,7 @@ from trainer.runs.folder import RunFolder
 from trainer.runs.log import Line, LogReader
 from trainer.training.optimizer import warmup_steps
 from trainer.training.step import Diverged
+from tune.study import heldout
 from tune.study.folder import COMPLETE, DIVERGED, ERROR_FILE, FAILED, RUNNING, STOPPED
 
 STAGES = 9  # equal parts of a trial. Trials of different lengths are compared at the same stage.
@@ -30,6 +31,7 @@ class TrialSpec:
     stop_early: bool
     deadline: float | None  # on the wall clock
     began_with: Sequence[str] = ()  # the fingerprints of the study's data sets
+    resamples: bool = False  # score the test split now, so that the study need not keep a model for each fold and seed
 
 
 def run_trial(spec: TrialSpec, report: Callable[[dict[str, float]], None]) -> dict[str, Any]:
@@ -57,10 +59,12 @@ def run_trial(spec: TrialSpec, report: Callable[[dict[str, float]], None]) -> di
     try:
         job = Job(_config_of(spec), keep_checkpoints=False, began_with=spec.began_with)
         run_job(job, track=False, on_line=on_line)
+        if spec.resamples:
+            heldout.resample(run, Opener(spec.began_with)).write(run)
     except Stopped:
         out_of_time = spec.deadline is not None and time.time() > spec.deadline
         # Workers do not wait for a verdict, and may have reached the end meanwhile.
-        status = COMPLETE if run.results() else RUNNING if out_of_time or not judged else STOPPED
+        status = COMPLETE if run.results() and not spec.resamples else RUNNING if out_of_time or not judged else STOPPED
     except Diverged as error:
         status, note = DIVERGED, str(error).partition(". ")[0] + "."
     except Exception as error:

@@ -1,6 +1,7 @@
 """Each task through its command, on a tiny trained model."""
 
 import layouts
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -12,7 +13,9 @@ from pipeline import DataSet, make_dataset
 from trainer import load_model
 from trainer.data.features import FeatureCache
 from trainer.data.prompts import prompts_for
+from trainer.evaluation.task import Split
 from trainer.evaluation.tasks import finetune, similarity
+from trainer.evaluation.tasks.precision import Precision
 from trainer.launch.job import Job
 from trainer.model.build import freeze
 from trainer.model.prompts import TEMPLATES, prompt
@@ -120,6 +123,18 @@ def test_precision_with_a_table_of_queries(evaluate, model, labelled, tmp_path):
     assert before["chance"] == {"text_to_image": 25, "image_to_image": 25}
     assert "before the head" in before["protocol"]["features"]
     assert "after the head" in after["protocol"]["features"]
+
+
+def test_precision_by_sample_counts_a_weight_as_that_many_copies(model, labelled, tmp_path):
+    (tmp_path / "q.csv").write_text("class,text\nred,a circle\nblue,a green bar\n")
+    cache, split = FeatureCache(load_model(model), keep=False), Split.of(DataSet(labelled), "train")
+    weights = np.random.default_rng(0).poisson(1, len(split.rows))
+    task, copied = (Precision(own, tmp_path / "q.csv") for own in (split, split.part(np.arange(48).repeat(weights))))
+    images = split.encode(cache)
+    by_sample = task.by_sample(cache, images)
+    assert by_sample.metrics() == pytest.approx(task.score(cache, images).metrics())
+    expected = copied.score(cache, images.repeat_interleave(torch.from_numpy(weights), 0)).metrics()
+    assert by_sample.measure(weights.astype(float)) == pytest.approx(expected)
 
 
 def test_a_query_never_finds_its_own_patient(evaluate, model, table_set, tmp_path):

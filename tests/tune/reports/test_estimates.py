@@ -1,6 +1,7 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -40,7 +41,7 @@ def test_a_difference_is_the_paired_t_test(pairs):
 def test_only_shared_seeds_decide_the_verdict(other, verdict):
     rows = estimate_rows([row("a", [10, 20, 30]), other])
     assert other.metrics[SCORE].difference.verdict == verdict
-    assert f", {verdict} |" in tables.markdown(rows, SCORE)
+    assert f", {verdict} |" in tables.markdown(tables.Summary(rows, SCORE))
 
 
 def test_a_row_is_set_against_the_first_loss_at_its_own_setting():
@@ -52,5 +53,21 @@ def test_a_row_is_set_against_the_first_loss_at_its_own_setting():
 def test_a_name_stays_text_in_every_table():
     rows = estimate_rows([row("a", [1, 2]), row("=1|<b>", [2, 4])])
     assert list(csv.DictReader(io.StringIO(tables.csv_text(rows))))[1]["loss"] == "'=1|<b>"
-    assert r"| =1\|\<b> |" in tables.markdown(rows, SCORE)
-    assert "<b>" not in "".join(tables.html(rows, SCORE))
+    assert r"| =1\|\<b> |" in tables.markdown(tables.Summary(rows, SCORE))
+    assert "<b>" not in "".join(tables.html(tables.Summary(rows, SCORE)))
+
+
+def test_with_folds_an_interval_covers_patients_and_seeds():
+    """Two losses that are equally good: 95% of the intervals should hold zero, where seeds alone miss most."""
+    rng, held = np.random.default_rng(0), {"both": 0, "seeds": 0}
+    for _ in range(200):
+        patients = rng.normal(size=(2, 1, 100)) + rng.normal(size=(2, 3, 1)) * 0.03  # [loss, seed, patient]
+        weights = np.vstack([np.ones(100), rng.multinomial(100, [0.01] * 100, 200)]) / 100
+        draws = patients @ weights.T
+        for kind in held:
+            rows = [row(loss, own[:, 0]) for loss, own in zip("ab", draws, strict=True)]
+            for each, own in zip(rows, draws, strict=True) if kind == "both" else ():
+                each.resampled = {seed: {SCORE: values} for seed, values in enumerate(own)}
+            held[kind] += estimate_rows(rows)[1].metrics[SCORE].difference.verdict == "within noise"
+    assert 182 <= held["both"] <= 198
+    assert held["seeds"] < 130

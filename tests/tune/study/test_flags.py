@@ -6,6 +6,7 @@ from infra import cluster
 from infra.errors import UserError
 from tune import compare, sweep_lambda
 from tune.study import commands
+from tune.study.folder import Trial
 
 HINGE = "swept_losses:Hinge"
 
@@ -14,6 +15,7 @@ HINGE = "swept_losses:Hinge"
 def plan_of(monkeypatch, recipe):
     monkeypatch.setattr(commands, "sweep", lambda plan: plan)
     monkeypatch.setattr(commands, "train_and_compare", lambda plan, test_data: plan)
+    monkeypatch.setattr(commands, "cross_validate", lambda plan: plan)
     return lambda flags, command=sweep_lambda: command.main(["--config", recipe, *flags.split()])
 
 
@@ -107,3 +109,40 @@ def test_a_folder_that_holds_something_else_is_left_alone(recipe, tmp_path):
     with pytest.raises(UserError, match="not a sweep"):
         sweep_lambda.main(["--config", recipe, "--out", str(tmp_path)])
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_folds_tune_each_loss_alike_at_the_first_seed_alone(plan_of):
+    plan = plan_of("--losses infonce reco --folds 5 --seeds 3", compare)
+    assert plan.tuned == {"infonce": ["loss.tau"], "reco": ["loss.lam"]}
+    assert plan.rounds == [40, 60] and plan.count() == 60
+    assert {params["seed"] for _, params in plan.slots[:40]} == {0}
+    assert {tuple(params) for _, params in plan.slots[40:]} == {("seed", "fold")}
+
+
+def test_folds_do_not_tune_what_a_flag_or_a_file_sets(plan_of, recipe):
+    plan = plan_of(f"--losses infonce oc {recipe} --folds 2 --loss.tau 0.2 --vary model.dim 4 8", compare)
+    assert list(plan.tuned.values()) == [[], ["loss.lam"], []]
+
+
+def test_later_seeds_take_the_winner_of_their_own_fold(plan_of):
+    plan = plan_of("--losses reco --folds 2 --seeds 2 --lam 0.1 0.3", compare)
+    scores = {("1/2", 0.1): 50, ("1/2", 0.3): 60, ("2/2", 0.1): 40, ("2/2", 0.3): None}
+    trials = [Trial(0, "reco", p, score=scores[p["fold"], p["loss.lam"]]) for _, p in plan.slots[:4]]
+    later = [plan.completed(arm, params, trials) for arm, params in plan.slots[4:]]
+    assert [params["loss.lam"] for params in later] == [0.3, 0.1]
+    trials[-1].score = 99  # it had failed, and then ended well
+    assert plan.choice(plan.arms[0], later[1], [*trials, Trial(5, "reco", later[1], score=1)]) == {"loss.lam": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--folds 1", "from 2 to 20"),
+        ("--folds 2 --fold 1/2", "Drop the key fold"),
+        ("--folds 2 --test_data other", "--val.data"),
+        ("--lam 0.1 0.3", "inside --folds"),
+    ],
+)
+def test_what_folds_cannot_do_is_refused(plan_of, flags, message):
+    with pytest.raises(UserError, match=message):
+        plan_of(f"--losses reco {flags}", compare)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
@@ -83,18 +84,12 @@ class Precision(FrozenTask):
         }
 
     def score(self, cache: FeatureCache, images: Tensor) -> Scores:
-        model, counts = cache.model, {}
+        counts = {}
         groups: list[str] = []
         for way, queries in self._ways().items():
-            space: Space = "embedding" if way == "text_to_image" else self.features
-            if way == "text_to_image":
-                asked = cache.text_embeddings([query.text for query in queries])
-            else:
-                asked = in_space(model, model.features_of_images([query.image for query in queries]), space)
-            own = [self._group(query) for query in queries]
-            shares = self._count(queries, own, asked, self.split.vectors(model, images, space)[self.places])
-            counts[way] = slice(len(groups), len(groups) + len(own)), shares
-            groups += own
+            shares = torch.cat([shares_of_hits(*tile) for tile in self._tiles(cache, images, way)]).numpy()
+            counts[way] = slice(len(groups), len(groups) + len(queries)), shares
+            groups += map(self._group, queries)
 
         def measure(weights: np.ndarray) -> dict[str, float]:
             precisions = {
@@ -106,6 +101,29 @@ class Precision(FrozenTask):
 
         chance = {way: self.chance()[f"{way}/precision_{DEPTHS[0]}"] for way in counts}
         return Scores(groups, measure, {"chance": chance}, np.concatenate([shares for _, shares in counts.values()]))
+
+    def by_sample(self, cache: FeatureCache, images: Tensor) -> Scores:
+        """The same figures, with the gallery's samples as the items, so that a resample draws patients anew."""
+        ranked = {}
+        for way in self._ways():
+            cosines, relevant, own = (
+                torch.cat(part).numpy() for part in zip(*self._tiles(cache, images, way), strict=True)
+            )
+            order = np.lexsort((relevant, -cosines))  # in a tie, wrong answers come first
+            ranked[way] = order, np.take_along_axis(relevant, order, 1), np.take_along_axis(~own, order, 1)
+
+        def measure(weights: np.ndarray) -> dict[str, float]:
+            precisions = {}
+            for way, (order, relevant, allowed) in ranked.items():
+                copies = weights[order] * allowed
+                before = copies.cumsum(1) - copies
+                for depth in DEPTHS:
+                    taken = (depth - before).clip(0, copies)
+                    shares = (taken * relevant).sum(1) / taken.sum(1).clip(min=1)
+                    precisions[f"{way}/precision_{depth}"] = 100 * shares.mean()
+            return precisions | {"mean_precision": sum(precisions.values()) / len(precisions)}
+
+        return Scores(self.split.groups(self.places), measure)
 
     def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
         queries = [query for own in self._ways().values() for query in own]
@@ -162,20 +180,25 @@ class Precision(FrozenTask):
         """A column of the index for a query that is a sample, and "" for any other."""
         return self.split.dataset.take(column, [query.row])[0].as_py() if query.row >= 0 else ""
 
-    def _count(self, queries: list[PrecisionQuery], groups: list[str], asked: Tensor, gallery: Tensor) -> np.ndarray:
-        """Each query's precision at each of DEPTHS, among the images of other groups."""
+    def _tiles(self, cache: FeatureCache, images: Tensor, way: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For some queries at a time, [queries, gallery]: the cosines, what is relevant, and the query's own group."""
+        model, queries = cache.model, self._ways()[way]
+        space: Space = "embedding" if way == "text_to_image" else self.features
+        if way == "text_to_image":
+            asked = cache.text_embeddings([query.text for query in queries])
+        else:
+            asked = in_space(model, model.features_of_images([query.image for query in queries]), space)
+        gallery, groups = self.split.vectors(model, images, space)[self.places], list(map(self._group, queries))
         wanted = {query.class_id for query in queries}
         members = {name: torch.tensor([name in classes for classes in self.labels]) for name in wanted}
         everyone = np.array(groups + self.split.groups(self.places), dtype=object)
         numbers = torch.from_numpy(np.unique(everyone, return_inverse=True)[1])
         query_groups, gallery_groups = numbers[: len(groups)], numbers[len(groups) :]
 
-        shares = []
         for rows, cosines in tiles(exact(asked), exact(gallery)):
             own = query_groups[rows, None] == gallery_groups
             relevant = torch.stack([members[query.class_id] for query in queries[rows]])
-            shares.append(shares_of_hits(cosines, relevant, own))
-        return torch.cat(shares).numpy()
+            yield cosines, relevant, own
 
 
 def shares_of_hits(cosines: Tensor, relevant: Tensor, left_out: Tensor) -> Tensor:
