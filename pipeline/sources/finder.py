@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -68,29 +68,6 @@ def relative_paths(written: Iterable[str]) -> list[str]:
     return [path for path in dict.fromkeys(map(_normal, written)) if path and "://" not in path]
 
 
-def look_for(folder: Location, spilled: Spilled) -> Sighting:
-    """Look for some `relative_paths`, each at its place."""
-    paths: list[str] = spilled.load()
-    listing = cache(_files_in)
-
-    def exists(path: str) -> bool:
-        if folder.is_remote and not path.startswith("/"):
-            return path.startswith("..") or _is_object(folder, path)
-        file = path if path.startswith("/") else f"{folder.uri}/{path}"
-        if not is_exact:
-            return base_name(file) in listing(posixpath.dirname(file))
-        return local_size(file) is not None
-
-    # Where the disk ignores letter case, only a listing tells whether a file is called as the table has it.
-    is_exact = all(
-        local_size(f"{folder.uri}/{path.swapcase()}") is None for path in paths[:20] if path != path.swapcase()
-    )
-    found = list(read_ahead(exists, paths, remote=folder.is_remote))
-    missing = {path for path, is_there in zip(paths, found, strict=True) if not is_there}
-    in_folder = any(is_there and "/" in path for path, is_there in zip(paths, found, strict=True))
-    return Sighting(spilled, missing, any(found), in_folder)
-
-
 class ImageFinder:
     """The images below a folder. It lists the whole folder only if a path leads to no file.
 
@@ -111,6 +88,15 @@ class ImageFinder:
         self._lists_all = False
         self._namesakes: list[str] = []  # the files that a missing path could match, during a search
         self._indexes: dict[tuple, dict[str, list[str]]] = {}
+
+    def look_for(self, spilled: Spilled) -> Sighting:
+        """Look for some `relative_paths`, each at its place. This may run on any worker."""
+        paths: list[str] = spilled.load()
+        tests = read_ahead(self._test_for(paths), paths, remote=self.folder.is_remote and not self.keeps_listing)
+        found = dict(zip(paths, tests, strict=True))
+        missing = {path for path, is_there in found.items() if not is_there}
+        any_in_folder = any(is_there and "/" in path for path, is_there in found.items())
+        return Sighting(spilled, missing, len(missing) < len(paths), any_in_folder)
 
     def locate(self, tables: Sequence[Sequence[Sighting]]) -> list[bool]:
         """Search for the images that were missed, for `find` to give. Returns for each table whether any is there."""
@@ -144,6 +130,19 @@ class ImageFinder:
         folders = {path.rpartition("/")[0] for path in rows_in(self._paths) if not path.startswith(("/", ".."))}
         names = (f"{each}/{name}" if each else name for each in folders for name in names_in(f"{self.folder}/{each}"))
         return list(select(names))
+
+    def _test_for(self, paths: Sequence[str]) -> Callable[[str], bool]:
+        """The cheapest way to tell which of these paths lead to a file."""
+        top = self.folder.uri
+        if self.folder.is_remote:
+            is_listed = self.keeps_listing and not all(path.startswith(("/", "..")) for path in paths)
+            is_object = set(self._list(iter, False)).__contains__ if is_listed else partial(_is_object, self.folder)
+            return lambda path: _is_file(path) if path.startswith("/") else path.startswith("..") or is_object(path)
+        # Where the disk ignores letter case, only a listing tells whether a file is called as the table has it.
+        if any(path != path.swapcase() and _is_file(posixpath.join(top, path.swapcase())) for path in paths[:20]):
+            listing = cache(lambda folder: set(names_in(posixpath.join(top, folder))))
+            return lambda path: base_name(path) in listing(posixpath.dirname(path))
+        return lambda path: _is_file(path if path.startswith("/") else f"{top}/{path}")
 
     def _list(self, select: Select, quiet: bool) -> list[str]:
         if not self.keeps_listing:
@@ -223,8 +222,8 @@ def _is_object(folder: Location, path: str) -> bool:
         return False
 
 
-def _files_in(folder: str) -> set[str]:
-    return set(names_in(folder))
+def _is_file(path: str) -> bool:
+    return local_size(path) is not None
 
 
 def names_in(folder: str) -> Iterator[str]:

@@ -18,7 +18,7 @@ from pipeline.formats.stream import Placed, RecordStream, scatter_by_id
 from pipeline.formats.tables import open_table
 from pipeline.sources.class_names import own_name
 from pipeline.sources.files import Select, split_of_file
-from pipeline.sources.finder import ImageFinder, Sighting, look_for, names_in, relative_paths
+from pipeline.sources.finder import ImageFinder, Sighting, names_in, relative_paths
 from pipeline.sources.kept_columns import KeptColumns, require_kept
 from pipeline.sources.table import columns
 from pipeline.sources.table.labels import LabelReader
@@ -78,7 +78,8 @@ class TableReading:
 
         # What a label column means is decided once, so that it cannot differ between train.csv and test.csv.
         labels = LabelReader(source.label_separators, source.ignore_labels or [], len(self.given["label"] or []) > 1)
-        finders = self._locate(list(tables), self._survey(pieces, labels))
+        finders = [self._finder(source.images or (self.root / name).parent) for name in tables]
+        finders = self._locate(list(tables), finders, self._survey(pieces, finders, labels))
         notes = [note for reader in readers for note in columns.describe(reader.table, reader.roles)]
         notes += ["The texts are the sentences of one report."] * any(reader.as_report for reader in readers)
         notes += [*labels.decide(), *self._describe_search()]
@@ -124,9 +125,11 @@ class TableReading:
     def _batches(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
         return self.workspace.batches(pieces, [piece.size for piece in pieces])
 
-    def _survey(self, pieces: Sequence[Piece], labels: LabelReader) -> dict[int, list[Sighting]]:
+    def _survey(
+        self, pieces: Sequence[Piece], finders: Sequence[ImageFinder], labels: LabelReader
+    ) -> dict[int, list[Sighting]]:
         """Show `labels` each label cell. Returns what was seen of each table's images, by the table's number."""
-        survey = partial(_survey, self.workspace.spill, self.source.images, self.root)
+        survey = partial(_survey, self.workspace.spill, finders)
         sightings = defaultdict(list)
         results = chain.from_iterable(self.workspace.map(survey, self._batches(pieces)))
         for piece, (sighting, counts) in zip(pieces, results, strict=True):
@@ -148,10 +151,11 @@ class TableReading:
         searched = [pair for finder in self.finders.values() for pair in finder.searched.items()]
         return [f"Found by name or id: {len(searched):,}, such as {name} for {path}." for path, name in searched[:1]]
 
-    def _locate(self, names: Sequence[str], sightings: dict[int, list[Sighting]]) -> list[ImageFinder]:
+    def _locate(
+        self, names: Sequence[str], own: Sequence[ImageFinder], sightings: dict[int, list[Sighting]]
+    ) -> list[ImageFinder]:
         """The finder that has looked for each table's images: below --images, the table's folder, or else the root."""
-        finders = [self._finder(_own_folder(self.source.images, self.root, name)) for name in names]
-        tables_of = defaultdict(list)
+        finders, tables_of = list(own), defaultdict(list)
         for table, finder in enumerate(finders):
             tables_of[finder].append(table)
         lost = []
@@ -165,7 +169,7 @@ class TableReading:
                     lost.append(table)
         if lost:
             paths = [each.paths for table in lost for each in sightings[table]]
-            again = self.workspace.map(partial(look_for, self.root), paths)
+            again = self.workspace.map(self._finder(self.root).look_for, paths)
             found = self._finder(self.root).locate([[next(again) for _ in sightings[table]] for table in lost])
             for table in compress(lost, found):
                 finders[table] = self._finder(self.root)
@@ -175,19 +179,13 @@ class TableReading:
         return self.finders.setdefault(folder, ImageFinder(folder, keeps_listing=not self.workspace.is_spread))
 
 
-def _own_folder(images: Location | None, root: Location, table: str) -> Location:
-    return images or (root / table).parent
-
-
 def _survey(
-    spill: Spill, images: Location | None, root: Location, pieces: list[Piece]
+    spill: Spill, finders: Sequence[ImageFinder], pieces: list[Piece]
 ) -> list[tuple[Sighting, dict[str, Counter[str]]]]:
     results = []
     for piece in pieces:
         paths, counts = piece.reader.survey(piece.rows)
-        results.append(
-            (look_for(_own_folder(images, root, piece.reader.name), spill.put(relative_paths(paths))), counts)
-        )
+        results.append((finders[piece.table].look_for(spill.put(relative_paths(paths))), counts))
     return results
 
 

@@ -62,6 +62,23 @@ def test_every_source_reads_from_and_writes_to_a_store(store, shard, source):
     assert (store.root / "bucket/out/check.html").exists()
 
 
+def test_a_large_table_spills_to_a_store_and_is_appended_to_there(store, shard, monkeypatch):
+    def grow(origin, out):
+        first = shard("table", origin, out)
+        write(raw, {"table.csv": table.read_text() + "4,Named by its id,c\n", "4.jpg": None})
+        return first, shard("table", origin, first.location, append=True)
+
+    raw = store.root / "bucket/raw"
+    table = layouts.table(raw)
+    here = grow(table, None)
+    layouts.table(raw)
+    monkeypatch.setattr("pipeline.sources.table.reading.LARGE_TABLES", 0)
+    there = grow("s3://bucket/raw/table.csv", "s3://bucket/out")
+    assert [len(samples(each)) for each in there] == [4, 5] and ".spill" in store.log.read_text()
+    assert [each.fingerprint for each in there] == [each.fingerprint for each in here]
+    assert not list(store.root.rglob("*.spill"))
+
+
 def test_uris_in_an_image_column_are_read_many_at_once(store, raw, shard):
     layouts.folder(store.root / "bucket", each=4)
     write(raw, {"t.csv": as_csv(("image", "text"), *((f"s3://bucket/cat/{n}.jpg", "x") for n in range(5)))})
