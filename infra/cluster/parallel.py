@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 from infra import cluster, env
 from infra.errors import Failure
 
+MANY_TASKS = 1000
+MOST_PLANS_A_TASK = 10
+
 Plan = TypeVar("Plan")
 Result = TypeVar("Result")
 
@@ -38,7 +41,9 @@ def map_plans(
 
         each = resources or {"CPU": 1}
         options: dict[str, Any] = {"batch_size": 1, "num_cpus": each["CPU"], "num_gpus": each.get("GPU", 0)}
-        items = ray.data.from_items([{"plan": pickle.dumps(plan)} for plan in plans], override_num_blocks=len(plans))
+        # Each block costs the driver time and memory, so where there are thousands of plans, a task takes several.
+        blocks = min(len(plans), max(MANY_TASKS, len(plans) // MOST_PLANS_A_TASK))
+        items = ray.data.from_items([{"plan": pickle.dumps(plan)} for plan in plans], override_num_blocks=blocks)
         if actors:
             pool = ray.data.ActorPoolStrategy(size=min(actors, len(plans)))
             results = items.map_batches(_Worker, fn_constructor_args=(work,), compute=pool, **options)
