@@ -1,9 +1,9 @@
-"""Keeps a CPU training step from paying for fresh pages."""
+"""What glibc does with the memory that a CPU training step frees."""
 
 import ctypes
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 
 def reuse_freed_memory() -> None:
@@ -11,7 +11,20 @@ def reuse_freed_memory() -> None:
 
     Otherwise it gives each large block back to the kernel, which clears it again for the next step's activations.
     """
+    _set({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1})
+
+
+def return_freed_memory() -> None:
+    """Make glibc give back every large block, and what it has kept so far.
+
+    FSDP's buffers come and go in many sizes, and the gaps that they leave in the heap would undo what sharding saves.
+    """
+    _set({M_MMAP_MAX: 2**16, M_MMAP_THRESHOLD: 2**18, M_TRIM_THRESHOLD: 2**18})
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _set(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

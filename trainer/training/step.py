@@ -14,7 +14,7 @@ from trainer.losses import Loss, make_loss, normalize
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import load_weights
 from trainer.training import optimizer as optim
-from trainer.training.allocator import reuse_freed_memory
+from trainer.training.allocator import return_freed_memory, reuse_freed_memory
 from trainer.training.distributed import World
 from trainer.training.fsdp import LocalParameters, gather_snapshot
 from trainer.training.grad_cache import GradCache, StepOutput
@@ -40,10 +40,10 @@ class Trainer:
 
     def __init__(self, model: DualEncoder, config: Config, steps: int, world: World) -> None:
         self.model, self.config, self.steps = model, config, steps
-        if model.device.type == "cpu":
-            reuse_freed_memory()
         self.loss = make_loss(config.loss.name, **config.loss.arguments()).to(model.device)
         self.grad_cache = GradCache(model, self.loss, config, world)
+        if model.device.type == "cpu":
+            (return_freed_memory if self.grad_cache.is_sharded else reuse_freed_memory)()
         self.parameters = LocalParameters(dict([*model.named_parameters(), *self.loss.named_parameters("loss")]), world)
         self.optimizer = optim.make_optimizer(
             config.optim,
