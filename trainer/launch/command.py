@@ -18,6 +18,7 @@ from trainer.launch.driver import train
 from trainer.launch.job import Job
 from trainer.runs.folder import RunFolder
 
+NOTICEABLE = 0.5  # points of a score. Two seeds differ by about as much.
 FIRST_TASKS = {"retrieval": Retrieval, "zero-shot": ZeroShot}
 
 
@@ -59,7 +60,7 @@ def _report(config: Config, results: dict[str, Any]) -> None:
     worse = False
     if before and (metric := config.val.metric) in before:
         console.say(f"{metric} was {before[metric]:.1f} before training, and is {after[metric]:.1f} after it.")
-        if worse := has_best and after[metric] < before[metric]:
+        if worse := has_best and after[metric] < before[metric] - NOTICEABLE:
             console.warn(
                 f"Training made the model worse on validation, so use {out}/best. To gain from this data, lower "
                 "optim.lr and optim.head_lr, take fewer steps, or freeze more."

@@ -1,11 +1,11 @@
-# For chest films with their reports, on a laptop. It reads no label. docs/chest.md is the guide.
+# For chest films with their reports, on a laptop. A study with a report is learnt from that alone.
 #
 #   python -m pipeline.shard open-i open-i sets/open-i
 #   python -m trainer.run --config chest --data sets/open-i --out runs/chest
 #   python -m trainer.evaluate zero-shot runs/chest/model sets/open-i --prompts chest-pairs --min_positives 10
 #
-# On a few thousand studies CCA does the work, and the steps after it change little.
-epochs: 3
+# docs/chest.md is the guide. On a few thousand studies CCA does the work: more steps, or a higher rate, gained nothing.
+epochs: 1
 batch_size: 64
 model:
   image: facebook/dinov2-small
@@ -20,7 +20,7 @@ model:
   cca_text_ridge: 1
   cca_gap: 3
 inputs:
-  image_size: 280
+  image_size: 224
   resize: squash
   views: first
   augment: none
