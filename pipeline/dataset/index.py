@@ -65,6 +65,7 @@ class Index:
     """The rows of an index file. A large one is mapped from the node's copy, which its processes share.
 
     Args:
+        folder: The data set's.
         file: The Parquet file.
         sha256: Its checksum in the manifest.
         rows: How many rows it has.
@@ -74,14 +75,14 @@ class Index:
         Damaged: The file is missing, or is not as it was written.
     """
 
-    def __init__(self, file: Location, sha256: str, rows: int, shards: int) -> None:
+    def __init__(self, folder: Location, file: Location, sha256: str, rows: int, shards: int) -> None:
         read = partial(_blocks_and_tally, file, sha256, shards)
         self._pieces: list[pa.RecordBatch] | IndexCopy
         if rows <= MAX_ROWS_IN_MEMORY:
             self._pieces = list(read())
             sizes = [len(piece) for piece in self._pieces]
         else:
-            self._pieces = IndexCopy(file.parent, sha256, lambda: _with_progress(read(), file, rows))
+            self._pieces = IndexCopy(folder, sha256, lambda: _with_progress(read(), folder.name, rows))
             sizes = self._pieces.sizes
         # The last piece is the tally.
         self._starts: list[int] = np.cumsum([0, *sizes[:-1]]).tolist()
@@ -143,9 +144,9 @@ def _blocks_and_tally(file: Location, sha256: str, shards: int) -> Iterator[pa.R
     yield pa.record_batch(tally._asdict())
 
 
-def _with_progress(pieces: Iterable[pa.RecordBatch], file: Location, rows: int) -> Iterator[pa.RecordBatch]:
+def _with_progress(pieces: Iterable[pa.RecordBatch], name: str, rows: int) -> Iterator[pa.RecordBatch]:
     done = 0
-    with console.progress(f"Unpacking the index of {file.parent.name}", rows) as report:
+    with console.progress(f"Unpacking the index of {name}", rows) as report:
         for piece in pieces:
             yield piece
             done += len(piece)

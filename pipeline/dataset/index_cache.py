@@ -101,11 +101,9 @@ class IndexCopy:
         try:
             with partial.open("wb") as file:  # no fsync: what a power cut spoils fails its checksum
                 for batch in self._make():
-                    sink = pa.BufferOutputStream()
-                    with pa.ipc.new_stream(sink, batch.schema) as stream:
-                        stream.write_batch(batch)
-                    file.write(piece := sink.getvalue())
-                    lines.append((file.tell(), len(batch), zlib.crc32(piece)))
+                    schema, rows = batch.schema.serialize(), batch.serialize()
+                    file.writelines([schema, rows])
+                    lines.append((file.tell(), len(batch), zlib.crc32(rows, zlib.crc32(schema))))
                 table = np.array(lines, LINE).tobytes()
                 file.write(table + FOOTER.pack(len(lines), zlib.crc32(table)))
             partial.replace(self.path)

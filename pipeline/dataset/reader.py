@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from infra.errors import Damaged, StorageError, UserError, unknown
+from infra.errors import StorageError, UserError, unknown
 from infra.storage import Location
 from pipeline.dataset.index import Index, Tally, read_blocks
 from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, count_samples, damaged, locate, read_manifest
@@ -246,16 +246,7 @@ class DataSet:
     @property
     def _index(self) -> Index:
         if self._opened is None:
-            try:
-                self._opened = Index(*self._index_file, *self._index_size)
-            except Damaged:
-                # An append replaces the index, maybe since a worker was sent this object. The new one begins alike.
-                latest = read_manifest(self.location)
-                if not (manifest := _earlier(latest, self.fingerprint)):
-                    raise
-                self._adopt(manifest)
-                self._index_size = latest["kept"], len(latest["shards"])
-                self._opened = Index(*self._index_file, *self._index_size)
+            self._opened = Index(self.location, *self._index_file, *self._index_size)
         return self._opened
 
     def _shard(self, number: int) -> Location:
