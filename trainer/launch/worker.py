@@ -58,6 +58,9 @@ def run_worker(
             start = job.saved_step()
             model = (model or job.model_at(start)).to(device)
         if not start and config.model.head_init == "cca":
+            if world.size > 1 and can_cache(config, job.mix):  # all fill the cache, from which rank 0 then solves
+                with world.sync_failures():
+                    CachedBatches(Triplets(job.mix, config, slice(None)), _features(config, model, world))
             init_heads_by_cca(_features(config, model, World()), job.mix, config, world)
         with world.sync_failures():
             triplets = _triplets(job, model, world, start)
