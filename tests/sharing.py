@@ -1,9 +1,12 @@
-"""Validation on several ranks, in a module that spawned workers can import."""
+"""Validation and cached features on several ranks, in a module that spawned workers can import."""
 
 import os
 
+import torch
+
 from infra.errors import Failure
 from trainer.launch.job import Job
+from trainer.launch.worker import run_worker
 from trainer.training.shared_features import SharedFeatures
 
 
@@ -34,3 +37,16 @@ def validate(world, config, caches):
     except Failure as failure:
         results["error"] = str(failure)
     return results
+
+
+def train_from_cca(world, config, cache):
+    """The sizes of the batches of pictures that this rank encodes, in a whole run on cached features."""
+    os.environ["UNIRECO_CACHE"] = str(cache)
+    with world.sync_failures():
+        job = Job(config)
+    if world.rank == 0:
+        job.begin()
+    model, encoded = job.model_at(0), []
+    model.image.register_forward_hook(lambda _, __, out: encoded.append(len(out)))
+    run_worker(job, torch.device("cpu"), world, lambda: False, model=model)
+    return {"encoded for cca": encoded}

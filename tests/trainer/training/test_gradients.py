@@ -70,11 +70,14 @@ def two_ranks(plain, tiny_config, diverging, run, tmp_path_factory):
     attempts = [(run("on, off, on", on), stop) for on, stop in ((True, 1), (False, 2), (True, None))]
     attempts += [(run("adam", True, ADAM), 1), (run("adam", True, ADAM), 2)]
     validated = tiny_config(), [tmp_path_factory.mktemp("node") for _ in range(2)]
+    frozen = {"model.freeze": "both", "inputs.augment": "none", "model.head_init": "cca", "val.data": [], "steps": 1}
+    frozen = tiny_config(frozen, out=tmp_path_factory.mktemp("frozen")), tmp_path_factory.mktemp("node")
     return on_two_ranks(
         each_of,
         tmp_path_factory.mktemp("ranks"),
         (raw_steps, configs, "cpu", diverging, validated),
         (sharded.on_each_rank, plain(shard_weights=True), attempts, run("damaged", True)),
+        (sharing.train_from_cca, *frozen),
     )
 
 
@@ -134,6 +137,11 @@ def test_two_ranks_share_validation_and_find_what_one_does(two_ranks, tiny_confi
             assert torch.equal(results[case]["images"], alone["images"])
     assert first["error"] == second["error"]
     assert "/gone/shards/val-" in first["error"]
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_encoding_that_cca_and_a_cached_run_need(two_ranks):
+    assert [results["encoded for cca"] for results in two_ranks] == [[32], [16]]
 
 
 @pytest.mark.slow
