@@ -10,7 +10,7 @@ from infra.errors import UserError
 from infra.settings import as_stored
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from pipeline.dataset.summary import can_train, print_summary
+from pipeline.dataset.summary import can_train, laptop_recipe, print_summary
 from pipeline.sharding.class_map import load_class_map
 from pipeline.sharding.job import ShardingJob
 from pipeline.sharding.settings import Settings
@@ -100,7 +100,6 @@ def make_dataset(
         console.say(f"Wrote {folder}. Next:")
         console.say(f"  {spelled('pipeline.check', folder)}")
         if can_train(dataset):
-            first = "chest" if dataset.manifest["settings"]["source"] in ("mimic-cxr", "open-i") else "align"
-            for recipe, machine in ((first, "a laptop"), ("finetune-siglip", "a GPU")):
+            for recipe, machine in ((laptop_recipe(dataset), "a laptop"), ("finetune-siglip", "a GPU")):
                 console.say(f"  {spelled('trainer.run', '--config', recipe, '--data', folder)}  # on {machine}")
     return dataset

@@ -30,7 +30,7 @@ MAX_WIDTH = 16_384  # a covariance then takes 2 GB
 RANDOM_SHARE = 0.01  # of the random weights is kept, since a direction that is zero in both heads gets no gradient
 
 
-class Side(NamedTuple):
+class Variates(NamedTuple):
     """`(x - mean) @ weight.T` gives a side's variates, the most correlated first, each times its correlation."""
 
     weight: Tensor
@@ -72,7 +72,7 @@ def init_heads_by_cca(features: FeatureCache, mix: Mix, config: Config, world: W
     world.all_reduce(tensors)
 
 
-def cca(left: Tensor, right: Tensor, pairs: Tensor, ridges: tuple[float, float]) -> list[Side]:
+def cca(left: Tensor, right: Tensor, pairs: Tensor, ridges: tuple[float, float]) -> list[Variates]:
     """Ridge CCA between two sides, in float64.
 
     Args:
@@ -89,7 +89,7 @@ def cca(left: Tensor, right: Tensor, pairs: Tensor, ridges: tuple[float, float])
     whitened = solve_triangular(b.T, solve_triangular(a, cross, upper=False), upper=True, left=False)
     u, correlations, vt = torch.linalg.svd(whitened, full_matrices=False)
     return [
-        Side(correlations[:, None] * solve_triangular(root.T, directions, upper=True).T, mean, covariance)
+        Variates(correlations[:, None] * solve_triangular(root.T, directions, upper=True).T, mean, covariance)
         for root, directions, mean, covariance in (
             (a, u, left_mean, left_covariance),
             (b, vt.T, right_mean, right_covariance),
@@ -124,7 +124,7 @@ def _pairs(batches: CachedBatches, mix: Mix, config: Config) -> Tensor:
 
 
 @torch.no_grad()
-def _set_head(head: nn.Linear, side: Side, gap: float, axis: int) -> None:
+def _set_head(head: nn.Linear, side: Variates, gap: float, axis: int) -> None:
     """With a `gap`, the last two dimensions hold no variate, and `axis` is the one along which this side is moved."""
     weight = side.weight[: head.out_features - 2 * bool(gap)]
     # Cosines ignore a head's scale, but Adam's steps do not. At the scale of new weights, head_lr means the same.

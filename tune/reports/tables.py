@@ -26,7 +26,7 @@ class ResultTable(NamedTuple):
     rows: list[list[str]]
 
 
-class Summary(NamedTuple):
+class Comparison(NamedTuple):
     """What a comparison reports: its rows, the metric that leads, how to read them, and any further tables."""
 
     rows: Sequence[ComparisonRow]
@@ -35,14 +35,14 @@ class Summary(NamedTuple):
     more: Sequence[ResultTable] = ()
 
 
-def show(summary: Summary) -> None:
-    for table in [*_main_tables(summary), *summary.more]:
+def show(comparison: Comparison) -> None:
+    for table in [*_main_tables(comparison), *comparison.more]:
         console.say(f"\n{table.title}")
         console.table(table.header, table.rows)
-    console.say(f"\n{_legend(summary)}")
+    console.say(f"\n{_legend(comparison)}")
 
 
-def markdown(summary: Summary) -> str:
+def markdown(comparison: Comparison) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\|*`<&]|\](?=\())", r"\\\1", " ".join(text.split()))
 
@@ -50,16 +50,16 @@ def markdown(summary: Summary) -> str:
         lines = [table.header, ["---"] * len(table.header), *table.rows]
         return f"### {escaped(table.title)}\n\n" + "".join(f"| {' | '.join(map(escaped, c))} |\n" for c in lines)
 
-    further = [*summary.more, _details(summary.rows)]
-    return "\n".join([*map(section, _main_tables(summary)), _legend(summary) + "\n", *map(section, further)])
+    further = [*comparison.more, _details(comparison.rows)]
+    return "\n".join([*map(section, _main_tables(comparison)), _legend(comparison) + "\n", *map(section, further)])
 
 
-def html(summary: Summary) -> list[page.Html]:
-    tables = [*_main_tables(summary), *summary.more, _details(summary.rows)]
+def html(comparison: Comparison) -> list[page.Html]:
+    tables = [*_main_tables(comparison), *comparison.more, _details(comparison.rows)]
     sections = (
         part for table in tables for part in (page.tag("h2", table.title), page.table(table.header, table.rows))
     )
-    return [page.note(_legend(summary)), *sections]
+    return [page.note(_legend(comparison)), *sections]
 
 
 def csv_text(rows: Sequence[ComparisonRow]) -> str:
@@ -75,9 +75,9 @@ def csv_text(rows: Sequence[ComparisonRow]) -> str:
     return file.getvalue()
 
 
-def _main_tables(summary: Summary) -> list[ResultTable]:
+def _main_tables(comparison: Comparison) -> list[ResultTable]:
     """A table for the run's metric, and for the main metric of each task. With one task, val/score is that."""
-    rows, metric = summary.rows, summary.metric
+    rows, metric = comparison.rows, comparison.metric
     names = dict.fromkeys(on_split(name, "val") for row in rows for name in row.metrics)
     parts = [name for name in names if name.endswith((*IN_SCORE, "mean_precision"))]
     if len(parts) == 1 and metric == SCORE and metric in names:
@@ -105,12 +105,12 @@ def _details(rows: Sequence[ComparisonRow]) -> ResultTable:
     return ResultTable("Every metric", ["Metric", *map(str, rows)], lines)
 
 
-def _legend(summary: Summary) -> str:
-    baselines = list(dict.fromkeys(row.against for row in summary.rows if row.against))
+def _legend(comparison: Comparison) -> str:
+    baselines = list(dict.fromkeys(row.against for row in comparison.rows if row.against))
     if not baselines:
-        return summary.legend
+        return comparison.legend
     against = baselines[0] if len(baselines) == 1 else "the first loss at the same setting"
-    return f"Differences are from {against}. {summary.legend}"
+    return f"Differences are from {against}. {comparison.legend}"
 
 
 def _mean(estimate: Estimate | None) -> str:

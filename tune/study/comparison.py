@@ -51,8 +51,8 @@ def train_and_compare(plan: StudyPlan, test_data: list[DataConfig]) -> dict[str,
                 group.runs[trial.params["seed"]] = mirrored.folder.run(trial)
             else:
                 console.warn(f"Trial {trial.number} ({trial}) {trial.status}, and is left out of the means.")
-        summary = _write(list(groups.values()), mirrored, test_data)
-    return _finish(list(groups.values()), summary, mirrored)
+        comparison = _write(list(groups.values()), mirrored, test_data)
+    return _finish(list(groups.values()), comparison, mirrored)
 
 
 def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig]) -> dict[str, Any]:
@@ -72,8 +72,8 @@ def gather(folders: Sequence[str], out: str | None, test_data: list[DataConfig])
         folder.save()
         mirrored = MirroredStudy(folder)
         with mirrored.following():
-            summary = _write(groups, mirrored, test_data)
-    return _finish(groups, summary, mirrored)
+            comparison = _write(groups, mirrored, test_data)
+    return _finish(groups, comparison, mirrored)
 
 
 def held_settings(config: Config, varied: Collection[str]) -> Params:
@@ -83,7 +83,7 @@ def held_settings(config: Config, varied: Collection[str]) -> Params:
 
 def write_tables(
     mirrored: MirroredStudy,
-    summary: tables.Summary,
+    comparison: tables.Comparison,
     config: Config,
     figures: Callable[[], list[page.Html]],
     **more: Any,
@@ -92,17 +92,17 @@ def write_tables(
     folder = mirrored.folder
     files = [folder.location / "table.md", folder.location / "table.csv", folder.report_file, folder.results_file]
     if not folder.results_file.exists():
-        files[0].write_text(tables.markdown(summary))
-        files[1].write_text(tables.csv_text(summary.rows))
+        files[0].write_text(tables.markdown(comparison))
+        files[1].write_text(tables.csv_text(comparison.rows))
         title = f"Comparison on {' + '.join(str(entry.name) for entry in config.data)}"
-        folder.report_file.write_text(page.render(title, *tables.html(summary), *figures()))
-        folder.write_results(summary.metric, rows=[row.stored() for row in summary.rows], **more)
+        folder.report_file.write_text(page.render(title, *tables.html(comparison), *figures()))
+        folder.write_results(comparison.metric, rows=[row.stored() for row in comparison.rows], **more)
     mirrored.parent.files = {file.name: file for file in files}
 
 
-def show(folder: StudyFolder, summary: tables.Summary) -> dict[str, Any]:
+def show(folder: StudyFolder, comparison: tables.Comparison) -> dict[str, Any]:
     """Print the tables, and return what results.json holds."""
-    tables.show(summary)
+    tables.show(comparison)
     console.say(f"\nWrote {folder.location}: table.md, table.csv, report.html, results.json")
     return folder.results_file.read_json()
 
@@ -143,7 +143,7 @@ def _grouped(runs: Sequence[RunFolder]) -> list[SeedGroup]:
     return [SeedGroup(g.name, {key: v for key, v in g.params.items() if sets_apart(g, key)}, g.runs) for g in groups]
 
 
-def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list[DataConfig]) -> tables.Summary:
+def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list[DataConfig]) -> tables.Comparison:
     """Score the runs on test, and write the tables and the report unless they are there."""
     folder = mirrored.folder
     runs = [run for group in groups for run in group.runs.values()]
@@ -153,9 +153,9 @@ def _write(groups: Sequence[SeedGroup], mirrored: MirroredStudy, test_data: list
         for done, run in enumerate(runs, 1):
             scores[run] = (run.results() or {})["metrics"] | _tested(folder, run, test_data)
             progress(done)
-    summary = tables.Summary(estimate_rows([group.row(scores) for group in groups]), config.val.metric)
-    write_tables(mirrored, summary, config, partial(_figures, groups, summary.metric))
-    return summary
+    comparison = tables.Comparison(estimate_rows([group.row(scores) for group in groups]), config.val.metric)
+    write_tables(mirrored, comparison, config, partial(_figures, groups, comparison.metric))
+    return comparison
 
 
 def _tested(folder: StudyFolder, run: RunFolder, test_data: list[DataConfig]) -> dict[str, float]:
@@ -178,10 +178,10 @@ def _figures(groups: Sequence[SeedGroup], metric: str) -> list[page.Html]:
     ]
 
 
-def _finish(groups: Sequence[SeedGroup], summary: tables.Summary, mirrored: MirroredStudy) -> dict[str, Any]:
+def _finish(groups: Sequence[SeedGroup], comparison: tables.Comparison, mirrored: MirroredStudy) -> dict[str, Any]:
     """Add the test scores to each run in MLflow, print the tables, and return what results.json holds."""
-    for group, row in zip(groups, summary.rows, strict=True):
+    for group, row in zip(groups, comparison.rows, strict=True):
         for seed, run in group.runs.items() if mirrored.complete else ():
             tested = {name: value for name, value in row.scores[seed].items() if heldout.split_of(name) == "test"}
             mirror.add_to_run(run.record["id"], tested, [], "")
-    return show(mirrored.folder, summary)
+    return show(mirrored.folder, comparison)

@@ -89,9 +89,11 @@ def cross_validate(plan: FoldPlan) -> dict[str, Any]:
         if any(plan.tuned.values()):
             more.append(tables.ResultTable("Chosen on each fold's val split", ["Loss", *folds], choices))
             _warn_of_edges(plan, folder.trials)
-        summary = tables.Summary(estimate_rows(rows), plan.config.val.metric, LEGEND.format(folds=len(folds)), more)
-        write_tables(mirrored, summary, plan.config, list, folds=len(folds))
-    return show(folder, summary)
+        comparison = tables.Comparison(
+            estimate_rows(rows), plan.config.val.metric, LEGEND.format(folds=len(folds)), more
+        )
+        write_tables(mirrored, comparison, plan.config, list, folds=len(folds))
+    return show(folder, comparison)
 
 
 def _rows(plan: FoldPlan) -> Iterator[tuple[Arm, Params]]:

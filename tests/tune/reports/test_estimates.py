@@ -41,7 +41,7 @@ def test_a_difference_is_the_paired_t_test(pairs):
 def test_only_shared_seeds_decide_the_verdict(other, verdict):
     rows = estimate_rows([row("a", [10, 20, 30]), other])
     assert other.metrics[SCORE].difference.verdict == verdict
-    assert f", {verdict} |" in tables.markdown(tables.Summary(rows, SCORE))
+    assert f", {verdict} |" in tables.markdown(tables.Comparison(rows, SCORE))
 
 
 def test_a_row_is_set_against_the_first_loss_at_its_own_setting():
@@ -53,8 +53,8 @@ def test_a_row_is_set_against_the_first_loss_at_its_own_setting():
 def test_a_name_stays_text_in_every_table():
     rows = estimate_rows([row("a", [1, 2]), row("=1|<b>", [2, 4])])
     assert list(csv.DictReader(io.StringIO(tables.csv_text(rows))))[1]["loss"] == "'=1|<b>"
-    assert r"| =1\|\<b> |" in tables.markdown(tables.Summary(rows, SCORE))
-    assert "<b>" not in "".join(tables.html(tables.Summary(rows, SCORE)))
+    assert r"| =1\|\<b> |" in tables.markdown(tables.Comparison(rows, SCORE))
+    assert "<b>" not in "".join(tables.html(tables.Comparison(rows, SCORE)))
 
 
 def test_with_folds_an_interval_covers_patients_and_seeds():
