@@ -1,4 +1,4 @@
-"""One run: begun locally, carried on by two Ray workers, stopped with Ctrl-C, and finished locally."""
+"""One run: begun locally, carried on by two sharded Ray workers, stopped with Ctrl-C, and finished locally."""
 
 import os
 import signal
@@ -55,6 +55,7 @@ def relay(tiny_config, captioned, labelled, proxy, tmp_path_factory):
     (folder / "tiny.yaml").write_text(yaml.safe_dump(config.to_dict()))
     data = [os.path.relpath(dataset, folder) for dataset in (captioned, labelled)]
     flags = ["--config", "tiny.yaml", "--data", *data, "--out", "run", "--local", "false", "--workers", "2"]
+    flags += ["--shard_weights", "true"]
     address = f"http://127.0.0.1:{proxy.server_address[1]}"
     variables = {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost"}
     variables["PYTHONPATH"] = str(Path(__file__).parents[3])
