@@ -1,46 +1,64 @@
-"""Images a second of `pipeline.shard` on Ray, beside img2dataset on the same cores, start-up aside.
+"""Images a second of `pipeline.shard` on Ray, beside the floor and img2dataset on the same cores, start-up aside.
 
     python -m venv /tmp/img2dataset && /tmp/img2dataset/bin/pip install img2dataset
     python -m benchmarks.shard_speed --img2dataset /tmp/img2dataset/bin/img2dataset --film CHEST_FILM --photos FOLDER
 
-Both read a table of local files and write captioned JPEGs of quality 95 and short side 256, one tar for each core. The
-time of a job of a few images is taken off each. img2dataset gets its quickest settings: no hashes and no EXIF.
+Both tools read a table of local files and write captioned JPEGs of quality 95 and short side 256, one tar for each
+core. img2dataset gets its quickest settings: no hashes and no EXIF. The floor only decodes, with Pillow, at the
+smallest scale that leaves 256 px, in a process for each core. All take turns, and the time of a job of a few images is
+taken off each. Last comes a profile of sharding in one process.
 """
 
 import argparse
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import statistics
 import subprocess
 import tempfile
 import time
+from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from multiprocessing.pool import Pool
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from infra import cluster, console
 from pipeline import make_dataset
+from pipeline.formats import fetch
 from pipeline.formats.images import load_image
 
 CORES = len(os.sched_getaffinity(0))
 # Width, height and least bytes. Decoding time follows the bytes, and an enlarged picture may be unusually smooth.
 FILM = (2544, 3056, 1_500_000)
 PHOTO = (640, 480, 160_000)
+STAGES = {
+    "reading": (fetch, "read_file"),
+    "decoding": (ImageFile.ImageFile, "load"),
+    "resizing": (Image.Image, "resize"),
+    "encoding": (Image.Image, "save"),
+}
+
+Job = tuple[Path, int]  # a table, and how many images it has
 
 
 def enlarge(image: Image.Image, file: Path, width: int, height: int, least_bytes: int) -> Path:
     """Save an image at full size, with as much grain as makes the file as large as a real one."""
     pixels = np.asarray(image.resize((width, height)))
     grain = np.random.default_rng(0).standard_normal(pixels.shape, np.float32)
-    for strength in itertools.count(0, 0.05):
-        Image.fromarray((pixels + strength * grain).round().clip(0, 255).astype(np.uint8)).save(file, quality=95)
-        if file.stat().st_size >= least_bytes:
-            break
+
+    def save(strength: int) -> int:
+        Image.fromarray((pixels + strength / 20 * grain).round().clip(0, 255).astype(np.uint8)).save(file, quality=95)
+        return file.stat().st_size
+
+    save(bisect_left(range(512), least_bytes, key=save))
     return file
 
 
@@ -55,8 +73,19 @@ def write_table(originals: list[Path], count: int, folder: Path) -> Path:
     return folder / "table.csv"
 
 
-def unireco(table: Path, count: int, out: Path) -> None:
-    assert len(make_dataset("table", table, out, shard_size=-(-count // CORES), val=0, test=0, quiet=True)) == count
+def unireco(table: Path, count: int, out: Path, local: bool = False) -> None:
+    options = {"shard_size": -(-count // CORES), "val": 0, "test": 0, "quiet": True, "local": local}
+    assert len(make_dataset("table", table, out, **options)) == count
+
+
+def decode(file: Path) -> None:
+    with Image.open(file) as image:
+        image.draft(None, (256, 256))
+        image.load()
+
+
+def floor(pool: Pool, table: Path, count: int, out: Path) -> None:
+    pool.map(decode, [table.with_name(f"{number}.jpg") for number in range(count)], -(-count // CORES))
 
 
 def img2dataset(program: str, table: Path, count: int, out: Path) -> None:
@@ -85,16 +114,49 @@ def seconds(tool: Callable, table: Path, count: int) -> float:
     start = time.perf_counter()
     tool(table, count, out)
     elapsed = time.perf_counter() - start
-    shutil.rmtree(out)
+    shutil.rmtree(out, ignore_errors=True)  # the floor writes nothing
     return elapsed
 
 
-def rates(tool: Callable, jobs: dict[str, tuple[Path, int]], few: tuple[Path, int]) -> dict[str, float]:
-    seconds(tool, *jobs["warm-up"])
-    start_up = statistics.median(seconds(tool, *few) for _ in range(3))
-    return {
-        name: (job[1] - few[1]) / (seconds(tool, *job) - start_up) for name, job in jobs.items() if name != "warm-up"
-    }
+def rates(
+    tools: dict[str, Callable], jobs: dict[str, Job], few: Job, rounds: int
+) -> dict[tuple[str, str], list[float]]:
+    """Images a second in each round, by job and tool."""
+    start_up = {name: statistics.median(seconds(tool, *few) for _ in range(3)) for name, tool in tools.items()}
+    console.say("Start-up: " + ", ".join(f"{name} {each:.1f} s" for name, each in start_up.items()))
+    found: dict[tuple[str, str], list[float]] = {}
+    for _, (kind, job), (name, tool) in itertools.product(range(rounds), jobs.items(), tools.items()):
+        found.setdefault((kind, name), []).append((job[1] - few[1]) / (seconds(tool, *job) - start_up[name]))
+        console.say(f"{kind}, {name}: {found[kind, name][-1]:.0f} images/s")
+    return found
+
+
+def ratio(these: list[float], those: list[float]) -> str:
+    """The median over the rounds, and the range."""
+    ratios = sorted(this / that for this, that in zip(these, those, strict=True))
+    return f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+
+
+def profile(table: Path, count: int) -> list[str]:
+    """Milliseconds of CPU an image in each of STAGES, and in all else."""
+    spent = dict.fromkeys(STAGES, 0.0)
+
+    def timed(stage: str, function: Callable) -> Callable:
+        def call(*args: object, **kwargs: object) -> object:
+            began = time.thread_time()
+            result = function(*args, **kwargs)
+            spent[stage] += time.thread_time() - began
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for stage, (owner, name) in STAGES.items():
+            stack.enter_context(patch.object(owner, name, timed(stage, getattr(owner, name))))
+        began = time.process_time()
+        seconds(partial(unireco, local=True), table, count)
+        rest = time.process_time() - began - sum(spent.values())
+    return [f"{1e3 * each / count:.2f}" for each in (*spent.values(), rest)]
 
 
 def decibels(file: Path) -> float:
@@ -109,7 +171,8 @@ def main() -> None:
     parser.add_argument("--img2dataset", required=True, help="the program, in an environment of its own")
     parser.add_argument("--film", required=True, type=Path, help="any chest film; it is enlarged to 2544×3056")
     parser.add_argument("--photos", required=True, type=Path, help="a folder of JPEG photos; they are made 640×480")
-    parser.add_argument("--counts", type=int, nargs=2, default=(1200, 4000), metavar=("FILMS", "PHOTOS"))
+    parser.add_argument("--counts", type=int, nargs=2, default=(600, 3000), metavar=("FILMS", "PHOTOS"))
+    parser.add_argument("--rounds", type=int, default=2)
     flags = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -122,18 +185,34 @@ def main() -> None:
             "photos": [enlarge(photo, folder / f"photo{n}.jpg", *PHOTO) for n, photo in enumerate(photos)],
         }
         film_count, photo_count = flags.counts
-        counts = {"films": film_count, "smooth films": film_count, "photos": photo_count}
+        counts = dict.fromkeys(originals, film_count) | {"photos": photo_count}
         jobs = {name: (write_table(originals[name], count, folder / name), count) for name, count in counts.items()}
-        jobs["warm-up"] = write_table(originals["photos"], 200 * CORES, folder / "warm-up"), 200 * CORES
         few = write_table(originals["photos"], CORES, folder / "few"), CORES
-        theirs = rates(partial(img2dataset, flags.img2dataset), jobs, few)
-        with cluster.connect():
-            ours = rates(unireco, jobs, few)
+        with multiprocessing.Pool(CORES) as pool, cluster.connect():
+            seconds(unireco, *jobs["smooth films"])  # starts a worker on each core
+            peer = partial(img2dataset, flags.img2dataset)
+            found = rates({"floor": partial(floor, pool), "ours": unireco, "peer": peer}, jobs, few, flags.rounds)
+        tables = {name: write_table(files, film_count, folder / f"{name}-2") for name, files in originals.items()}
+        profiles = [[name, *profile(table, film_count)] for name, table in tables.items()]
         sizes = {name: statistics.mean(file.stat().st_size for file in originals[name]) / 1e3 for name in counts}
         fidelity = decibels(originals["films"][0])
 
-    header = ["input", "images", "kB each", "unireco, images/s", "img2dataset, images/s", "ratio"]
-    console.table(header, [[n, counts[n], sizes[n], ours[n], theirs[n], f"{ours[n] / theirs[n]:.2f}"] for n in counts])
+    rows = []
+    for name in jobs:
+        bare, ours, theirs = (found[name, tool] for tool in ("floor", "ours", "peer"))
+        medians = map(statistics.median, (bare, ours, theirs))
+        rows.append([name, round(sizes[name]), *map(round, medians), ratio(bare, ours), ratio(ours, theirs)])
+    header = [
+        "images/s",
+        "kB each",
+        "the floor",
+        "unireco",
+        "img2dataset",
+        "time ÷ the floor's",
+        "pace ÷ img2dataset's",
+    ]
+    console.table(header, rows)
+    console.table(["CPU ms an image", *STAGES, "all else"], profiles)
     console.say(f"The film is decoded to within {fidelity:.1f} dB PSNR of a full decoding.")
 
 
