@@ -175,6 +175,10 @@ def _transformers_tower(
     key: str, name: str, settings: Any, kind: type[towers.TransformersEncoder], with_weights: bool
 ) -> tuple[TowerSpec, nn.Module]:
     spec = options.describe(settings)
+    try:
+        options.configuration(spec.name, spec.options)  # or the run would train a model that cannot be opened again
+    except ValueError as error:
+        raise UserError(f"{name} does not take these {key}_options: {error}") from None
     return spec, pretrained.load(key, name, settings, kind) if with_weights else kind.from_config(settings)
 
 

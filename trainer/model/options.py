@@ -16,6 +16,8 @@ NAMES_CODE = ("auto_map", "custom_pipelines", "experts_implementation", "quantiz
 OWN_ATTENTION = (None, "eager", "sdpa")  # for any other, transformers may fetch a kernel from the hub
 # Keys that say where a configuration came from, or what it was trained for.
 BOOKKEEPING = ("architectures", "dtype", "id2label", "label2id", "model_type", "transformers_version")
+# Which layers a detector would read. No tower does, and they may name layers that `num_hidden_layers` has cut off.
+BACKBONE_OUTPUTS = ("out_features", "out_indices", "stage_names")
 
 
 def describe(config: Any) -> TowerSpec:
@@ -25,7 +27,8 @@ def describe(config: Any) -> TowerSpec:
 
 def configuration(model_type: str, options: dict[str, Any]) -> Any:
     """The transformers configuration that `describe` stored."""
-    return config_class(model_type)(**_architectural(model_type, options))
+    kept = _architectural(model_type, options)
+    return config_class(model_type)(**{key: value for key, value in kept.items() if key not in BACKBONE_OUTPUTS})
 
 
 def config_class(model_type: str) -> Any:

@@ -96,6 +96,13 @@ def test_a_grid_gives_each_cell_s_mean_patch_and_is_saved(folders, build, kind, 
     assert torch.equal(load_model(tmp_path).embed_images(PICTURES), model.embed_images(PICTURES))
 
 
+def test_an_encoder_that_is_cut_short_opens_again(folders, build, tmp_path):
+    model = build(folders["dinov2"], image_options={"num_hidden_layers": 1})
+    save_model(model, Location(tmp_path))
+    assert len(model.image.encoder.encoder.layer) == 1
+    assert torch.equal(load_model(tmp_path).embed_images(PICTURES), model.embed_images(PICTURES))
+
+
 def test_a_grid_is_refused_for_a_tower_that_pools_by_itself(build):
     with pytest.raises(UserError, match="vision model of transformers"):
         build("test_resnet", pretrained=False, image_grid=2)
