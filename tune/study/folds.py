@@ -72,7 +72,8 @@ def cross_validate(plan: FoldPlan) -> dict[str, Any]:
     """Run the plan's trials, pool their scores on test over the folds, and return what results.json holds."""
     with driver.conduct("comparison", plan, keep_losers=False, more=lambda _: {"tuned": plan.tuned}) as mirrored:
         folder, folds = mirrored.folder, plan.arms[0].axes["fold"]
-        rows, choices, tested = [], [], []
+        rows, choices = [], []
+        tested: list[heldout.Resampled] = []
         for arm, params in _rows(plan):
             chosen = [plan.choice(arm, params | {"fold": fold}, folder.trials) for fold in folds]
             cells = [params | {"fold": fold} | own for fold, own in zip(folds, chosen, strict=True)]
