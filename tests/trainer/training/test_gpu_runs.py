@@ -26,7 +26,7 @@ NO_DROPOUT = {key: value for key, value in PLAIN.items() if "text" in key}
 BATCH_NORMS = {
     "shared": {},
     "with activations": {"model.image": "test_efficientnet"},  # timm's BatchNormAct2d
-    "sharded": {"shard_weights": True},
+    "with sharded weights": {"shard_weights": True},
     "by worker": {"sync_batch_norm": False},
 }
 
@@ -104,7 +104,7 @@ def test_two_ranks_train_on_flickr8k_stop_and_carry_on(name, precision, two_rank
     assert_trained_and_validated(folder / name, precision)
 
 
-@pytest.mark.parametrize("name", ["shared", "with activations", "sharded"])
+@pytest.mark.parametrize("name", ["shared", "with activations", "with sharded weights"])
 def test_batch_norm_is_shared_by_two_ranks(name, two_ranks, tiny_config):
     one = raw_step(*prepare(tiny_config(NO_DROPOUT | BATCH_NORMS[name]), device="cuda"))
     for results in two_ranks[1]:
