@@ -78,10 +78,7 @@ def _take_os_lock(lock: Path, place: Location, stack: ExitStack) -> bool:
 
 def _lock(lock: Path, place: Location) -> int | None:
     """The locked descriptor, or None if a holder deleted the file meanwhile: a lock on that would exclude nobody."""
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    # In a shared folder, another user's killed command may have left a file that we can only read.
-    foreign = lock.exists() and not os.access(lock, os.W_OK)
-    descriptor = os.open(lock, os.O_NOFOLLOW | (os.O_RDONLY if foreign else os.O_RDWR | os.O_CREAT), 0o666)
+    descriptor = _open(lock)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         with suppress(FileNotFoundError):
@@ -98,6 +95,18 @@ def _lock(lock: Path, place: Location) -> int | None:
     finally:
         if descriptor not in _locked:
             os.close(descriptor)
+
+
+def _open(lock: Path, attempts: int = 20) -> int:
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        # In a shared folder, another user's killed command may have left a file that we can only read.
+        foreign = lock.exists() and not os.access(lock, os.W_OK)
+        return os.open(lock, os.O_NOFOLLOW | (os.O_RDONLY if foreign else os.O_RDWR | os.O_CREAT), 0o666)
+    except (FileNotFoundError, FileExistsError):  # a holder that leaves deletes the file, and the folders that it made
+        if attempts == 1:
+            raise
+        return _open(lock, attempts - 1)
 
 
 def _unlock(lock: Path, descriptor: int) -> None:

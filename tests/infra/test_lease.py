@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -53,6 +54,16 @@ def test_of_many_that_start_together_never_two_hold_it(place):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(hold, range(24)))
     assert set(seen) == {1}
+
+
+@pytest.mark.parametrize("call", ["access", "open"])
+def test_a_holder_may_leave_at_any_moment_of_another_s_arrival(call, tmp_path, monkeypatch):
+    place, real = Location(tmp_path / "new" / "out"), getattr(os, call)
+    with ExitStack() as first:
+        first.enter_context(lease.lease(place))
+        monkeypatch.setattr(os, call, lambda *arguments, **options: first.close() or real(*arguments, **options))
+        with lease.lease(place):
+            assert (place / lease.PREFIX).exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
