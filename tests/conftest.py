@@ -1,10 +1,11 @@
+import math
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from infra import env
+from infra import console, env
 
 env.apply()  # no library that a test imports, here or in a child process, contacts anyone
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -13,6 +14,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "UNIRECO_CACHE"):
     os.environ.pop(name, None)
+# Lines of progress come by the clock, so they would make what a test reads depend on the machine.
+console.SECONDS_BETWEEN_LINES = console.SECONDS_OF_SILENCE = math.inf
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.register_profile(

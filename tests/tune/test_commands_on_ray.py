@@ -140,8 +140,7 @@ def test_a_killed_search_carries_on_and_repeats_no_finished_trial(ray, recipe, o
     assert 2 <= len(logs) < 7
 
     results = sweep_lambda.main(flags)
-    # On a slow machine, lines of progress come between the others.
-    said = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(("Trials ", "Still working"))]
+    said = capsys.readouterr().out.splitlines()
     assert said[3].startswith(f"Trial {len(logs)} ")  # and nothing of Ray's before it
     assert [log.stat().st_mtime_ns for log in logs] == written
     assert [trial["params"] for trial in results["trials"][: len(before)]] == [trial["params"] for trial in before]

@@ -1,6 +1,7 @@
 """One run: begun locally, carried on by two sharded Ray workers, stopped with Ctrl-C, and finished locally."""
 
 import os
+import re
 import signal
 import socketserver
 import subprocess
@@ -89,7 +90,8 @@ def test_ctrl_c_saves_and_exits_75_with_no_chatter(relay):
     assert f"Stopped and saved at step {relay.saved} of 60" in relay.output
     assert relay.saved >= 3
     assert "in 2 Ray workers" in relay.output
-    assert len(relay.output.splitlines()) <= 6, relay.output
+    by_the_clock = re.compile(r" so far| left|Waiting for Ray")
+    assert len([line for line in relay.output.splitlines() if not by_the_clock.search(line)]) <= 3, relay.output
 
 
 def test_two_workers_train_as_one_does(relay):
