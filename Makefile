@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONSTRAINTS ?= constraints.txt
 OLDEST ?= .venv-oldest
-PIP := -m pip install --quiet --disable-pip-version-check
+PIP := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo quick test fuzz lint ui gpu oldest constraints

@@ -56,8 +56,8 @@ def test_the_page_s_loss_trains_and_is_swept_on_ray(folder, text_encoder):
     tiny = ["--model.image", "test_resnet", "--model.text", text_encoder, "--model.pretrained", "false", *SHORT]
     tiny += ["--model.frozen_image_layers", 0, "--model.frozen_text_layers", 0, "--model.freeze", "none"]
     with cluster.connect():
-        for command in COMMANDS[:2]:
-            run(command, *tiny, "--gpus_per_worker", 0)
+        run(COMMANDS[0], *tiny, "--local")
+        run(COMMANDS[1], *tiny, "--gpus_per_worker", 0)
 
     stored = yaml.safe_load((folder / "runs/sigmoid/config.yaml").read_text())
     assert stored["loss"] == {"name": "my_loss:Sigmoid", "options": {"bias": -5}}

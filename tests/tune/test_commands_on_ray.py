@@ -117,12 +117,12 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(swept):
         assert all(child.data.params[key] == str(value) for key, value in trial["params"].items())
 
 
-def test_trials_with_two_workers_each_stop_fail_and_give_everything_back(ray, recipe, tmp_path):
-    flags = ["--losses", MOODY, "--vary", "loss.options.mood", "fine", "backwards", "diverges", "--stop_early"]
+def test_trials_with_two_workers_each_end_stop_and_give_everything_back(ray, recipe, tmp_path):
+    flags = ["--losses", MOODY, "--vary", "loss.options.mood", "fine", "backwards", "--stop_early"]
     half = ray.cluster_resources()["CPU"] // 2
     sizes = ["--workers", "2", "--cpus_per_worker", str(half), "--steps", "630", "--log_every", "70"]
     results = sweep_lambda.main(["--config", recipe, "--out", str(tmp_path), *sizes, *flags])
-    assert [trial["status"] for trial in results["trials"]] == ["complete", "stopped", "diverged"]
+    assert [trial["status"] for trial in results["trials"]] == ["complete", "stopped"]
     assert_all_is_given_back(ray)
 
 

@@ -16,11 +16,11 @@ from trainer.config.flags import config_from, recipes
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 
-# The same architectures, with random weights, for checkpoints that are large or may be out of reach.
+# The same kinds of model, with random weights, for checkpoints that are large or may be out of reach.
 STAND_INS = {
     "emilyalsentzer/Bio_ClinicalBERT": "google-bert/bert-base-cased",
     "open_clip:RN50:openai": "open_clip:RN50-quickgelu:random",
-    "openai/clip-vit-base-patch16": "open_clip:ViT-B-16-quickgelu:random",
+    "openai/clip-vit-base-patch16": "open_clip:ViT-S-32-alt:random",
 }
 SAMPLES = 6
 
