@@ -124,5 +124,7 @@ class Contents:
     queries: Sequence[QueryRecord] = ()
     notes: Sequence[str] = ()  # what the source decided by itself, for the user to see
     unused: Sequence[str] = ()  # what it passed over, each with what would use it
+    # How it read what can be read in several ways, by subject. An append must read it in the same way.
+    meanings: dict[str, str] = field(default_factory=dict)
     # The source's own spelling of a group, such as 102.0 for 102. Splits are drawn by it, so that they never move.
     written_groups: Sequence[Spilled] = ()  # each a dict from group to spelling, of which the last holds

@@ -61,15 +61,16 @@ class ClassMap:
     classes: Mapping[str, list[str]] = field(default_factory=dict)
     is_built_in: bool = False
 
-    def apply(self, contents: Contents, keep_bare: bool, workspace: Workspace) -> Contents:
-        """The same contents with the new classes. Raises UserError if the map fits none of the old ones."""
+    def apply(self, contents: Contents, keep_bare: bool, workspace: Workspace, must_fit: bool) -> Contents:
+        """The same contents with the new classes. With `must_fit`, raises UserError if the map names no old one."""
         stream, one_each = RecordStream.of(contents.records, workspace), True
         met: dict[str, int] = {}
         for own, has_one_each in stream.map(_survey):
             met |= {name: min(position, met.get(name, position)) for name, position in own.items()}
             one_each = one_each and has_one_each
         found = list(dict.fromkeys([*contents.classes, *sorted(met, key=met.__getitem__)]))
-        self._check_against(found)
+        if must_fit:
+            self._check_against(found)
 
         classes = dict(self.classes)
         for new in self.mapped(contents.classes):

@@ -8,14 +8,13 @@ from functools import partial
 from infra import cluster, console
 from infra.cluster.spill import Workspace
 from infra.errors import UserError
-from infra.output_dir import remove_own
 from infra.storage import Location
 from pipeline.dataset.integrity import verify_shards, verify_small_files
-from pipeline.dataset.manifest import INDEX, MANIFEST, REJECTED, SHARDS, UNFINISHED
+from pipeline.dataset.manifest import INDEX, MANIFEST, REJECTED, UNFINISHED
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.record import EXCLUDED_PATIENT, Contents
 from pipeline.formats.tables import whole_number
-from pipeline.sharding import output
+from pipeline.sharding import appending, output
 from pipeline.sharding.checks import check_plan, count_reasons, too_many_rejected, warn_of_lookalikes
 from pipeline.sharding.class_map import ClassMap
 from pipeline.sharding.dry_run import print_dry_run
@@ -53,7 +52,7 @@ class ShardingJob:
     def try_out(self) -> None:
         """A dry run."""
         stored = self._open_stored() if self.append else Stored()
-        contents = self._read(None)
+        contents = self._read(None, stored)
         plan = self._plan(contents, Workspace(), stored)
         if plan.known:
             self._say(f"The data set already holds {plan.known:,} of the samples. These are the others.")
@@ -77,13 +76,18 @@ class ShardingJob:
             if len(stored) > LARGE_DATA_SET:
                 workspace.spread()
             with self._open_to_any_settings(not begun):
-                contents = self._read(workspace)
+                contents = self._read(workspace, stored)
                 plan = self._plan(contents, workspace, stored)
                 queries = {} if stored.manifest else output.query_files(contents.queries, self.settings)
             if plan.shards:
                 prepare()
             writer = ShardWriter(self.folder, self.settings, plan.classes)
-            written = write_shards(plan.shards, writer, workspace.spill, self.local)
+            probes = appending.probes_of(DataSet(self.folder)) if stored.manifest and plan.shards else frozenset()
+            written = write_shards(plan.shards, writer, workspace.spill, self.local, probes)
+            if complaint := appending.repeats(written, probes):
+                output.keep_only(self.folder, stored.shards)
+                output.clear_unfinished(self.folder)
+                raise UserError(complaint)
             return self._finish(contents, plan, written, queries, stored)
 
     def _open_stored(self) -> Stored:
@@ -92,13 +96,29 @@ class ShardingJob:
             return Stored()
         dataset = DataSet(self.folder)
         manifest, marker = dataset.manifest, self.marker
-        if self.append or ("earlier" in manifest and self.origin.uri in manifest.get("inputs", {})):
+        inputs = manifest.get("inputs", {})
+        if self.append or (self.origin.uri in inputs and ("earlier" in manifest or len(inputs) > 1)):
             marker = marker | {key: manifest["settings"].get(key) for key in WHERE}
+        if self._others_have_grown(then := manifest["settings"].get("exclude_patients") or []):
+            marker = marker | {"exclude_patients": then}
+            if shared := self._excluded().intersection(map(whole_number, dataset.groups())):
+                console.warn(
+                    f"{self.folder} holds {len(shared):,} group(s), such as {min(shared)}, that have since been "
+                    "appended to a data set of --exclude_patients. They stay in both."
+                )
         output.DataSetDir(self.folder).require_same(manifest["settings"], marker)
         verify_small_files(dataset)
         if not self.append and not self.folder.is_remote:  # remote shards are checked as they are fetched
             verify_shards(dataset)
         return Stored(self.folder, manifest)
+
+    def _others_have_grown(self, fingerprints: list[str]) -> bool:
+        """Whether the data sets of --exclude_patients had these fingerprints, and have been appended to since."""
+        return (
+            len(fingerprints) == len(self.others)
+            and fingerprints != [other.fingerprint for other in self.others]
+            and all(each in other.fingerprints for each, other in zip(fingerprints, self.others, strict=True))
+        )
 
     def _confirm_complete(self, stored: Stored, workspace: Workspace) -> None:
         """Refuse to call a data set complete if its input has changed."""
@@ -107,7 +127,7 @@ class ShardingJob:
             cure = "give --append for its new samples, or another OUT"
             self._say(f"{self.folder} is already complete. If the input has changed since, {cure}.")
             return
-        contents = self._read(workspace)
+        contents = self._read(workspace, stored)
         with console.progress("Comparing the input"):
             now = describe_input(contents, self.settings, self._excluded(), workspace)
         if now != before:
@@ -150,13 +170,14 @@ class ShardingJob:
                 raise UserError(f"{each} does not exist. {describe(each.parent)}")
         return inputs
 
-    def _read(self, workspace: Workspace | None) -> Contents:
+    def _read(self, workspace: Workspace | None, stored: Stored) -> Contents:
         """The source's contents, with the class map applied. Without a workspace, as much as a dry run reads."""
         self._inputs()
         with console.progress("Reading the input"):
             contents = self.source.stream(self.origin, workspace) if workspace else self.source.read_part(self.origin)
             if self.class_map:
-                contents = self.class_map.apply(contents, self.settings.keep_bare, workspace or Workspace())
+                keep_bare, is_first = self.settings.keep_bare, not stored.manifest  # new rows may hold few classes
+                contents = self.class_map.apply(contents, keep_bare, workspace or Workspace(), must_fit=is_first)
         return contents
 
     def _excluded(self) -> set[str]:
@@ -173,6 +194,8 @@ class ShardingJob:
             console.warn("--exclude_patients left nothing out: no group here has the id of one there.")
         with naming_unused(contents.unused):
             check_plan(plan, self.origin, self.settings, self.max_rejected, appends=bool(stored.manifest))
+        if stored.manifest:
+            appending.check_append(contents, plan, stored, is_new_input=self.origin.uri not in stored.inputs)
         warn_of_lookalikes(plan.classes)
         return plan
 
@@ -183,7 +206,9 @@ class ShardingJob:
         if complaint := too_many_rejected(rejections, plan.known + len(written), self.max_rejected):
             listing = self.folder / UNFINISHED / REJECTED if stored.manifest else self.folder / REJECTED
             output.write_rejections(listing, rejections)
-            if not stored.manifest:
+            if stored.manifest:
+                output.keep_only(self.folder, stored.shards)
+            else:
                 output.claim(self.folder, None)
             with naming_unused(contents.unused):
                 raise UserError(f"{complaint} Each is listed in {listing}.")
@@ -194,9 +219,11 @@ class ShardingJob:
                 example = next(rejection.id for rejection in rejections if rejection.reason == STORED_OTHERWISE)
                 console.warn(f"{changed:,} sample(s), such as {example}, differ from the stored ones, which stay.")
             self._say(f"Adding {len(written):,} samples to {len(stored):,}; {plan.known:,} were there already.")
+            if written.shards and (new := [name for name in plan.classes if name not in stored.classes]):
+                self._say(f"New classes ({len(new):,}): {', '.join(new[:10])}{', …' * (len(new) > 10)}")
             was_cut_short = stored.files[INDEX] != self.folder / INDEX
             if not written.shards and inputs == stored.inputs and not was_cut_short:
-                remove_own(self.folder / SHARDS, output.SHARD_NAME, keep={shard["name"] for shard in stored.shards})
+                output.keep_only(self.folder, stored.shards)
                 output.clear_unfinished(self.folder)
                 return False
 
@@ -206,6 +233,7 @@ class ShardingJob:
         facts["classes"] = plan.classes if written.shards else stored.classes
         facts |= {"unused": list(contents.unused)} if contents.unused else {}
         facts |= {"settings": stored.manifest.get("settings", self.marker), "inputs": inputs}
+        facts |= {"own_splits": sorted(plan.own_splits), "meanings": stored.meanings | contents.meanings}
         output.finish(self.folder, stored, written, rejections, queries, facts)
         return True
 

@@ -126,7 +126,7 @@ def finish(
         written: The new shards.
         rejections: All that the data set has.
         queries: What `query_files` gave.
-        facts: The manifest's `rejected`, `reasons`, `classes`, `settings` and `inputs`.
+        facts: The manifest's `rejected`, `reasons`, `classes`, `settings`, and what it records of the inputs.
     """
     if stored.manifest:
         stored = _keep_copies(out, stored)
@@ -136,7 +136,7 @@ def finish(
     write_rejections(out / REJECTED, rejections)
     shards = [*stored.shards, *(shard.entry for shard in written.shards)]
     (out / SIZES).write_json({shard["name"]: shard["samples"] for shard in shards})
-    remove_own(out / SHARDS, SHARD_NAME, keep={shard["name"] for shard in shards})
+    keep_only(out, shards)
 
     kept = len(stored) + len(written)
     checksums = {name: sha256_of(out / name) for name in (*queries, INDEX, REJECTED, SIZES)}
@@ -153,6 +153,11 @@ def finish(
         content["earlier"] = earlier
     write_sealed(out / MANIFEST, {"format": FORMAT, "fingerprint": fingerprint_of(content), **content})
     clear_unfinished(out)
+
+
+def keep_only(out: Location, shards: Iterable[dict]) -> None:
+    """Delete the shards that a manifest with these does not list."""
+    remove_own(out / SHARDS, SHARD_NAME, keep={shard["name"] for shard in shards})
 
 
 def clear_spill(out: Location) -> None:

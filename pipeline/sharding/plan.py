@@ -5,7 +5,7 @@ Each step is a round of tasks that spill what they make, and only counts come ba
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from infra.cluster.spill import Workspace, gather
@@ -31,8 +31,8 @@ class ShardingPlan:
         rejections: The records that are already rejected.
         earlier_rejections: Those of the data set that is appended to, as far as they still stand.
         classes: The names in prompts, by class id. Those of the data set that is appended to come first.
-        own_splits: The splits that the source has.
-        known: The number of records that the data set already holds.
+        own_splits: The splits that the source has, or that an earlier input had.
+        known, unseen, has_groups: As in `Census`.
         input: What the manifest records of the input, to tell later whether it has changed.
     """
 
@@ -42,6 +42,8 @@ class ShardingPlan:
     classes: dict[str, list[str]]
     own_splits: set[str]
     known: int
+    unseen: int
+    has_groups: bool
     input: dict
 
 
@@ -62,14 +64,13 @@ def make_plan(
         census.add(own)
         screened.append(result)
 
-    own_splits = census.own_splits | stored.own_splits
+    own_splits = census.own_splits | stored.own_splits()
     amounts = {split: getattr(settings, split) for split in ("val", "test") if split not in own_splits}
     grouping = Grouping(workspace.spill, screen.buckets, screen.rows_a_task, amounts, own_splits, stored.samples)
     assigned = list(grouping.assign(workspace, screened, contents.written_groups, stored_groups))
 
-    classes, respelled = _classes(
-        stored.classes, contents.classes, sorted(census.classes, key=census.classes.__getitem__)
-    )
+    met = sorted(census.classes, key=census.classes.__getitem__)
+    classes, respelled = _classes(stored.classes, contents.classes, met, census.uncertain)
     least, most = SHARD_SIZES
     shard_size = settings.shard_size or min(max(math.ceil((census.new + len(stored)) / SHARDS_WANTED), least), most)
     existing = Counter(shard["split"] for shard in stored.shards)
@@ -80,6 +81,8 @@ def make_plan(
         classes,
         own_splits,
         census.known,
+        census.unseen,
+        census.has_groups,
         _describe(contents, census),
     )
 
@@ -102,11 +105,11 @@ def _screen_of(stream: RecordStream, settings: Settings, excluded: Container[str
 def _describe(contents: Contents, census: Census) -> dict:
     queries = [(query.class_id, query.text, query.image and query.image.name) for query in contents.queries]
     digest = digest_of((census.digest, contents.classes, queries))
-    return {"samples": census.read, "digest": f"{digest:016x}", "splits": sorted(census.own_splits)}
+    return {"samples": census.read, "digest": f"{digest:016x}"}
 
 
 def _classes(
-    stored: Mapping[str, list[str]], named: Mapping[str, list[str]], met: Sequence[str]
+    stored: Mapping[str, list[str]], named: Mapping[str, list[str]], met: Sequence[str], uncertain: Iterable[str]
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The data set's classes, and its spelling of the ids that it spells otherwise, which is the first one met."""
     spellings = {name.casefold(): name for name in stored}
@@ -118,4 +121,4 @@ def _classes(
     classes |= {name: names for name, names in named.items() if spellings[name.casefold()] == name not in stored}
     for name in sorted(set(spellings.values()) - set(classes)):
         classes[name] = [name.replace("_", " ")]
-    return classes, {name: spellings[name.casefold()] for name in met if spellings[name.casefold()] != name}
+    return classes, {name: own for name in (*met, *uncertain) if (own := spellings.get(name.casefold(), name)) != name}

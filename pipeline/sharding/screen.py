@@ -13,8 +13,8 @@ import pyarrow as pa
 from infra.cluster.spill import Scattered, Spill, Spilled, bucket_of, rows_in
 from infra.errors import UserError
 from pipeline.dataset.manifest import SPLITS
-from pipeline.formats.fetch import local_size
-from pipeline.formats.record import EXCLUDED_PATIENT, Cell, Record, Rejection, Span
+from pipeline.formats.fetch import any_remote, local_size
+from pipeline.formats.record import EXCLUDED_PATIENT, Cell, ImageRef, Record, Rejection, Span
 from pipeline.formats.stream import Placed, plain_id
 from pipeline.formats.tables import whole_number
 from pipeline.sharding import gate
@@ -54,23 +54,32 @@ class Census:
         digest: Of all that they say. It is a sum, so their order plays no part.
         new: The number that are usable, and not stored yet.
         known: The number that the data set already holds.
+        unseen: How many of those have a picture of unknown size, so that only their ids and labels tell.
+        has_groups: Whether any usable record names its group.
         own_splits: The splits that the source puts usable records in.
         classes: Each spelling of a class id among the new ones, with the position at which it is first met.
+        uncertain: Each spelling of their uncertain classes.
     """
 
     read: int = 0
     digest: int = 0
     new: int = 0
     known: int = 0
+    unseen: int = 0
+    has_groups: bool = False
     own_splits: set[str] = field(default_factory=set)
     classes: dict[str, int] = field(default_factory=dict)
+    uncertain: set[str] = field(default_factory=set)
 
     def add(self, other: "Census") -> None:
         self.read += other.read
         self.digest += other.digest
         self.new += other.new
         self.known += other.known
+        self.unseen += other.unseen
+        self.has_groups |= other.has_groups
         self.own_splits |= other.own_splits
+        self.uncertain |= other.uncertain
         for name, position in other.classes.items():
             self.classes[name] = min(position, self.classes.get(name, position))
 
@@ -123,10 +132,7 @@ class Screen:
         self, records: list[Placed], number: int, stored: list[Spilled], rejected: list[Spilled]
     ) -> tuple[Census, Screened]:
         """`stored` and `rejected` are this bucket's share of the data set that is appended to."""
-        known = defaultdict(list)
-        for sample_id, digest in rows_in(stored):
-            known[plain_id(sample_id)].append((whole_number(sample_id), digest))
-
+        known = _Known(rows_in(stored))
         census, entries, rejections = Census(read=len(records)), [], []
         ids: set[str] = set()
         for position, record in records:
@@ -140,9 +146,11 @@ class Screen:
             key, digest, split = key_of(record.id), _digest(record), record.split or "train"
             census.digest += digest ^ int(key, 16)
             census.own_splits.add(split)
-            is_same = _compare(record.id, digest, known.get(plain_id(record.id), [])) if known else None
+            census.has_groups |= record.group not in (None, "", record.id)
+            is_same = known.holds(record.id, digest) if stored else None
             if is_same:
                 census.known += 1
+                census.unseen += _is_unseen(record.images[0])
             elif is_same is not None:
                 detail = "the data set holds a sample of this id, which stays as it is"
                 rejections.append((position, Rejection(record.id, STORED_OTHERWISE, detail)))
@@ -152,6 +160,7 @@ class Screen:
                     record.classes = _once_each(record.classes)
                     for name in record.classes:
                         census.classes.setdefault(name, position)
+                census.uncertain.update(record.uncertain or ())
                 facts = (position, key, record.id, record.group, SPLITS.index(split), _pack_of(record), digest)
                 entries.append((*facts, pickle.dumps(record.plain())))
         census.new = len(entries)
@@ -187,12 +196,12 @@ def group_bucket(group: str, buckets: int) -> int:
 
 
 def _digest(record: Record) -> int:
-    """Of what the source says of a sample, with the sizes of its files on a disk. Where they lie plays no part."""
-    images = [(image.name, image.view, _size(image.uri, image.part)) for image in record.images]
+    """Of what the source says of a sample, in any order, with the sizes of its files on a disk, wherever they lie."""
+    images = sorted((image.name, image.view or "", _size(image.uri, image.part) or 0) for image in record.images)
     document = record.document and (record.document.text, record.document.uri and local_size(record.document.uri))
     cells = list(map(whole_number, (*record.extra.values(), *record.traits.values())))
-    labels = record.classes, record.uncertain
-    return digest_of((images, record.texts, document, labels, record.group, record.split or "train", cells))
+    labels = [own and sorted(own) for own in (record.classes, record.uncertain)]
+    return digest_of((images, sorted(record.texts), document, labels, record.group, record.split or "train", cells))
 
 
 def _size(uri: str, part: Span | Cell | None) -> int | None:
@@ -201,21 +210,38 @@ def _size(uri: str, part: Span | Cell | None) -> int | None:
     return part.size if isinstance(part, Span) else None
 
 
-def _compare(sample_id: str, digest: int, namesakes: Sequence[tuple[str, int]]) -> bool | None:
-    """Whether a record is one of the stored samples that share its plain id. None if it is new, and its id is free."""
-    digests, own = dict(namesakes), whole_number(sample_id)
-    if digests.get(own) in (digest, NO_DIGEST):
+def _is_unseen(image: ImageRef) -> bool:
+    """Whether `_size` cannot tell."""
+    return isinstance(image.part, Cell) or (image.part is None and any_remote([image.uri]))
+
+
+class _Known:
+    """One bucket of the stored samples, given as (id, digest). Each can stand for one record of the input."""
+
+    def __init__(self, samples: Iterable[tuple[str, int]]) -> None:
+        self.namesakes: dict[str, dict[str, int]] = defaultdict(dict)
+        self.taken: set[str] = set()
+        for sample_id, digest in samples:
+            self.namesakes[plain_id(sample_id)][whole_number(sample_id)] = digest
+
+    def holds(self, sample_id: str, digest: int) -> bool | None:
+        """Whether a record is the stored sample of its id. None if it is new, and its id is free."""
+        plain, own = plain_id(sample_id), whole_number(sample_id)
+        digests = self.namesakes.get(plain, {})
+        # When a namesake joins the source, the stored `1` may come to be called `a.tar/1`, and the reverse.
+        names = [own, *(digests if own == plain else [plain])]
+        match = next((name for name in names if digests.get(name) == digest), None)
+        if digests.get(own) == NO_DIGEST:
+            match = own
+        if match in self.taken or (own not in digests and digests.get(plain) == NO_DIGEST):
+            raise UserError(
+                f"Several samples of the input are called {plain}, and the data set did not record which of them it "
+                "holds. Shard the whole input into a new folder."
+            )
+        if match is None:
+            return False if own in digests else None
+        self.taken.add(match)
         return True
-    # When a namesake joins the source, the stored `1` may come to be called `a.tar/1`.
-    plain = plain_id(sample_id)
-    if own not in digests and digests.get(plain) == NO_DIGEST:
-        raise UserError(
-            f"Several samples of the input are called {plain}, and the data set did not record which of them it holds. "
-            "Shard the whole input into a new folder."
-        )
-    if digests.get(plain) == digest or (own == plain and digest in digests.values()):
-        return True
-    return False if own in digests else None
 
 
 def _once_each(classes: list[str]) -> list[str]:

@@ -152,4 +152,5 @@ def _respell(pickled: bytes, groups: Mapping[str, str], classes: Mapping[str, st
     record = record_of(*pickle.loads(pickled))
     record.group = record.group and groups.get(record.group, record.group)
     record.classes = record.classes and [classes.get(name, name) for name in record.classes]
+    record.uncertain = record.uncertain and [classes.get(name, name) for name in record.uncertain]
     return pickle.dumps(record.plain())

@@ -16,6 +16,7 @@ from pipeline.formats.fetch import open_parquet, open_stream
 from pipeline.formats.record import Rejection
 from pipeline.formats.stream import plain_id
 from pipeline.sharding.screen import NO_DIGEST, group_bucket
+from pipeline.sharding.splits import spot_of
 
 DIGEST = np.dtype("<u8")
 ROWS_AT_ONCE = 2**15
@@ -26,7 +27,7 @@ class Stored:
 
     Attributes:
         files: Where its index, its rejections and its digests are, as far as it has them.
-        own_splits: The splits that were its inputs' own, and not drawn.
+        meanings: Those of all its inputs' `Contents`.
     """
 
     def __init__(self, folder: Location | None = None, manifest: dict | None = None) -> None:
@@ -35,7 +36,7 @@ class Stored:
         self.samples: dict[str, int] = manifest.get("samples", {})
         self.classes: dict[str, list[str]] = manifest.get("classes", {})
         self.inputs: dict[str, dict] = manifest.get("inputs", {})
-        self.own_splits = {split for each in self.inputs.values() for split in each["splits"]}
+        self.meanings: dict[str, str] = manifest.get("meanings", {})
         self.files: dict[str, Location] = {}
         if folder:
             names = [name for name in (INDEX, DIGESTS) if name in checksums_of(manifest)]
@@ -44,6 +45,24 @@ class Stored:
 
     def __len__(self) -> int:
         return self.manifest.get("kept", 0)
+
+    def own_splits(self) -> set[str]:
+        """The splits that were its inputs' own, and not drawn."""
+        if "own_splits" in self.manifest or not self.manifest:
+            return set(self.manifest.get("own_splits", []))
+        # An early manifest does not say. A drawn split holds one end of the line, which no train group comes into.
+        reach: dict[str, tuple[float, float]] = {}
+        for rows, _ in self.index():
+            for split, group in zip(rows["split"].to_pylist(), rows["group"].to_pylist(), strict=True):
+                low, high = reach.get(split, (1.0, 0.0))
+                reach[split] = min(low, place := spot_of(group)[0]), max(high, place)
+        low, high = reach.get("train", (0.0, 1.0))
+        drawn = {"test": reach.get("test", (0, 0))[1] < low, "val": reach.get("val", (1, 1))[0] > high}
+        return {split for split in reach if not drawn.get(split)}
+
+    def has_groups(self) -> bool:
+        """Whether any of its first samples is in a group other than itself."""
+        return any(not rows["group"].equals(rows["id"]) for rows, _ in islice(self.index(), 1))
 
     def scatter(
         self, workspace: Workspace, buckets: int

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -17,11 +17,12 @@ from pipeline.formats import tars
 from pipeline.formats.fetch import any_remote, read_ahead
 from pipeline.formats.record import Cell, Rejection
 from pipeline.sharding import gate
-from pipeline.sharding.screen import key_of
+from pipeline.sharding.screen import digest_of, key_of
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.shuffle import ShardPlan
 
 RECORDS_AT_ONCE = 1000
+CONTENT = "content"  # a key of a receipt's rows that the index does not keep
 
 
 @dataclass
@@ -119,6 +120,11 @@ class ShardWriter:
         return tars.pack(key_of(record.id), list(sample.images.values()), text, number, facts)
 
 
+def content_of(jpegs: Sequence[bytes], texts: Sequence[str], classes: Sequence[str] | None) -> int:
+    """A digest of a sample that leaves out its id."""
+    return digest_of((zlib.crc32(jpegs[0]), len(jpegs[0]), sorted(texts), sorted(classes or ())))
+
+
 def _index_row(sample: gate.Admitted, data: bytes) -> dict:
     record = sample.record
     known = {"view": next(iter(sample.images)).view, **record.traits}
@@ -132,6 +138,7 @@ def _index_row(sample: gate.Admitted, data: bytes) -> dict:
         "uncertain": record.uncertain or [],
         "texts": len(sample.reading.texts),
         "images": len(sample.images),
+        CONTENT: content_of(list(sample.images.values()), sample.reading.texts, record.classes),
         EXTRA: {name: value or None for name, value in extra.items()},
     }
 

@@ -1,6 +1,6 @@
 """Write a plan's shards, on Ray Data or here. Each one's part of the index is spilled, and only counts come back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from pipeline.dataset.reader import EXTRA, INDEX_SCHEMA
 from pipeline.sharding.screen import Rejections
 from pipeline.sharding.shuffle import ShardPlan
 from pipeline.sharding.stored import DIGEST
-from pipeline.sharding.writer import Receipt
+from pipeline.sharding.writer import CONTENT, Receipt
 
 
 class WrittenShard(NamedTuple):
@@ -26,6 +26,7 @@ class WrittenShard(NamedTuple):
         rows: Its rows of the index, and their digests.
         rejections: What the gate left out of it, if anything.
         kept_columns: The names of those that its samples have.
+        repeats: Those of the probes that it holds.
         reused: An earlier attempt wrote it.
     """
 
@@ -33,6 +34,7 @@ class WrittenShard(NamedTuple):
     rows: Spilled
     rejections: Spilled | None
     kept_columns: list[str]
+    repeats: tuple[int, ...]
     reused: bool
 
 
@@ -55,13 +57,14 @@ class Written:
 
 
 def write_shards(
-    plans: Sequence[ShardPlan], writer: Callable[[ShardPlan], Receipt], spill: Spill, local: bool
+    plans: Sequence[ShardPlan], writer: Callable[[ShardPlan], Receipt], spill: Spill, local: bool, probes: Set[int]
 ) -> Written:
+    """`probes` are the `content_of` some samples to look out for."""
     counts = {plan.name: plan.count for plan in plans}
     results: dict[str, WrittenShard] = {}
     done = 0
     with console.progress("Sharding", sum(counts.values())) as report:
-        for shard in map_plans(partial(_write, writer, spill), plans, local=local):
+        for shard in map_plans(partial(_write, writer, spill, probes), plans, local=local):
             results[shard.entry["name"]] = shard
             done += counts[shard.entry["name"]]
             report(done)
@@ -77,7 +80,7 @@ def write_shards(
     )
 
 
-def _write(writer: Callable[[ShardPlan], Receipt], spill: Spill, plan: ShardPlan) -> WrittenShard:
+def _write(writer: Callable[[ShardPlan], Receipt], spill: Spill, probes: Set[int], plan: ShardPlan) -> WrittenShard:
     receipt = writer(plan)
     rows, digests = receipt.rows, plan.digests()
     table = pa.Table.from_pylist(rows, INDEX_SCHEMA)
@@ -87,4 +90,6 @@ def _write(writer: Callable[[ShardPlan], Receipt], spill: Spill, plan: ShardPlan
     index = table, np.array([digests[row["id"]] for row in rows], DIGEST)
     parts = spill.scatter({0: index} | ({1: list(enumerate(receipt.rejections))} if receipt.rejections else {}))
     facts = {"samples": len(rows), "bytes": receipt.bytes, "sha256": receipt.sha256}
-    return WrittenShard({"name": plan.name, "split": plan.split, **facts}, parts[0], parts.get(1), kept, receipt.reused)
+    entry = {"name": plan.name, "split": plan.split, **facts}
+    repeats = tuple(probes & {row.get(CONTENT) for row in rows})
+    return WrittenShard(entry, parts[0], parts.get(1), kept, repeats, receipt.reused)

@@ -82,6 +82,17 @@ class LabelReader:
             self._answers, meaning = ANSWERS | {"-1": NO}, ", and since no cell is 0 or blank, -1 is no"
         return [f"Columns of yes and no are classes named by their headers{meaning}."]
 
+    def meanings(self) -> dict[str, str]:
+        """What `decide` chose, for each column that has a filled cell."""
+        found = {
+            f"the column {key!r}": "yes and no" if self._spellings[key][0] in self.findings else "names of classes"
+            for key, counts in self._counts.items()
+            if set(counts) - set(BLANKS)
+        }
+        if any("-1" in self._counts[fold(column)] for column in self.findings):
+            found["-1"] = "no" if self._answers["-1"] == NO else "uncertain"
+        return found
+
     def keeps(self, label: str) -> bool:
         """Whether a label is neither blank nor ignored."""
         return bool(label) and label.casefold() not in self.ignored

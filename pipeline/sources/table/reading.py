@@ -103,6 +103,7 @@ class TableReading:
             {class_id: names for class_id, names in classes.items() if labels.keeps(class_id)},
             notes=list(dict.fromkeys(notes)),
             unused=list(dict.fromkeys(unused)),
+            meanings=labels.meanings(),
             written_groups=[part for part in spellings if part],
         )
 

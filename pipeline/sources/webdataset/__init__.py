@@ -103,7 +103,7 @@ class WebDataset(Source):
             return Contents(records, DataSet(root).classes, notes=part)
         used = {*tars, *matching(files, BOOKKEEPING), names_file.uri.removeprefix(f"{root.uri}/")}
         unused += unused_files(files, used, CURES)
-        return Contents(records, classes, notes=notes + part, unused=unused)
+        return Contents(records, classes, notes=notes + part, unused=unused, meanings=naming.meanings)
 
     def _require_fields(self, summary: TarSummary) -> None:
         """Refuse a field that the user names and no sample has."""

@@ -51,6 +51,7 @@ class Naming:
 
     Attributes:
         notes, unused: Lines for the user.
+        meanings: Whether numbers were named, if there are any.
 
     Raises:
         UserError: The file's names cannot be those of these labels.
@@ -73,6 +74,8 @@ class Naming:
         self.notes = ["The labels are a 0 or a 1 for each class."] * self.are_vectors
         if numbers and not ids:
             self.notes.append("Prompts will have numbers for the classes: give --class_names.")
+        meaning = "a line of classnames.txt" if ids else "a class without a name"
+        self.meanings = {"a label's number": meaning} if numbers else {}
         idle = [name for number, name in enumerate(ids) if whole and number not in numbers and name not in labels]
         self.unused = [f"{counted(idle, 'name')} in {file.name}: no sample has that class."] * bool(idle)
 

@@ -4,6 +4,8 @@ import json
 import shutil
 
 import layouts
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from layouts import as_csv, as_tar, contents, picture, pictures, reasons, samples, splits, stock, write
 
@@ -36,7 +38,8 @@ def homes(dataset):
 
 def as_the_release_left_it(out):
     manifest = json.loads((out / "manifest.json").read_text())
-    manifest = {key: value for key, value in manifest.items() if key not in ("inputs", "digests", "checksum")}
+    newer = ("inputs", "own_splits", "meanings", "digests", "checksum")
+    manifest = {key: value for key, value in manifest.items() if key not in newer}
     (out / "manifest.json").write_text(json.dumps(manifest))
     (out / "digests.bin").unlink()
 
@@ -229,3 +232,129 @@ def test_a_kill_after_any_file_leaves_a_whole_data_set_and_carries_on(tmp_path, 
         assert samples(DataSet(killed)) == old
         check.main([str(killed), "--out", str(tmp_path / "page.html")])
         assert contents(shard("table", raw / "t.csv", killed, shard_size=2, append=True).location.path) == contents(out)
+
+
+def embedded(file, numbers, path):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    cells = [{"bytes": picture(number), "path": path(number)} for number in numbers]
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    pq.write_table(pa.table({"image": pa.array(cells, kind), "label": ["cat"] * len(cells)}), file)
+    return file
+
+
+def assert_refused(message, shard, source, origin, out, **options):
+    before = contents(out)
+    with pytest.raises(UserError, match=message):
+        shard(source, origin, out, append=True, **options)
+    assert contents(out) == before
+
+
+def test_two_embedded_pictures_are_never_taken_for_one_stored_sample(raw, shard):
+    out = shard("table", embedded(raw / "x.parquet", range(4), lambda n: f"{n}.jpg").parent).location.path
+    embedded(raw / "y.parquet", range(4, 8), lambda n: f"{n - 4}.jpg")
+    assert_refused("did not record which", shard, "table", raw, out)
+
+
+def test_pictures_that_were_not_compared_are_said_to_be(raw, shard, capsys):
+    out = shard("table", embedded(raw / "a/x.parquet", range(4), lambda n: None)).location.path
+    shard("table", embedded(raw / "b/x.parquet", range(4, 8), lambda n: None), out, append=True)
+    assert "4 sample(s) count as stored" in capsys.readouterr().err
+
+
+def test_stored_samples_whose_ids_have_changed_are_not_added_again(raw, shard):
+    out = shard("table", embedded(raw / "0-of-1.parquet", range(8), lambda n: None).parent).location.path
+    (raw / "0-of-1.parquet").rename(raw / "0-of-2.parquet")
+    embedded(raw / "1-of-2.parquet", range(8, 12), lambda n: None)
+    assert_refused("8 would be added again under new ids", shard, "table", raw, out)
+    assert len(shard("table", raw / "1-of-2.parquet", out, append=True)) == 12
+
+
+def test_new_rows_need_the_patients_that_the_stored_ones_have(raw, shard):
+    out = shard("table", table(raw, first_rows(4))).location.path
+    more = table(raw, [row(4, patient=0)], "more.csv", (*HEADER[:3], "pid"))
+    assert_refused("this input names none", shard, "table", more, out)
+
+
+@pytest.mark.parametrize(
+    ("stored", "new", "message"),
+    [
+        ([(0, 2), (1, 2), (2, 0), (2, 1)], [(0, 1), (1, 0)], "'a' would be read as yes and no"),
+        ([(1, 0), (-1, 1)], [(1, -1), (-1, 1)], "-1 would be read as no, but the data set has it as uncertain"),
+        ([(1,), ("",)], [(1,), (1,)], "'a' would be read as names of classes"),
+    ],
+)
+def test_a_few_new_rows_cannot_change_what_a_label_column_means(raw, shard, stored, new, message):
+    columns = ["a", "b"][: len(new[0])]
+    header, rows = ("image", "text", *columns), [(f"{n}.jpg", "x", *own) for n, own in enumerate(stored + new)]
+    out = shard("table", table(raw, rows[: len(stored)], header=header), label_column=columns).location.path
+    more = table(raw, rows[len(stored) :], "more.csv", header)
+    assert_refused(message, shard, "table", more, out, label_column=columns)
+    assert len(shard("table", table(raw, rows, header=header), out, append=True, label_column=columns)) == len(rows)
+
+
+def test_a_new_tar_needs_the_names_that_the_stored_numbers_had(raw, shard):
+    write(raw, {f"{name}/0.tar": as_tar({f"{name}.jpg": None, f"{name}.cls": "0"}) for name in "ab"})
+    out = shard("webdataset", write(raw / "a", {"classnames.txt": "cat\ndog"})).location.path
+    assert_refused("a class without a name", shard, "webdataset", raw / "b", out)
+
+
+@pytest.mark.parametrize("by_the_release", [False, True])
+def test_a_source_s_own_test_split_never_takes_drawn_samples(raw, shard, by_the_release):
+    header = (*HEADER, "split")
+    rows = [(*row(n, patient=n), "train" if n < 20 else "test") for n in range(25)]
+    out = shard("table", table(raw, rows, header=header), val=0).location.path
+    if by_the_release:
+        as_the_release_left_it(out)
+    table(raw, [(*row(n, patient=n - 5), "train") for n in range(25, 65)], header=header)
+    for _ in range(2):
+        grown = shard("table", raw / "t.csv", out, val=0, append=True)
+        assert grown.manifest["samples"] == {"train": 55, "val": 0, "test": 5}
+
+
+def test_the_splits_that_the_release_drew_go_on_being_drawn(raw, shard):
+    out = shard("table", table(raw, first_rows(30)), val=0.3, test=0.3).location.path
+    as_the_release_left_it(out)
+    grown = shard("table", table(raw, first_rows(60)[30:], "more.csv"), out, val=0.3, test=0.3, append=True)
+    assert splits(grown) == splits(shard("table", table(raw, first_rows(60)), val=0.3, test=0.3))
+
+
+def test_an_uncertain_class_takes_the_stored_spelling(raw, shard):
+    options = {"label_column": ["Edema", "Mass"]}
+    out = shard("table", table(raw, [("0.jpg", 1, 0)], header=("image", "Edema", "Mass")), **options).location
+    grown = shard(
+        "table", table(raw, [("1.jpg", -1, 0)], "b.csv", ("image", "edema", "mass")), out, append=True, **options
+    )
+    assert samples(grown)["1.jpg"].uncertain == ["Edema"]
+
+
+def test_an_excluded_data_set_may_grow(raw, shard, capsys):
+    held_out = shard("table", table(raw, first_rows(2), "held.csv")).location
+    out = shard("table", table(raw, first_rows(6)), exclude_patients=[held_out]).location
+    shard("table", table(raw, [row(8, patient=2)], "held.csv"), held_out, append=True)
+    assert len(shard("table", table(raw, [row(9)], "more.csv"), out, exclude_patients=[held_out], append=True)) == 5
+    assert "holds 1 group(s), such as 2, that have since been appended" in capsys.readouterr().err
+
+
+def test_new_rows_need_hold_no_class_of_the_class_map(raw, shard, capsys):
+    class_map = write(raw, {"map.txt": "from,to\ncat,pet"}) / "map.txt"
+    out = shard("table", table(raw, first_rows(2)), class_map=class_map).location
+    grown = shard("table", table(raw, [row(2, "ant")], "more.csv"), out, class_map=class_map, append=True, quiet=False)
+    assert list(grown.classes) == ["pet", "ant"] and "New classes (1): ant" in capsys.readouterr().out
+
+
+def test_a_refused_append_leaves_no_shard_for_another_reader_to_find(raw, shard):
+    out = shard("table", table(raw, first_rows(2))).location.path
+    before, more = contents(out / "shards"), table(raw, first_rows(5)[2:], "more.csv")
+    write(raw, {"2.jpg": b"junk", "3.jpg": b"junk"})
+    with pytest.raises(UserError, match="not an image"):
+        shard("table", more, out, append=True)
+    assert contents(out / "shards") == before
+
+
+def test_neither_the_order_of_captions_nor_a_move_is_a_change(tmp_path, raw, shard):
+    rows = [("0.jpg", "One"), ("0.jpg", "Two")]
+    first = shard("table", table(raw, rows, header=HEADER[:2]))
+    shard("table", table(raw, rows[::-1], header=HEADER[:2]), first.location)
+    moved = shutil.copytree(raw, tmp_path / "moved") / "t.csv"
+    for append in (True, False):
+        assert shard("table", moved, first.location, append=append).fingerprint == first.fingerprint
