@@ -6,7 +6,7 @@
 Both tools read a table of local files and write captioned JPEGs of quality 95 and short side 256, one tar for each
 core. img2dataset gets its quickest settings: no hashes and no EXIF. The floor only decodes, with Pillow, at the
 smallest scale that leaves 256 px, in a process for each core. All take turns, and the time of a job of a few images is
-taken off each. Last comes a profile of sharding in one process.
+taken off each. Last comes a profile of sharding without Ray, on every core at once, since cores may slow each other.
 """
 
 import argparse
@@ -137,7 +137,7 @@ def ratio(these: list[float], those: list[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
-def profile(table: Path, count: int) -> list[str]:
+def profile(table: Path, count: int) -> list[float]:
     """Milliseconds of CPU an image in each of STAGES, and in all else."""
     spent = dict.fromkeys(STAGES, 0.0)
 
@@ -156,7 +156,15 @@ def profile(table: Path, count: int) -> list[str]:
         began = time.process_time()
         seconds(partial(unireco, local=True), table, count)
         rest = time.process_time() - began - sum(spent.values())
-    return [f"{1e3 * each / count:.2f}" for each in (*spent.values(), rest)]
+    return [1e3 * each / count for each in (*spent.values(), rest)]
+
+
+def profile_row(pool: Pool, originals: list[Path], count: int, folder: Path) -> list[str]:
+    """The mean `profile` of a process on each core, and the images a second that it allows."""
+    folder.mkdir()
+    jobs = [(write_table(originals, count, folder / str(core)), count) for core in range(CORES)]
+    spent = np.mean(pool.starmap(profile, jobs, 1), axis=0)
+    return [*(f"{each:.2f}" for each in spent), f"{1e3 * CORES / spent.sum():.0f}"]
 
 
 def decibels(file: Path) -> float:
@@ -188,12 +196,15 @@ def main() -> None:
         counts = dict.fromkeys(originals, film_count) | {"photos": photo_count}
         jobs = {name: (write_table(originals[name], count, folder / name), count) for name, count in counts.items()}
         few = write_table(originals["photos"], CORES, folder / "few"), CORES
-        with multiprocessing.Pool(CORES) as pool, cluster.connect():
-            seconds(unireco, *jobs["smooth films"])  # starts a worker on each core
-            peer = partial(img2dataset, flags.img2dataset)
-            found = rates({"floor": partial(floor, pool), "ours": unireco, "peer": peer}, jobs, few, flags.rounds)
-        tables = {name: write_table(files, film_count, folder / f"{name}-2") for name, files in originals.items()}
-        profiles = [[name, *profile(table, film_count)] for name, table in tables.items()]
+        with multiprocessing.Pool(CORES) as pool:
+            with cluster.connect():
+                seconds(unireco, *jobs["smooth films"])  # starts a worker on each core
+                peer = partial(img2dataset, flags.img2dataset)
+                found = rates({"floor": partial(floor, pool), "ours": unireco, "peer": peer}, jobs, few, flags.rounds)
+            profiles = [
+                [name, *profile_row(pool, originals[name], count // CORES, folder / f"{name}-profile")]
+                for name, count in counts.items()
+            ]
         sizes = {name: statistics.mean(file.stat().st_size for file in originals[name]) / 1e3 for name in counts}
         fidelity = decibels(originals["films"][0])
 
@@ -212,7 +223,7 @@ def main() -> None:
         "pace ÷ img2dataset's",
     ]
     console.table(header, rows)
-    console.table(["CPU ms an image", *STAGES, "all else"], profiles)
+    console.table(["CPU ms an image", *STAGES, "all else", "which allows, images/s"], profiles)
     console.say(f"The film is decoded to within {fidelity:.1f} dB PSNR of a full decoding.")
 
 
