@@ -140,4 +140,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import shard_scale  # under the name by which Ray's workers can import NoPictures
+
+    shard_scale.main()
