@@ -5,7 +5,7 @@ OLDEST ?= .venv-oldest
 PIP := -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo quick test fuzz lint ui gpu oldest constraints
+.PHONY: demo quick test thorough fuzz lint ui gpu oldest constraints
 
 demo: .venv/.installed  ## shard, train on Ray, score and search
 	@$(BIN)/python -m trainer.run
@@ -13,10 +13,13 @@ demo: .venv/.installed  ## shard, train on Ray, score and search
 quick: .venv/.installed-dev  ## ruff, and the tests that start no Ray and download nothing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/python $(PYTEST) -m "not ray and not slow"
+	$(BIN)/python $(PYTEST) -m "not ray and not slow and not thorough"
 
 test: .venv/.installed-dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not thorough"
+
+thorough: .venv/.installed-dev  ## the long variants that `make test` leaves out; run them before a release
+	$(BIN)/python $(PYTEST) -m thorough
 
 fuzz: .venv/.installed-dev  ## the parsers, on thousands of new inputs; about ten minutes
 	$(BIN)/python -m pytest tests/test_fuzz.py --hypothesis-profile fuzz --hypothesis-show-statistics

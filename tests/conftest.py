@@ -12,6 +12,12 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Two test processes run side by side, and neither may starve the other.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
+# Ray's monitors would poll away a tenth of a core, and on a busy machine its workers take over a minute to start.
+os.environ |= {
+    "LOG_NAME_UPDATE_INTERVAL_S": "10",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+}
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "UNIRECO_CACHE"):
     os.environ.pop(name, None)
 # Lines of progress come by the clock, so they would make what a test reads depend on the machine.

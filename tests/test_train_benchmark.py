@@ -10,7 +10,7 @@ from benchmarks.workload import Workload, prepare
 BERT = {"vocab_size": 99, "hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 6}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_open_clip_trains_the_same_weights_and_every_program_is_timed(tmp_path, capsys):
     config = prepare(Workload("small", "RGB", 0.3, BERT), tmp_path, batch_size=4)
     config = config.changed({"model.image": "test_resnet", "inputs.image_size": 32, "log_every": 1})

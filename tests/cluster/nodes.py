@@ -39,7 +39,6 @@ class Cluster:
             "RAY_health_check_timeout_ms": "60000",
             "RAY_raylet_start_wait_time_s": "300",
             "RAY_worker_register_timeout_seconds": "300",
-            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
         }
 
     def start_head(self):
@@ -85,7 +84,7 @@ class Cluster:
 
     def _start(self, command):
         command += ["--block", "--num-cpus", 1, "--num-gpus", 0, "--object-store-memory", 100_000_000]
-        command += ["--min-worker-port", 0, "--max-worker-port", 0]
+        command += ["--min-worker-port", 0, "--max-worker-port", 0, "--include-log-monitor", "false"]
         for agent in ("dashboard-agent-listen", "dashboard-agent-grpc", "metrics-export", "runtime-env-agent"):
             command += [f"--{agent}-port", free_port()]  # Ray would wait only 15 s for an agent to choose its own
         process = Process(command, next(self._logs), cwd=self.folder, env=self.environment)

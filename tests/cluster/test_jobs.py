@@ -141,6 +141,7 @@ def test_a_path_that_one_node_lacks_fails_the_job_at_launch(two_nodes, flags):
     assert "Traceback" not in job.output() and not Location(out).files()
 
 
+@pytest.mark.thorough
 def test_embedding_from_and_to_s3(two_nodes, unbroken, upload, captioned, bucket):
     model, data = upload(Path(unbroken, "model")), upload(captioned)
     succeeded(two_nodes.submit("trainer.embed", model, data, bucket / "there"))
@@ -156,7 +157,7 @@ def test_embedding_from_and_to_s3(two_nodes, unbroken, upload, captioned, bucket
     "command",
     [
         ["tune.sweep_lambda", "--losses", "reco", "--lam", 0.3, 0.6],
-        ["tune.compare", "--losses", "reco", "infonce", "--seeds", 1],
+        pytest.param(["tune.compare", "--losses", "reco", "infonce", "--seeds", 1], marks=pytest.mark.thorough),
     ],
     ids=["sweep_lambda", "compare"],
 )
@@ -186,6 +187,7 @@ def test_sharding_to_s3_outlives_a_node(two_nodes, s3, bucket, upload, tmp_path)
     assert [there.read(row) for row in range(72)] == [here.read(row) for row in range(72)]
 
 
+@pytest.mark.thorough
 def test_a_head_lost_during_a_checkpoint_and_another_worker_count(two_nodes, flags, unbroken, s3, bucket, mlflow):
     ray, command = two_nodes, ["trainer.run", *flags, "--out", bucket / "run"]
     s3.stalled = "PUT .*step-00000008/training.safetensors"

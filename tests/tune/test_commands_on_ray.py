@@ -117,15 +117,17 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(swept):
         assert all(child.data.params[key] == str(value) for key, value in trial["params"].items())
 
 
-def test_trials_with_two_workers_each_end_stop_and_give_everything_back(ray, recipe, tmp_path):
-    flags = ["--losses", MOODY, "--vary", "loss.options.mood", "fine", "backwards", "--stop_early"]
+@pytest.mark.thorough
+def test_trials_with_two_workers_each_stop_fail_and_give_everything_back(ray, recipe, tmp_path):
+    flags = ["--losses", MOODY, "--vary", "loss.options.mood", "fine", "backwards", "diverges", "--stop_early"]
     half = ray.cluster_resources()["CPU"] // 2
     sizes = ["--workers", "2", "--cpus_per_worker", str(half), "--steps", "630", "--log_every", "70"]
     results = sweep_lambda.main(["--config", recipe, "--out", str(tmp_path), *sizes, *flags])
-    assert [trial["status"] for trial in results["trials"]] == ["complete", "stopped"]
+    assert [trial["status"] for trial in results["trials"]] == ["complete", "stopped", "diverged"]
     assert_all_is_given_back(ray)
 
 
+@pytest.mark.thorough
 def test_a_killed_search_carries_on_and_repeats_no_finished_trial(ray, recipe, one_at_a_time, tmp_path, capsys):
     flags = ["--config", recipe, "--out", str(tmp_path), "--lam", "0.1", "2", "--trials", "7", *one_at_a_time]
     joined = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

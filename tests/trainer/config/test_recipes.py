@@ -16,12 +16,13 @@ from trainer.config.flags import config_from, recipes
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 
-# The same kinds of model, with random weights, for checkpoints that are large or may be out of reach.
+# The same architectures, with random weights, for checkpoints that are large or may be out of reach.
 STAND_INS = {
     "emilyalsentzer/Bio_ClinicalBERT": "google-bert/bert-base-cased",
     "open_clip:RN50:openai": "open_clip:RN50-quickgelu:random",
-    "openai/clip-vit-base-patch16": "open_clip:ViT-S-32-alt:random",
+    "openai/clip-vit-base-patch16": "open_clip:ViT-B-16-quickgelu:random",
 }
+LARGE = ("finetune-clip", "flickr30k-reco", "mimic-infonce", "unicl-resnet50", "unicl-swin")
 SAMPLES = 6
 
 
@@ -50,7 +51,7 @@ def flickr(root):
 LAYOUTS = layouts.LAYOUTS | {"mimic-cxr": mimic, "open-i": open_i, "flickr": flickr}  # with enough for a batch
 
 
-@pytest.mark.parametrize("name", recipes())
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LARGE)) for n in recipes()])
 @pytest.mark.slow
 def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
     sources = [words[0] for module, words in pages.commands(recipes()[name]) if module == "pipeline.shard"]

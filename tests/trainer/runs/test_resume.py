@@ -17,6 +17,7 @@ from trainer.runs.folder import RunFolder
 
 # Dropout, batch norm and augmentation are all on. An epoch is 6 steps.
 SETTINGS = {"steps": 20, "inputs.augment": "convirt", "val.every": 5, "cpus_per_worker": 1}
+VARIANTS = ("infonce", "oc", "unireco")  # each has the same state as another loss
 
 
 def finish(config):
@@ -62,7 +63,7 @@ def test_stops_at_and_after_an_epochs_end_change_nothing(tiny_config, unbroken, 
     assert_same_run(tmp_path / "run", unbroken)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", [pytest.param(n, marks=[pytest.mark.thorough] * (n in VARIANTS)) for n in LOSSES])
 @pytest.mark.slow
 def test_a_killed_run_ends_bit_for_bit_in_one_mlflow_run(loss, tiny_config, captioned, labelled, trained, tmp_path):
     config = tiny_config(SETTINGS | {"loss.name": loss}, data=[captioned, labelled], steps=10, checkpoint_every=4)
