@@ -189,6 +189,17 @@ class LossConfig(ConfigGroup):
             raise UserError(f"loss.options is for a module:Class. Set {self.name}'s options as loss.OPTION.")
         losses.make_loss(self.name, **self.arguments())
 
+    @classmethod
+    def of_stored(cls, stored: Any) -> Self:
+        """As `of`, but a module:Class is not imported. Whoever reads a run's settings may not have it, or trust it."""
+        if not (isinstance(stored, Mapping) and plugins.is_plugin(str(stored.get("name")))):
+            return cls.of(stored)
+        if not isinstance(options := stored.get("options", {}), dict):
+            raise UserError(f"loss.options must be a mapping, not {options!r}.")
+        loss = cls()
+        loss.name, loss.options = stored["name"], options
+        return loss
+
     def arguments(self) -> dict[str, Any]:
         """The options that were set, for `make_loss`."""
         given = {key: value for key, value in asdict(self).items() if value != "default"}

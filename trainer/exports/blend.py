@@ -3,18 +3,14 @@
 import torch
 
 from infra.errors import UserError
-from trainer.data.features import FeatureCache
-from trainer.data.mix import Mix
-from trainer.data.opener import Opener
-from trainer.model.build import build_model, seeded
+from trainer.model.build import build_model, names_code, seeded
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.tensors import checksum
+from trainer.model.tensors import checksum, read_tensors
 from trainer.runs.folder import RunFolder
-from trainer.training.distributed import World
-from trainer.training.head_init import init_heads_by_cca
+from trainer.training.head_init import set_heads
 
 
-def mix_with_start(model: DualEncoder, name: str, share: float) -> None:
+def mix_with_start(model: DualEncoder, name: str, share: float, trust_code: bool) -> None:
     """Make each weight of `model`, which was loaded from `name`, `share` of itself plus the rest of its first value.
 
     Raises:
@@ -25,6 +21,8 @@ def mix_with_start(model: DualEncoder, name: str, share: float) -> None:
             f"--blend needs the run that trained {name}, to know its first weights. "
             "Give the model/, best/ or a checkpoint inside a run folder."
         )
+    if names_code(run.config().model) and not trust_code:
+        raise UserError(f"{run.config_file} names a module:Class tower. If you trust that code, give --trust_code.")
     first = _first_model(run, model).state_dict()
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
@@ -42,5 +40,7 @@ def _first_model(run: RunFolder, trained: DualEncoder) -> DualEncoder:
         origin = config.model.init or f"{config.model.image} and {config.model.text}"
         raise UserError(f"The weights of {origin} are not those that the run began with. Put those back to blend.")
     if config.model.head_init == "cca":
-        init_heads_by_cca(FeatureCache(model, keep=True), Mix(config, Opener(run.began_with())), config, World())
+        if not run.cca_heads_file.is_file():
+            raise UserError(f"{run.cca_heads_file} is missing, as in a sweep's trials. Train the run again to blend.")
+        set_heads(model, read_tensors(run.cca_heads_file))
     return model

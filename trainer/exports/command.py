@@ -57,7 +57,7 @@ def export(model: str, out: str, *, to: str, blend: float | None = None, trust_c
     output_dir.check(settings, unknown=["model"])
     encoder = open_model(model, trust_code=trust_code)
     if blend is not None:
-        mix_with_start(encoder, model, blend)
+        mix_with_start(encoder, model, blend, trust_code)
     settings["model"] = fingerprint(encoder)
     with output_dir.claim(settings):
         if (folder / form.last).is_file():

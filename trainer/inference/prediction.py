@@ -2,11 +2,11 @@
 
 import hashlib
 import io
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -111,14 +111,15 @@ def _write_scores(
     batches = _score_samples(handle, chosen, samples) if samples else _score_files(handle, chosen, place, origin)
     count = failed = 0
     with (
-        claim_file(file, "an earlier predict's CSV of these classes", partial(_is_ours, header), "OUT"),
+        claim_file(file, "an unchanged CSV of these classes from predict", partial(_is_ours, file, header), "OUT"),
         file.writing() as partial_file,
-        partial_file.open("w", encoding="utf-8", newline="") as text,
     ):
-        write_rows(text, [header])
-        for rows in batches:
-            write_rows(text, rows)
-            count, failed = count + len(rows), failed + sum(row[1] == "" for row in rows)
+        with partial_file.open("w", encoding="utf-8", newline="") as text:
+            write_rows(text, [header])
+            for rows in batches:
+                write_rows(text, rows)
+                count, failed = count + len(rows), failed + sum(row[1] == "" for row in rows)
+        _receipt(partial_file).write_bytes(b"")
     if failed == count:
         raise UserError(f"No picture of {place} can be read. The column `error` of {file} says why.")
     if failed:
@@ -143,13 +144,20 @@ def _draw_maps(
         read = map(samples.dataset.read, samples.rows)
         write_maps(folder, model, classifier, ((s.id, load_image(s.images[0])) for s in read), len(samples.rows))
         return
-    root, names = (place.parent, [place.name]) if place.is_file() else (place, list(picture_names(place)))
+    root, names, total = _files(place)
     decoding = (
         {"size": origin.size, "dicom": origin.dicom} if origin else {"dicom": model.architecture.preprocess.dicom}
     )
     batches = decode_batches(root, names, partial(load_image, **decoding), 1)
     pictures = ((name, picture) for ((name, picture),) in batches if isinstance(picture, Image.Image))
-    write_maps(folder, model, classifier, pictures, len(names))
+    write_maps(folder, model, classifier, pictures, total)
+
+
+def _files(place: Location) -> tuple[Location, Iterable[str], int]:
+    """The folder, its pictures' names, and their number. A folder is listed twice, so that no list is held."""
+    if place.is_file():
+        return place.parent, [place.name], 1
+    return place, picture_names(place), sum(1 for _ in picture_names(place))
 
 
 def _check_files(place: Location, flags: dict[str, Any]) -> None:
@@ -226,8 +234,8 @@ def _score_files(
     handle: ModelHandle, classifier: Classifier, place: Location, origin: ClassifierOrigin | None
 ) -> Iterator[Rows]:
     """A file that cannot be read gets empty scores, and the reason."""
-    preprocess, root = handle.model.architecture.preprocess, place.parent if place.is_file() else place
-    total = 1 if place.is_file() else sum(1 for _ in picture_names(place))
+    preprocess = handle.model.architecture.preprocess
+    root, names, total = _files(place)
     if place.is_dir() and (others := sum(1 for _ in file_names(place)) - total):
         console.say(f"Passing over {others:,} file(s) that are named as no picture is.")
 
@@ -236,11 +244,7 @@ def _score_files(
             data = to_jpeg(data, size=origin.size, dicom=origin.dicom)
         return preprocess.square(load_image(data, dicom=preprocess.dicom))
 
-    names, blank, done = (
-        [place.name] if place.is_file() else picture_names(place),
-        [""] * len(classifier.columns()[1:]),
-        0,
-    )
+    blank, done = [""] * len(classifier.columns()[1:]), 0
     with handle.running(f"Scoring {total:,} file(s)"), console.progress("Scoring", total) as report:
         encoder = handle.encoder
         for batch in decode_batches(root, names, decode, encoder.batch_size):
@@ -254,8 +258,15 @@ def _score_files(
             report(done)
 
 
-def _is_ours(header: list[str], head: bytes) -> bool:
-    """The same header, and scores with more digits than a person writes. A table of labels may have that header too."""
+def _is_ours(file: Location, header: list[str], head: bytes) -> bool:
     write_rows(text := io.StringIO(), [header])
-    line = text.getvalue().encode()
-    return head.startswith(line) and (header[-1] == "error" or bool(re.search(rb",-?\d\.\d{9}", head[len(line) :])))
+    if not head.startswith(text.getvalue().encode()):
+        return False
+    with file.local_file() as path:
+        return _receipt(path).exists()
+
+
+def _receipt(table: Path) -> Location:
+    """An empty file that says that predict wrote these very bytes. A CSV has no place for a mark of its own."""
+    with table.open("rb") as stream:
+        return Location(home.cache() / "predictions" / hashlib.file_digest(stream, "sha256").hexdigest())

@@ -102,6 +102,8 @@ def _has_its_model(job: Job) -> bool:
         if not (job.run.model / CONFIG).is_file():
             raise Damaged(job.run.model / CONFIG, "it is missing")
         job.load_saved(job.run.model)
+        if (history := job.run.model / lineage.FILE).is_file():
+            lineage.Lineage.read(history)
     except Damaged as damage:
         if not job.saved_step():
             cure = "The run has no checkpoint to make it from. Restore it from a copy, or train into a new --out."

@@ -113,7 +113,9 @@ def _of_init(config: Config, dicom: str | None) -> Settled:
             warnings.append(
                 f"{key} is {now}, but model.init was trained with {value}. To keep that, give --{key} {value}."
             )
-    if defaults.bias is not None and "lam" in settled.loss.resolved():
+    if config.model.head_init == "cca":
+        warnings.append("CCA replaces the heads of model.init. To carry on from them, give --model.head_init random.")
+    elif _is_siglip(architecture, defaults) and "lam" in settled.loss.resolved():
         warnings.append(
             f"{config.loss.name} pulls the cosine of each matching pair to 1, and SigLIP's are about 0.15, so it moves "
             "the model far from what it knows. To keep more of that, give --loss.name unicl."
@@ -121,6 +123,11 @@ def _of_init(config: Config, dicom: str | None) -> Settled:
     if dicom and dicom != shown.dicom:
         warnings.append(f"The data was sharded with --dicom {dicom}, but model.init has {shown.dicom}.")
     return Settled(settled, warnings)
+
+
+def _is_siglip(architecture: Architecture, defaults: Defaults) -> bool:
+    """Whether it began as a SigLIP and still has its low cosines. One that ReCo has trained has no τ."""
+    return architecture.text.name == "siglip_text_model" and defaults.tau is not None
 
 
 def _inputs(architecture: Architecture) -> dict[str, Any]:

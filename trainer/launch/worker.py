@@ -18,6 +18,7 @@ from trainer.data.triplets import Triplets
 from trainer.evaluation.validation import Validation
 from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.tensors import write_tensors
 from trainer.runs import lineage
 from trainer.runs.best import BestModel
 from trainer.runs.checkpoints import Checkpointer
@@ -28,7 +29,7 @@ from trainer.runs.model_card import write_card
 from trainer.runs.results import FinalModel
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.distributed import World
-from trainer.training.head_init import init_heads_by_cca
+from trainer.training.head_init import ReplaceHeads, heads_of, init_heads_by_cca, set_heads
 from trainer.training.loop import Callback, TrainState, fit
 from trainer.training.micro_batch import choose_micro_batch
 from trainer.training.shared_features import SharedFeatures
@@ -57,11 +58,7 @@ def run_worker(
         with world.sync_failures():
             start = job.saved_step()
             model = (model or job.model_at(start)).to(device)
-        if not start and config.model.head_init == "cca":
-            if world.size > 1 and can_cache(config, job.mix):  # all fill the cache, from which rank 0 then solves
-                with world.sync_failures():
-                    CachedBatches(Triplets(job.mix, config, slice(None)), _features(config, model, world))
-            init_heads_by_cca(_features(config, model, World()), job.mix, config, world)
+        head_callbacks = _solve_heads(job, model, world) if not start and config.model.head_init == "cca" else []
         with world.sync_failures():
             triplets = _triplets(job, model, world, start)
             trainer = _trainer(job, model, start, world)
@@ -70,10 +67,27 @@ def run_worker(
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
             callbacks: list[Callback] = [Validation(job.validator, trainer, features)]
             callbacks += _callbacks(job, trainer, writer, start, on_line) if first else []
-        fit(trainer, batches, TrainState(start, job.steps), callbacks, world, should_stop)
+        fit(trainer, batches, TrainState(start, job.steps), callbacks + head_callbacks, world, should_stop)
     if first and not job.keep_checkpoints:
         remove_saved(job.run.checkpoints)
     return job.run.results() if first else None
+
+
+def _solve_heads(job: Job, model: DualEncoder, world: World) -> list[Callback]:
+    """Give the model CCA's heads. That of model.init gets them from a callback, since its own are the ones to beat."""
+    config, own = job.config, heads_of(model)
+    if world.size > 1 and can_cache(config, job.mix):  # all fill the cache, from which rank 0 then solves
+        with world.sync_failures():
+            CachedBatches(Triplets(job.mix, config, slice(None)), _features(config, model, world))
+    init_heads_by_cca(_features(config, model, World()), job.mix, config, world)
+    solved = heads_of(model)
+    with world.sync_failures():
+        if world.rank == 0 and job.keep_checkpoints:  # solving again elsewhere could flip a direction's sign
+            write_tensors(job.run.cca_heads_file, solved)
+    if not config.model.init:
+        return []
+    set_heads(model, own)
+    return [ReplaceHeads(model, solved)]
 
 
 def _trainer(job: Job, model: DualEncoder, start: int, world: World) -> Trainer:

@@ -11,7 +11,7 @@ from infra.errors import Damaged, Failure, StorageError, UserError
 from infra.output_dir import OutputDir, read_record, remove_own
 from infra.settings import as_stored, differences
 from infra.storage import Location
-from trainer.config import MACHINE_KEYS, Config, flatten
+from trainer.config import MACHINE_KEYS, Config, LossConfig, flatten
 from trainer.config.yaml_text import parse_yaml
 
 FORMAT = 1
@@ -36,6 +36,7 @@ class RunFolder:
         self.log_file = location / "metrics.jsonl"
         self.results_file = location / "results.json"
         self.parent_file = location / "parent.json"  # the lineage of model.init, as it was when the run began
+        self.cca_heads_file = location / "cca_heads.safetensors"  # as they were solved, for a blend
         self.checkpoints = location / "checkpoints"
         self.model = location / "model"
         self.best = location / "best"
@@ -57,7 +58,8 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """`id`, which also finds the run in MLflow; `data` and `samples`, each set's fingerprint and size by name.
 
-        If it validates on other data sets, `val_data` lists their fingerprints.
+        If it validates on other data sets, `val_data` lists their fingerprints. `val_changed` is true if it was
+        carried on with other `val.` keys, so that its scores no longer compare with those of step 0.
         """
         return read_record(self.record_file, FORMAT, RECORD_KEYS)
 
@@ -72,7 +74,7 @@ class RunFolder:
             stored = parse_yaml(self.config_file.read_text(), self.config_file)
             if not isinstance(stored, dict) or "data" not in stored:
                 raise UserError("it does not hold a run's settings")
-            return Config.of(stored)
+            return Config.of(stored | {"loss": LossConfig.of_stored(stored.get("loss", {}))})
         except StorageError:
             raise
         except UserError as error:
@@ -99,14 +101,20 @@ class RunFolder:
 
     def begin(self, config: Config, data: dict[str, str], samples: dict[str, int], opened: Sequence[str] = ()) -> None:
         """Start an attempt. No worker of an earlier one can write from here on. `opened` has all its fingerprints."""
-        identity = self.record["id"] if self.record_file.exists() else uuid.uuid4().hex
-        self.record = {"format": FORMAT, "id": identity, "data": data, "samples": samples}
+        earlier = self.record if self.record_file.exists() else {"id": uuid.uuid4().hex}
+        self.record = {"format": FORMAT, "id": earlier["id"], "data": data, "samples": samples}
+        if self.checkpoints.exists() and (earlier.get("val_changed") or self._scores_otherwise(config)):
+            self.record["val_changed"] = True
         if others := [fingerprint for fingerprint in opened if fingerprint not in data.values()]:
             self.record["val_data"] = others
         self.record_file.write_json(self.record)
         self.take_lease()
         self.stop_file.remove()
         self.config_file.write_text(yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True))
+
+    def _scores_otherwise(self, config: Config) -> bool:
+        before, now = (self.config() if self.config_file.exists() else config).val, config.val
+        return any(getattr(before, key) != getattr(now, key) for key in ("max_samples", "classes", "min_positives"))
 
     def take_lease(self) -> str:
         lease = uuid.uuid4().hex

@@ -26,7 +26,7 @@ class FinalModel(Callback):
         run, model = self.writer.run, self.trainer.model
         results = {"format": FORMAT, "steps": state.steps, "metrics": state.scores, "best": self.best.summary()}
         first = LogReader(run.log_file).lines()[0]
-        if first["step"] == 0 and first.keys() - {"step"} == state.scores.keys():  # the val keys may have changed since
+        if first["step"] == 0 and first.keys() - {"step"} == state.scores.keys() and "val_changed" not in run.record:
             results["before"] = {name: first[name] for name in state.scores}
         self.writer.wait()
         self.writer.check_lease()

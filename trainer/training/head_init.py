@@ -9,6 +9,7 @@ the products of the variates do.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,9 @@ from trainer.data.features import FeatureCache
 from trainer.data.mix import Mix
 from trainer.data.triplets import Triplets
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.tensors import snapshot
 from trainer.training.distributed import World
+from trainer.training.loop import Callback, TrainState
 
 EPOCHS, MAX_PAIRS = 10, 200_000  # of the run's own batches, which the heads are fitted to
 ROWS_AT_ONCE = 4096
@@ -70,6 +73,28 @@ def init_heads_by_cca(features: FeatureCache, mix: Mix, config: Config, world: W
     for tensor in tensors if world.rank else ():
         tensor.zero_()
     world.all_reduce(tensors)
+
+
+def heads_of(model: DualEncoder) -> dict[str, Tensor]:
+    """A copy of both heads' weights, on the CPU."""
+    heads = ("image_head.", "text_head.")
+    return snapshot({name: weight for name, weight in model.named_parameters() if name.startswith(heads)})
+
+
+def set_heads(model: DualEncoder, heads: Mapping[str, Tensor]) -> None:
+    """Load what `heads_of` gave."""
+    for name, weight in heads.items():
+        model.get_parameter(name).data.copy_(weight)
+
+
+class ReplaceHeads(Callback):
+    """Sets the heads once the callbacks before it have scored and kept the model of step 0."""
+
+    def __init__(self, model: DualEncoder, heads: Mapping[str, Tensor]) -> None:
+        self.model, self.heads = model, heads
+
+    def on_train_start(self, state: TrainState) -> None:
+        set_heads(self.model, self.heads)
 
 
 def cca(left: Tensor, right: Tensor, pairs: Tensor, ridges: tuple[float, float]) -> list[Variates]:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from infra.errors import UserError
 from infra.storage import Location
@@ -51,11 +51,15 @@ def evaluated(trained, tmp_path, monkeypatch):
     return call
 
 
-def auc(rows, dataset, name):
+def truth_and_scores(rows, dataset, name):
     index = DataSet(dataset).index.to_pylist()
     truth = {row["id"]: name in row["classes"] for row in index if name not in (row["uncertain"] or [])}
     known = [row for row in rows if row["id"] in truth]
-    return 100 * roc_auc_score([truth[row["id"]] for row in known], [float(row[name]) for row in known])
+    return [truth[row["id"]] for row in known], [float(row[name]) for row in known]
+
+
+def auc(rows, dataset, name):
+    return 100 * roc_auc_score(*truth_and_scores(rows, dataset, name))
 
 
 def test_a_split_gets_the_scores_of_its_evaluation(run, evaluated, films, monkeypatch):
@@ -82,6 +86,13 @@ def test_a_stored_classifier_gives_the_very_numbers_of_its_evaluation(run, evalu
             name for name, cut in zip(("Cardiomegaly", "Edema"), thresholds, strict=True) if float(row[name]) >= cut
         ]
         assert row["predicted"] == "|".join(above)
+
+
+def test_the_brier_score_is_that_of_the_predicted_probabilities(run, evaluated, films):
+    folder, _ = evaluated("zero-shot", films, "--classes", "edema", "cardiomegaly")
+    figures = json.loads((folder / "results.json").read_text())["calibrated"]["Edema"]
+    rows = run(films, "--split", "test", "--classifier", folder, "--local")
+    assert figures["brier"] == pytest.approx(brier_score_loss(*truth_and_scores(rows, films, "Edema")))
 
 
 def test_files_are_scored_as_the_data_set_made_from_them(run, evaluated, labelled, tmp_path):
@@ -141,7 +152,8 @@ def test_listing_a_folder_takes_no_more_memory_for_more_files(tmp_path, monkeypa
 
 def test_only_its_own_csv_is_overwritten(run, labelled, tmp_path):
     assert run(labelled, "--local") == run(labelled, "--local")
-    for theirs in ("id,blue,green,red,yellow\na.png,0,1.0,0,0\n", "image,label\na.png,red\n"):
+    corrected = (tmp_path / "out.csv").read_text() + "a.png,0,1,0,0\n"
+    for theirs in (corrected, "id,blue,green,red,yellow\na.png,0.123456789012,0,0,0\n", "image,label\na.png,red\n"):
         (tmp_path / "out.csv").write_text(theirs)
         with pytest.raises(UserError, match="never overwritten"):
             run(labelled, "--local")

@@ -16,6 +16,7 @@ from trainer.config.flags import config_from
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.launch.model_keys import settle
+from trainer.model.architecture import Defaults
 from trainer.model.build import open_model
 from trainer.model.folder import save_model
 from tune import sweep_lambda
@@ -47,6 +48,20 @@ def test_a_siglip_brings_its_keys_unless_a_flag_or_a_named_recipe_sets_them(flag
 def test_reco_on_a_siglip_is_warned_of(flags, siglip):
     (warning,) = settle(flags({"model.init": str(siglip)})).warnings
     assert warning.startswith("reco pulls the cosine")
+
+
+@pytest.mark.parametrize(
+    ("is_siglip", "defaults", "warned"),
+    [(True, Defaults(tau=0.01), True), (True, Defaults(), False), (False, Defaults(tau=0.1, bias=-10), False)],
+    ids=["a SigLIP after unicl", "a SigLIP after reco", "another model after sigmoid"],
+)
+def test_that_warning_follows_the_towers_and_not_the_bias(
+    is_siglip, defaults, warned, flags, siglip, trained, tmp_path
+):
+    model = open_model(str(siglip if is_siglip else trained / "model"))
+    model.defaults = defaults
+    save_model(model, Location(tmp_path))
+    assert any("SigLIP's" in warning for warning in settle(flags({"model.init": str(tmp_path)})).warnings) == warned
 
 
 def test_in_python_a_key_is_given_by_a_mapping_another_value_or_a_later_change(siglip):

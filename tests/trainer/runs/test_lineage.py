@@ -6,10 +6,13 @@ import shutil
 import pytest
 import runs
 import tiny
+import yaml
 from damage import flip
+from safetensors.torch import load_file
 
-from infra.errors import Damaged, Stopped
+from infra.errors import Damaged, Stopped, UserError
 from pipeline.dataset.reader import DataSet
+from trainer import evaluate, export
 from trainer.evaluation.leaks import trained_on
 from trainer.launch.command import run
 from trainer.launch.driver import run_job
@@ -60,6 +63,47 @@ def test_a_run_that_harms_its_model_says_so_and_keeps_it_as_best(trained, tiny_c
     assert "Training made the model worse" in printed.err
     assert f"retrieval {tmp_path}/run/best" in printed.out
     assert "| Training | 0 of 6 steps of 8 |" in (tmp_path / "run" / "best" / "README.md").read_text()
+
+
+def test_with_cca_the_score_to_beat_is_still_that_of_model_init(trained, tiny_config, tmp_path, capsys):
+    keys = {"model.init": str(trained / "model"), "model.head_init": "cca", "optim.lr": 0, "optim.head_lr": 0}
+    results = finish(tiny_config(keys, steps=1, out=tmp_path / "run"))
+    parent = json.loads((trained / "results.json").read_text())["metrics"]["captioned/val/mean_recall"]
+    assert results["before"]["val/score"] == pytest.approx(parent)
+    assert "CCA replaces the heads of model.init" in capsys.readouterr().err
+    weights = runs.weights(tmp_path / "run" / "model")
+    assert all(weights[name].equal(head) for name, head in load_file(tmp_path / "run/cca_heads.safetensors").items())
+    assert not weights["image_head.weight"].equal(runs.weights(trained / "model")["image_head.weight"])
+
+
+def test_scores_on_other_val_samples_are_not_set_beside_those_of_step_0(tiny_config, tmp_path):
+    config = tiny_config({"val.at_start": True, "max_minutes": 1e-6}, steps=3, out=tmp_path / "run")
+    for samples in (4, 8):
+        with pytest.raises(Stopped):
+            finish(config.changed({"val.max_samples": samples}))
+    assert "before" not in finish(config.changed({"val.max_samples": 8}))
+
+
+def test_a_damaged_lineage_is_written_again_by_the_run_s_command(tiny_config, tmp_path):
+    finish(config := tiny_config(steps=1, out=tmp_path / "run"))
+    sound = lineage.of_model(tmp_path / "run" / "model")
+    flip(tmp_path / "run" / "model" / lineage.FILE)
+    finish(config)
+    assert lineage.of_model(tmp_path / "run" / "model") == sound
+
+
+def test_the_code_that_a_run_folder_names_is_not_imported_to_use_its_model(trained, captioned, tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    folder = shutil.copytree(trained, tmp_path / "run")
+    settings = yaml.safe_load((folder / "config.yaml").read_text())
+    settings["loss"], settings["model"]["image"] = {"name": "theirs:Loss", "options": {"margin": 1}}, "theirs:Tower"
+    (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+    (folder / "model" / lineage.FILE).unlink()
+    assert lineage.of_model(folder / "model").trainings[-1].loss == {"name": "theirs:Loss"}
+    evaluate.main(["retrieval", str(folder / "model"), str(captioned), "--out", str(tmp_path / "scores")])
+    with pytest.raises(UserError, match="--trust_code"):
+        export.main([str(folder / "model"), str(tmp_path / "blend"), "--to", "model", "--blend", "0.5"])
 
 
 @pytest.mark.parametrize(("head_init", "first_step"), [("random", 1), ("cca", 0)])
