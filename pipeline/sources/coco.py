@@ -14,8 +14,9 @@ from pipeline.formats.tables import as_text, whole_number
 from pipeline.formats.text import read_json
 from pipeline.sharding.splits import split_named
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.files import list_files, matching, not_found, split_of_file
+from pipeline.sources.files import list_files, matching, not_found
 from pipeline.sources.image_tree import ImageTree
+from pipeline.sources.split_names import split_of_file
 
 KARPATHY = r"dataset(_\w+)?\.json"
 

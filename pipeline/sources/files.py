@@ -10,7 +10,6 @@ from pipeline.dataset.manifest import INDEX, MANIFEST
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import ImageRef
 from pipeline.sharding.output import CLAIM
-from pipeline.sharding.splits import split_named
 from pipeline.sources.walk import walk
 
 # Those of the last line are here to be rejected with a reason, and not passed over in silence.
@@ -86,12 +85,6 @@ def describe(folder: Location) -> str:
 
 def not_found(what: str, folder: Location, cure: str) -> UserError:
     return UserError(f"Found no {what} in {folder}. {describe(folder)} {cure}")
-
-
-def split_of_file(name: str) -> str | None:
-    """The split that a relative name such as `data/train-00001.parquet` or `val/0.tar` tells."""
-    words = re.findall(r"[a-z]+", name.lower())
-    return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def image_at(folder: Location, written: str, view: str | None = None) -> ImageRef:

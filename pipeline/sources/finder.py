@@ -20,6 +20,7 @@ from pipeline.formats.record import ImageRef
 from pipeline.formats.tables import whole_number
 from pipeline.sharding.splits import split_named
 from pipeline.sources.files import Select, base_name, image_at, is_image_name, list_files, two_candidates
+from pipeline.sources.split_names import words_of
 
 MOST_PARTS = 8  # of a path's end that are compared
 MOST_SPELLINGS = 4  # of one name, among which the exact one is looked for; with no limit the cost would be quadratic
@@ -234,7 +235,5 @@ def names_in(folder: str) -> Iterator[str]:
 
 def _in_other_splits(first: str, second: str) -> bool:
     """Whether both paths name splits, and not the same: test/1.jpg is not train/1.jpg."""
-    splits = [
-        set(filter(None, map(split_named, re.findall("[A-Za-z]+", posixpath.dirname(p))))) for p in (first, second)
-    ]
+    splits = [set(filter(None, map(split_named, words_of(posixpath.dirname(p).lower())))) for p in (first, second)]
     return all(splits) and not splits[0] & splits[1]

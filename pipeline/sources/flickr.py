@@ -14,8 +14,9 @@ from pipeline.formats.text import read_lines, read_text
 from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources import coco
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.files import extension, list_files, matching, not_found, split_of_file
+from pipeline.sources.files import extension, list_files, matching, not_found
 from pipeline.sources.image_tree import ImageTree
+from pipeline.sources.split_names import split_of_file
 
 # Those with the published splits come first.
 CAPTION_FILES = (
@@ -60,7 +61,7 @@ class Flickr(Source):
     def _listed_splits(self, root: Location, names: list[str]) -> dict[str, str]:
         splits: dict[str, str] = {}
         for name in matching(names, SPLIT_LISTS):
-            split = split_of_file(name.lower().replace("images", "")) or "train"
+            split = split_of_file(name) or "train"
             for photo in read_text(root / name, self.encoding).split():
                 photo = photo if extension(photo) else f"{photo}.jpg"
                 splits[photo] = most_held_out(split, splits.get(photo, split))

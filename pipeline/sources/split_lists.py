@@ -1,7 +1,6 @@
 """Text files that list the images of each split, as NIH ChestX-ray14's do."""
 
 import posixpath
-import re
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import Annotated
@@ -12,7 +11,8 @@ from pipeline.formats.record import NO_SPLIT, Record, Rejection
 from pipeline.formats.stream import RecordStream
 from pipeline.formats.text import read_text
 from pipeline.sharding.splits import most_held_out
-from pipeline.sources.files import is_image_name, split_of_file
+from pipeline.sources.files import is_image_name
+from pipeline.sources.split_names import split_of_file
 
 SplitListsOption = Annotated[list[str] | None, "FILE"]
 
@@ -39,9 +39,7 @@ def _read_lists(files: Iterable[Location], encoding: str) -> dict[str, str]:
     for file in files:
         if not file.is_file():
             raise UserError(f"There is no file {file}. Check --split_lists.")
-        name = file.name.lower().replace("images", "")
-        split = "train" if re.search(r"train[_-]?val", name) else split_of_file(name)  # val is then drawn from it
-        if split is None:
+        if (split := split_of_file(file.name)) is None:
             raise UserError(f"The name of {file} tells no split. Rename it, as in train_list.txt or test_list.txt.")
         for line in read_text(file, encoding).split("\n"):
             if key := _key(line.strip(' \t\xa0",;').replace("\\", "/")):

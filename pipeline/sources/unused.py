@@ -10,7 +10,8 @@ from itertools import compress, islice
 import numpy as np
 
 from infra.errors import UserError
-from pipeline.sources.files import Select, base_name, extension, is_image_name, split_of_file
+from pipeline.sources.files import Select, base_name, extension, is_image_name
+from pipeline.sources.split_names import split_of_file
 
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e|citation|copying|changelog|notice|sha\d*sums?|md5sums?|dicomdir|thumbs\.db|desktop\.ini).*"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pipeline.formats.tables import fold
 from pipeline.sharding.splits import split_named
+from pipeline.sources.split_names import BESIDE_A_SPLIT, splits_among, words_of
 
 # Folders that only hold files. Those of the second set may also be classes, so they count only if they stand alone.
 IMAGE_FOLDERS = {"images", "imgs", "img", "jpegimages"}
@@ -20,7 +21,6 @@ PART = re.compile(
     r"(images?|imgs?|part|shard|chunk|batch|fold|folder|dir|archive|vol|volume|data)\d+|.*(part|batch)\d+"
 )
 PATIENT = re.compile(r"(patient|pat|subject|sub|case|study)(id)?\d+")
-BESIDE_A_SPLIT = {"set", "data", "dataset", "images", "image", "imgs", "img", "split", "folder", "dir"}
 
 Parts = tuple[str, ...]
 
@@ -114,7 +114,7 @@ def may_be_shards(names: Collection[str]) -> bool:
 
 def _is_plain(name: str) -> bool:
     """Whether a folder's name says only that it holds images, or those of a split: `images`, `test_images`."""
-    words = _words(name)
+    words = words_of(name)
     has_split = len(words) > 1 and any(map(split_named, words))
     return fold(name) in PLAIN_FOLDERS or (has_split and all(split_named(w) or w in BESIDE_A_SPLIT for w in words))
 
@@ -132,7 +132,7 @@ def _unwrapped(paths: dict[str, Parts], layout: Layout, known: Collection[str]) 
             return paths
         (first, *others), inner = sorted(tops), _tops(below.values())
         if not others:
-            is_split = not layout.split_folders and _splits_among(tops) and not _splits_among(inner)
+            is_split = not layout.split_folders and splits_among(tops) and not splits_among(inner)
             is_repeated = first in layout.split_folders or first in inner
             wraps = (
                 first not in known and not is_split and (is_repeated or _is_plain(first) or _leads_on(below.values()))
@@ -150,8 +150,8 @@ def _leads_on(paths: Collection[Parts]) -> bool:
     for level in range(max(map(len, paths))):
         names = {path[level] for path in paths if len(path) > level}
         if len(names) > 1:
-            return bool(_splits_among(names)) or not all(map(_is_plain, names))
-        if _splits_among(names):
+            return bool(splits_among(names)) or not all(map(_is_plain, names))
+        if splits_among(names):
             return True
     return False
 
@@ -159,7 +159,7 @@ def _leads_on(paths: Collection[Parts]) -> bool:
 def _top_splits(paths: Collection[Parts]) -> dict[str, str]:
     """The top folders that are splits. Among classes, `train` is a vehicle and `test` may be anything."""
     tops = _tops(paths)
-    splits = _splits_among(tops)
+    splits = splits_among(tops)
     is_nested = any(len(path) > 1 and path[0] in splits for path in paths)
     return splits if len(splits) == len(tops) or len(splits) > 1 or is_nested else {}
 
@@ -170,42 +170,12 @@ def _only_top_with_splits(paths: Collection[Parts]) -> str | None:
     for path in paths:
         if len(path) > 2:
             inner[path[0]].add(path[1])
-    found = [top for top, names in inner.items() if len(set(_splits_among(names).values())) > 1]
+    found = [top for top, names in inner.items() if len(set(splits_among(names).values())) > 1]
     return found[0] if len(found) == 1 and not _splits_inside_classes(paths) else None
 
 
 def _splits_inside_classes(paths: Collection[Parts]) -> dict[str, str]:
     """The second folders, if each top folder has splits inside: cat/train, cat/test, dog/train, dog/test."""
-    splits = _splits_among({path[1] for path in paths if len(path) > 1})
+    splits = splits_among({path[1] for path in paths if len(path) > 1})
     with_splits = {path[0] for path in paths if len(path) > 1 and path[1] in splits}
     return splits if len(set(splits.values())) > 1 and with_splits == _tops(paths) else {}
-
-
-def _splits_among(names: Iterable[str]) -> dict[str, str]:
-    """The splits that sibling folders are named after.
-
-    `seg_train` is one beside `seg_test`, and `training_set` or `val2017` always is, but `bullet_train` is a class. Such
-    names count only for a split that no folder is plainly named after, so `train_extra` is not added to `train`.
-    """
-    names = sorted(names)
-    plain = {name: split for name in names if (split := split_named(name))}
-    by_rest: dict[Parts, dict[str, str]] = defaultdict(dict)
-    for name in names:
-        words = _words(name)
-        if found := [split for word in words if (split := split_named(word))]:
-            rest = tuple(word for word in words if not split_named(word) and word not in BESIDE_A_SPLIT)
-            if len(found) == 1 or set(found) == {"train", "val"}:
-                by_rest[rest][name] = "train" if len(found) > 1 else found[0]
-    loose = {
-        name: split
-        for rest, own in by_rest.items()
-        for name, split in own.items()
-        if split not in plain.values() and (not rest or len(set(own.values())) > 1)
-    }
-    return {name: split for name in names if (split := plain.get(name) or loose.get(name))}
-
-
-def _words(name: str) -> list[str]:
-    """The words of a name such as seg_train, TrainingSet, trainval or val2017, in lower case and without numbers."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return re.findall(r"[^\W\d_]+", re.sub(r"\b(train|test|val)(val|set|data|images)\b", r"\1 \2", spaced))

@@ -12,9 +12,10 @@ from infra.settings import added
 from infra.storage import Location
 from pipeline.formats.record import Contents
 from pipeline.sources.base import PathOption, Source, first_of_each_split
-from pipeline.sources.files import base_name, list_files, matching, not_found, split_of_file
+from pipeline.sources.files import base_name, list_files, matching, not_found
 from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.split_lists import SplitListsOption, in_listed_splits
+from pipeline.sources.split_names import describe_splits, splits_of_files
 from pipeline.sources.table.reading import TableReading
 
 # The tables of a folder are those of the first of these kinds that it has. Excel keeps ~$NAME beside an open file.
@@ -85,6 +86,7 @@ class Table(Source):
         tables = self._tables(origin)
         reading = TableReading(self, root, most, workspace)
         contents = reading.read({name: tables[name] for name in first_of_each_split(tables)} if most else tables)
+        contents.notes = [*contents.notes, *describe_splits(tables)]
         is_part = most in reading.counts or len(reading.counts) < len(tables)
         if self.split_lists:
             contents.records = in_listed_splits(contents.records, self.split_lists, self.encoding)
@@ -113,4 +115,4 @@ class Table(Source):
         if not found:
             what = " or ".join(self.tables or ["CSV, TSV, JSON, Parquet or .xlsx file"])
             raise not_found(what, origin, "Give the table as INPUT, or its path below INPUT as --tables.")
-        return {name: split_of_file(name) for name in sorted(found)}
+        return splits_of_files(sorted(found))

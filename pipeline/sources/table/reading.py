@@ -17,9 +17,10 @@ from pipeline.formats.record import Contents, Record
 from pipeline.formats.stream import Placed, RecordStream, scatter_by_id
 from pipeline.formats.tables import open_table
 from pipeline.sources.class_names import own_name
-from pipeline.sources.files import Select, split_of_file
+from pipeline.sources.files import Select
 from pipeline.sources.finder import ImageFinder, Sighting, names_in, relative_paths
 from pipeline.sources.kept_columns import KeptColumns, require_kept
+from pipeline.sources.split_names import split_of_file
 from pipeline.sources.table import columns
 from pipeline.sources.table.labels import LabelReader
 from pipeline.sources.table.merge import merge, name_embedded

@@ -13,8 +13,9 @@ from pipeline.dataset.reader import DataSet
 from pipeline.formats.record import Contents
 from pipeline.sources.base import PathOption, Source, first_of_each_split
 from pipeline.sources.class_names import names_by_number, numbered_classes
-from pipeline.sources.files import folder_of, list_files, matching, not_found, split_of_file
+from pipeline.sources.files import folder_of, list_files, matching, not_found
 from pipeline.sources.kept_columns import KeepOption
+from pipeline.sources.split_names import describe_splits, splits_of_files
 from pipeline.sources.unused import unused_files
 from pipeline.sources.webdataset.fields import Fields
 from pipeline.sources.webdataset.labels import Naming
@@ -71,7 +72,11 @@ class WebDataset(Source):
             tars = {tar.uri.removeprefix(f"{root.uri}/"): tar for tar in given}
         elif not tars:
             raise not_found(".tar files", origin, "img2dataset writes them with --output_format webdataset.")
-        splits = {name: split_of_file("/".join(name.split("/")[-2:])) for name in tars}
+        # In a list such as {test,train}/0.tar, the first tar's folder counts as the others' do.
+        in_one_folder = origin.is_dir() or all(tar.uri.startswith(f"{root.uri}/") for tar in given)
+        ends = {name: "/".join((name if in_one_folder else tar.uri).split("/")[-2:]) for name, tar in tars.items()}
+        told = splits_of_files(ends.values())
+        splits = {name: told[end] for name, end in ends.items()}
         if not origin.is_dir() and len(set(splits.values())) == 1:
             splits = dict.fromkeys(tars)  # the user picked these, whatever they are called
 
@@ -96,7 +101,7 @@ class WebDataset(Source):
         classes = numbered_classes(names)
         naming = Naming(summary.labels, list(classes), names_file, whole)
         records = records_of(summary, naming, {tar.uri: name for name, tar in tars.items()}, workspace)
-        notes = [*dict.fromkeys(filter(None, map(_describe, summary.fields))), *naming.notes]
+        notes = [*dict.fromkeys(filter(None, map(_describe, summary.fields))), *describe_splits(splits), *naming.notes]
         part = [] if whole else [f"Read {len(chosen):,} of the {len(tars):,} tars."]
         unused = [*_unused_members(summary), *naming.unused]
         if _is_ours(root):
