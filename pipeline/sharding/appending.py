@@ -1,19 +1,59 @@
-"""Refuse an append that would spoil the data set: one that reads its input otherwise, or adds stored samples again."""
+"""Keep an append from spoiling the data set: by reading its input otherwise, or by adding stored samples again."""
 
 import math
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from infra import console
+from infra.cluster.spill import Workspace
 from infra.errors import UserError
+from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from pipeline.formats.record import Contents
+from pipeline.formats.record import Contents, Record
+from pipeline.formats.stream import RecordStream
 from pipeline.sharding.plan import ShardingPlan
 from pipeline.sharding.stored import Stored
 from pipeline.sharding.writer import content_of
 from pipeline.sharding.writing import Written
+from pipeline.sources.split_names import split_of_file
 
 PROBES = 200
 MOST_REPEATED = 0.25  # of the probes. Real data holds a few duplicates.
 WHOLE_INPUT = "Give the whole grown input as INPUT, or shard it into a new folder."
+
+
+def in_named_split(
+    contents: Contents, inputs: Sequence[Location], first: Sequence[Location], stored: Stored, workspace: Workspace
+) -> Contents:
+    """The contents, with the split that INPUT's own name tells, such as test/5.tar, for the samples that have none.
+
+    A source does not read that name, since a new data set needs samples to train on.
+
+    Args:
+        inputs, first: The files or folders of this INPUT, and of the one that the data set was made from.
+    """
+    shared = len(posixpath.commonprefix([each.uri.split("/") for each in (*inputs, *first)]))
+
+    def told(place: Location) -> str | None:
+        """A folder that holds both inputs, such as ~/dev, tells nothing. Nor does one far above an input."""
+        parts, is_inside = place.uri.split("/")[shared:], shared == len(first[0].uri.split("/"))
+        return split_of_file("/".join(parts if is_inside else parts[-1 if place.is_dir() else -2 :]))
+
+    split, *others = set(map(told, inputs))
+    if others or split in (None, "train"):
+        return contents
+    if set(map(told, first)) == {split} and split not in stored.own_splits():
+        return contents  # the first input had such a name too, and was drawn from
+    note = f"Samples that name no split go to {split}, as INPUT's name says. To have them drawn, rename it."
+    records = RecordStream.of(contents.records, workspace).each(partial(_with_split, split))
+    return replace(contents, records=records, notes=[*contents.notes, note])
+
+
+def _with_split(split: str | None, record: Record) -> Record:
+    record.split = record.split or split
+    return record
 
 
 def check_append(contents: Contents, plan: ShardingPlan, stored: Stored, is_new_input: bool) -> None:

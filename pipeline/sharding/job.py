@@ -172,9 +172,12 @@ class ShardingJob:
 
     def _read(self, workspace: Workspace | None, stored: Stored) -> Contents:
         """The source's contents, with the class map applied. Without a workspace, as much as a dry run reads."""
-        self._inputs()
+        inputs = self._inputs()
         with console.progress("Reading the input"):
             contents = self.source.stream(self.origin, workspace) if workspace else self.source.read_part(self.origin)
+            if stored.manifest:
+                first = self.source.inputs(Location(stored.manifest["settings"]["input"]))
+                contents = appending.in_named_split(contents, inputs, first, stored, workspace or Workspace())
             if self.class_map:
                 keep_bare, is_first = self.settings.keep_bare, not stored.manifest  # new rows may hold few classes
                 contents = self.class_map.apply(contents, keep_bare, workspace or Workspace(), must_fit=is_first)

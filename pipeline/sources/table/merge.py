@@ -58,5 +58,6 @@ def _join(parts: list[Record]) -> Record | Rejection:
     sample.group = groups[0] if groups else None
     for part in parts:
         fill_blanks(sample, part)
-        sample.split = most_held_out(sample.split or "train", part.split or "train")
+        if part.split:
+            sample.split = most_held_out(sample.split or "train", part.split)
     return sample

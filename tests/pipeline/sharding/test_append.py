@@ -358,3 +358,34 @@ def test_neither_the_order_of_captions_nor_a_move_is_a_change(tmp_path, raw, sha
     moved = shutil.copytree(raw, tmp_path / "moved") / "t.csv"
     for append in (True, False):
         assert shard("table", moved, first.location, append=append).fingerprint == first.fingerprint
+
+
+def tars(root, *names):
+    members = {name: name.replace("/", "-") for name in names}
+    return write(
+        root, {f"{name}.tar": as_tar({f"{key}.jpg": None, f"{key}.txt": key}) for name, key in members.items()}
+    )
+
+
+@pytest.mark.parametrize("more", ["test/5.tar", "test/{5..5}.tar", "test"])
+def test_a_tar_that_is_given_by_name_joins_its_split(raw, shard, more):
+    out = shard("webdataset", tars(raw, "train/0", "test/0")).location
+    grown = shard("webdataset", f"{tars(raw, 'test/5')}/{more}", out, append=True)
+    assert splits(grown) == {"train-0": "train", "test-0": "test", "test-5": "test"}
+    assert shard("webdataset", f"{raw}/{more}", out).fingerprint == grown.fingerprint
+    assert reasons(shard("webdataset", raw, out, append=True)) == {}
+
+
+@pytest.mark.parametrize(
+    ("first", "more", "split"),
+    [
+        ("train.csv", "new/test.csv", "test"),
+        ("t.csv", "valid/more.csv", "val"),
+        ("dev/t.csv", "dev/more.csv", "train"),
+        ("test-0.csv", "test-1.csv", "train"),
+    ],
+)
+def test_a_table_s_name_tells_its_split_unless_the_first_was_named_alike(raw, shard, first, more, split):
+    out = shard("table", table(raw, [row(0)], first), images=raw).location
+    grown = shard("table", table(raw, [row(2), row(2, "dog")], more), out, images=raw, append=True)
+    assert splits(grown) == {"0.jpg": "train", "2.jpg": split}
