@@ -9,13 +9,16 @@ from typing import Any
 
 from infra.nesting import parse_json
 from pipeline.formats.limits import MAX_TEXT_CHARACTERS
-from pipeline.formats.tables import as_text
+from pipeline.formats.tables import NotText, as_text
 from pipeline.sources.files import IMAGE_EXTENSIONS, is_image_name
 
-QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-# NumPy prints a list with no commas, and Python would read its strings as one.
-NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{QUOTED}|-?\d++\.?)\s*+){{2,}}+\]")
-BARE_NAN = re.compile(r"(?<=\[)nan, |, nan(?=[,\]])")  # as pandas prints a missing item
+QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'?+|"(?:[^"\\]|\\.)*+"?+)"""  # if it is not closed, to the end
+# What NumPy, pandas and torch print beyond Python's literals: types around values, nan, and lists with no commas.
+TYPES = re.compile(rf"({QUOTED})|\b(?:(?:np|numpy)\.\w+|array|tensor|list)(?=\()|,\s*+dtype=[^)]*+|\b(nan)\b")
+ITEM = re.compile(rf"""({QUOTED}|[\w.]++|[])}}])(\s++(?=[-\w'"[({{]))?""")
+ARRAYS = ("array([", "tensor([")
+STARTS_AS_DATA = re.compile(rf"""[\[\s]*+\{{\s*+{QUOTED}\s*+:|\[[\[\s]*+{QUOTED}[\s,]++['"]""")
+ENDS_AS_PROSE = re.compile(r"""[]}][^][{}'"]*+\Z(?<![]}])""")
 BETWEEN_PATHS = re.compile(rf"(\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))}))(?: *[,;|\n]\s*| +)", re.IGNORECASE)
 # The keys under which an object holds what a cell is read for.
 TEXT_KEYS = ("caption", "text", "raw", "sentence")
@@ -42,13 +45,18 @@ def texts_in(value: object) -> list[str]:
     """A cell's texts. Of a conversation, as LLaVA and OpenAI write one, these are the answers.
 
     Raises:
-        NotText: It holds an object with no text.
+        NotText: It holds an object with no text, or a list or an object that cannot be read.
     """
-    if isinstance(value, str) and value[:1].isalnum():  # as most are, and so no list
+    if isinstance(value, str) and value[:1].isalnum() and not value.startswith(ARRAYS):  # as most are, and so no list
         return [value.strip()]
     items = as_list(value)
-    if items is None or (isinstance(value, str) and not all(isinstance(item, str | dict | None) for item in items)):
-        return [as_text(value)]  # a caption such as "[1]" is no list
+    if items is None:
+        text = as_text(value)
+        if len(text) <= MAX_TEXT_CHARACTERS and STARTS_AS_DATA.match(text) and not ENDS_AS_PROSE.search(text):
+            raise NotText(f"a list or an object that is cut short or cannot be read ({text[:60]!r})")
+        return [text]
+    if isinstance(value, str) and not re.search("['\"]", value) and any(item is not None for item in items):
+        return [value.strip()]  # a caption such as "[1]" is no list
     return [text for item in items for text in _texts_of(item)]
 
 
@@ -93,12 +101,10 @@ def _under(item: Any, keys: Sequence[str]) -> Any:
 
 
 def _parsed(text: str) -> object:
-    if text[:1] + text[-1:] not in ("[]", "{}", "()") or len(text) > MAX_TEXT_CHARACTERS:
+    is_enclosed = text[:1] + text[-1:] in ("[]", "{}", "()") or text.startswith(ARRAYS)
+    if not is_enclosed or len(text) > MAX_TEXT_CHARACTERS:
         return None
-    if NUMPY_LIST.fullmatch(text):
-        text = f"[{','.join(re.findall(QUOTED + r'|-?[0-9]+', text))}]"
-    text = BARE_NAN.sub("", text)
-    for parse in (parse_json, ast.literal_eval):
+    for parse in (parse_json, _parse_printed):
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = parse(text)
@@ -109,3 +115,10 @@ def _parsed(text: str) -> object:
         is_data = (isinstance(value, dict) and bool(value)) or (isinstance(value, list) and ... not in value)
         return value if is_data else None
     return None
+
+
+def _parse_printed(text: str) -> object:
+    if not text.startswith("("):  # as a caption may, and no array does
+        text = TYPES.sub(lambda match: match[1] or ("None" if match[2] else ""), text)
+        text = ITEM.sub(lambda match: match[1] + "," * bool(match[2]), text)
+    return ast.literal_eval(text)

@@ -368,3 +368,26 @@ def test_a_workbooks_sheets(raw, shard):
     assert texts(shard("table", raw, sheet="Test")) == {"b.jpg": ["Two"]}
     with pytest.raises(UserError, match=r"Unknown sheet.*Test"):
         shard("table", raw, sheet="Tests")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        str(np.array([{"from": "human", "value": "q" * 80}, {"from": "gpt", "value": "a boat"}])),
+        str(np.array([{"role": "assistant", "content": np.array([{"text": "a boat"}]), "score": np.nan}])),
+        str([np.str_("a boat")]),
+        repr(np.array(["a boat"])),
+        "[['a boat'], [nan]]",
+    ],
+)
+def test_texts_as_pandas_prints_them(raw, shard, cell):
+    assert texts(shard("table", table(raw, ("image", "text"), ("a.jpg", cell)))) == {"a.jpg": ["a boat"]}
+
+
+def test_a_repr_that_cannot_be_read_is_rejected_and_a_caption_in_brackets_stays(raw, shard):
+    captions = ["[1]", "[1 2]", "[Untitled]", "[nan bread]", "['Tis the season]", '["Yes", "No"] on a sign', "{sic}"]
+    reprs = ["[{'from': 'gpt', 'value': 'a bo", "['a' 'b' ... 'y' 'z']", "{'text': 'a', 'on': Timestamp('2020')}"]
+    rows = [(f"{n}.jpg", cell) for n, cell in enumerate(captions + reprs)]
+    dataset = shard("table", table(raw, ("image", "text"), *rows, photos=pictures(*dict(rows))))
+    assert texts(dataset) == {name: [cell] for name, cell in rows[: len(captions)]}
+    assert list(reasons(dataset).values()) == ["cell holds an object"] * len(reprs)
