@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from infra.errors import UserError
 from pipeline.formats.tables import NotText, Row, as_text, fold, whole_number
-from pipeline.sources.table.values import as_list, composed, labels_in
+from pipeline.formats.tables.base import listed
+from pipeline.sources.table.values import as_list, composed, cut_labels, labels_in, unbracketed
 
 YES, NO, UNCERTAIN = 1, 0, -1
 WORDS = {
@@ -20,6 +21,7 @@ ANSWERS = WORDS | {
     **dict.fromkeys(("0", "f", "absent", "negative", *BLANKS), NO),
     **dict.fromkeys(("-1", "?", "uncertain", "unsure", "maybe"), UNCERTAIN),
 }
+VECTOR = "a vector of 0 and 1; give each class a column and name them all in --label_column, or list the classes' names"
 # A column of such a name holds classes, and is not itself the name of one.
 GENERIC_HEADER = re.compile(r".*(label|class|categor|target|answer|result|truth).*|finding|diagnosis|value|y|gt|\d+")
 
@@ -29,7 +31,9 @@ class BadLabel(UserError):
 
 
 def written(value: object) -> str:
-    """A cell as it is counted and compared. Lists and objects are all alike."""
+    """A cell as it is counted and compared. Objects, and lists of anything but numbers, are all alike."""
+    if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
+        return str(value).casefold()
     try:
         return unicodedata.normalize("NFKC", as_text(value)).casefold().replace("−", "-")
     except NotText:
@@ -56,6 +60,8 @@ class LabelReader:
         self._spellings: dict[str, list[str]] = defaultdict(list)  # of each column, by its folded name
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)  # of its values, likewise
         self._split: set[str] = set()  # the columns whose cells may hold several labels
+        self._bracketed: set[str] = set()  # those with lists such as [cat, dog], where [cat] is one too
+        self._vectors: dict[str, Counter[bool]] = defaultdict(Counter)  # whether each cell of numbers is a vector
 
     def count(self, column: str, values: Counter[str]) -> None:
         """Take note of how often one table's column has each `written` value."""
@@ -64,12 +70,28 @@ class LabelReader:
             self._counts[fold(column)][whole_number(value)] += count
         if any(whole_number(value) == value for value in values if value):
             self._split.add(column)  # if not, 1,0 is a number with a decimal comma, and not two labels
+        for value, count in values.items():
+            if (inner := unbracketed(value)) != value and len(cut_labels(inner, self.separators)) > 1:
+                self._bracketed.add(column)
+            items = as_list(value) or cut_labels(inner, self.separators)
+            numbers = [whole_number(str(item)) for item in items]
+            if all(number.removeprefix("-").isdecimal() for number in numbers):
+                self._vectors[column][len(numbers) > 1 and set(numbers) <= {"0", "1", "-1"}] += count
 
     def decide(self) -> list[str]:
-        """Decide which columns hold yes and no. Returns lines for the user."""
+        """Decide which columns hold yes and no. Returns lines for the user.
+
+        Raises:
+            UserError: A column holds vectors. One cell cannot tell: among others, [0, 1] is two numbered classes.
+        """
+        for column, cells in self._vectors.items():
+            if column in self._split and cells[True] > 0.9 * cells.total():
+                raise UserError(f"The labels in {column!r} are {VECTOR}.")
         counts = {columns[0]: self._counts[key] for key, columns in self._spellings.items()}
+        has_t = any("t" in own for own in counts.values())
         for first, own in counts.items():
-            if _holds_answers(first, own, self.several):
+            is_female = "f" in own and ("m" in own or not has_t)  # or some other class, and not false
+            if not (self.several and is_female) and _holds_answers(first, own, self.several):
                 self.findings |= dict.fromkeys(self._spellings[fold(first)], composed(first))
         if not self.findings:
             named = {column: own for column, own in counts.items() if not GENERIC_HEADER.fullmatch(fold(column))}
@@ -80,7 +102,8 @@ class LabelReader:
         meaning = ", and -1 is uncertain" if "-1" in found else ""
         if found == {"1", "-1"}:  # as in CelebA
             self._answers, meaning = ANSWERS | {"-1": NO}, ", and since no cell is 0 or blank, -1 is no"
-        return [f"Columns of yes and no are classes named by their headers{meaning}."]
+        names = [column for column in counts if column in self.findings]
+        return [f"Columns of yes and no are classes named by their headers{meaning}: {listed(names)}."]
 
     def meanings(self) -> dict[str, str]:
         """What `decide` chose, for each column that has a filled cell."""
@@ -120,7 +143,7 @@ class LabelReader:
                 continue
             items = as_list(value)
             is_empty_list |= items == []
-            labels = self._labels(value, items, split=not ids and column in self._split)
+            labels = self._labels(value, items, None if ids else column)
             if ids:
                 labels = _named(labels, ids)
             elif self.several:  # the 2 of one column is not the 2 of another
@@ -130,17 +153,19 @@ class LabelReader:
         is_labelled = classes or answered or is_empty_list
         return classes if is_labelled else None, list(filter(self.keeps, uncertain)) if answered else None
 
-    def _labels(self, value: object, items: list | None, split: bool) -> list[str]:
+    def _labels(self, value: object, items: list | None, column: str | None) -> list[str]:
+        """A cell's labels. `column` is None if the schema numbers them."""
         if items is None:
             text = composed(as_text(value))
             if text.startswith(("['", '["', "[{", "{'", '{"')):
                 raise BadLabel(f"its labels start as a list or an object does, and are none: {text[:60]!r}")
-            labels = re.split(f"[{re.escape(self.separators)}]", text) if split and self.separators else [text]
+            text = unbracketed(text) if column in self._bracketed else text
+            labels = cut_labels(text, self.separators if column in self._split else "")
         else:
             labels = labels_in(items)
         labels = [whole_number(label.strip()) for label in labels]
         if items and len(labels) > 2 and set(labels) <= {"0", "1"}:
-            raise BadLabel("its labels are a vector of 0 and 1; give each class a column, or list the classes' names")
+            raise BadLabel(f"its labels are {VECTOR}")
         return labels
 
 
@@ -155,6 +180,8 @@ def _holds_answers(column: str, counts: Counter[str], several: bool) -> bool:
     others = sum(count for value, count in filled.items() if value not in ANSWERS)
     if others > 1 and all(re.fullmatch(r"-?\d+", value) for value in filled):
         return False  # grades, most of which may be 0; one other number is a row of totals
+    if others > max(1, 0.05 * filled.total()) and YES not in map(ANSWERS.get, filled):
+        return False  # such as no, mild and severe
     return not others or 2 * others < filled.total()
 
 

@@ -24,6 +24,7 @@ BETWEEN_PATHS = re.compile(rf"(\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))}))(?: *[
 TEXT_KEYS = ("caption", "text", "raw", "sentence")
 LABEL_KEYS = ("label", "name", "class", "category")
 PATH_KEYS = ("path", "file_name", "filename")
+LABEL_SEPARATORS = "|;,"
 ANSWERING = ("gpt", "assistant")
 
 
@@ -71,6 +72,16 @@ def captions_of(facts: object) -> list[str]:
 def labels_in(items: list) -> list[str]:
     """The labels in a cell's list. Raises NotText for an object with no label."""
     return [composed(as_text(_under(item, LABEL_KEYS))) for item in items]
+
+
+def cut_labels(text: str, separators: str) -> list[str]:
+    """The labels in a text that is no list."""
+    return [label.strip() for label in (re.split(f"[{re.escape(separators)}]", text) if separators else [text])]
+
+
+def unbracketed(text: str) -> str:
+    """What is inside a list without quotes, such as [cat, dog]. Any other text is given back."""
+    return text[1:-1] if re.fullmatch(r"\[[^][]*\]|\{[^{}]*\}|\([^()]*\)", text) else text
 
 
 def paths_in(value: object) -> list[str]:

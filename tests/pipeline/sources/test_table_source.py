@@ -391,3 +391,45 @@ def test_a_repr_that_cannot_be_read_is_rejected_and_a_caption_in_brackets_stays(
     dataset = shard("table", table(raw, ("image", "text"), *rows, photos=pictures(*dict(rows))))
     assert texts(dataset) == {name: [cell] for name, cell in rows[: len(captions)]}
     assert list(reasons(dataset).values()) == ["cell holds an object"] * len(reprs)
+
+
+def labelled(raw, header, *cells):
+    rows = [(f"{n}.jpg", *own) for n, own in enumerate(cells)]
+    return table(raw, ("image", *header), *rows, photos=pictures(*(own[0] for own in rows)))
+
+
+@pytest.mark.parametrize("form", ["[{}, {}]", "{},{}", "0,{},{},0", "{}|{}|0", "[{}. {}.]", "({}, {})", "{}.0;{}.0"])
+def test_one_hot_cells_are_refused(raw, shard, form):
+    with pytest.raises(UserError, match=r"'label' are a vector.*--label_column"):
+        shard("table", labelled(raw, ["label"], [form.format(1, 0)], [form.format(0, 1)], [""]))
+
+
+def test_one_hot_lists_are_refused(raw, shard):
+    pq.write_table(pa.table({"image": ["a.jpg", "b.jpg"], "label": [[1.0, 0.0], [0.0, 1.0]]}), raw / "t.parquet")
+    with pytest.raises(UserError, match="are a vector"):
+        shard("table", write(raw, PHOTOS))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["[0, 1]", "0|1", "1"], [["0", "1"], ["0", "1"], ["1"]]),
+        (["[np.int64(1), np.int64(3)]", "tensor([2])"], [["1", "3"], ["2"]]),
+        (["[cat, dog]", "[cat]", "{cat,sea lion}"], [["cat", "dog"], ["cat"], ["cat", "sea lion"]]),
+        (["[unknown]", "(a)|(b)"], [["[unknown]"], ["(a)", "(b)"]]),
+    ],
+)
+def test_lists_of_labels(raw, shard, cells, expected):
+    found = classes(shard("table", labelled(raw, ["label"], *zip(cells))))
+    assert [own for _, own in sorted(found.items())] == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [("F F M", "F F M"), ("F F F", "F F F"), ("no no no mild severe", "no no no mild severe"), ("F F T", "a")],
+)
+def test_classes_that_are_spelt_as_no_is(raw, shard, cells, expected):
+    file = labelled(raw, ["a", "diagnosis"], *((cell, "cyst") for cell in cells.split()))
+    dataset = shard("table", file, label_column=["a", "diagnosis"])
+    found = [name for _, own in sorted(classes(dataset).items()) for name in own if name != "cyst"]
+    assert (found, reasons(dataset)) == (expected.split(), {})
