@@ -16,12 +16,13 @@ from pipeline.sources.class_names import names_by_number, numbered_classes
 from pipeline.sources.files import folder_of, list_files, matching, not_found
 from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.split_names import describe_splits, splits_of_files
+from pipeline.sources.table.values import LABEL_SEPARATORS
 from pipeline.sources.unused import unused_files
 from pipeline.sources.webdataset.fields import Fields
 from pipeline.sources.webdataset.labels import Naming
 from pipeline.sources.webdataset.listing import ANY_SAMPLE, CLASS, LABEL, TEXT, TarSummary, list_tars, records_of
 from pipeline.sources.webdataset.members import is_image_field
-from pipeline.sources.webdataset.samples import TarReader
+from pipeline.sources.webdataset.samples import JSON_LABEL_KEYS, TarReader
 
 FIELDS_TO_LIST = 12
 # What img2dataset, CLIP_benchmark and open_clip keep beside their tars, and that says nothing new.
@@ -38,12 +39,14 @@ class WebDataset(Source):
         text_field: The member that holds the text, such as caption.txt, or a key of the JSON; '' for none.
         label_field: The member that holds the labels, such as labels.npy, or a key of the JSON; '' for none.
         keep_columns: Keys of the JSON to carry into each sample and the index.
+        label_separators: The characters that separate the names in a label; '' for none.
     """
 
     class_names: PathOption = None
     text_field: Annotated[str | None, "FIELD"] = added(None)
     label_field: Annotated[str | None, "FIELD"] = added(None)
     keep_columns: KeepOption = added(None)
+    label_separators: str = added(LABEL_SEPARATORS)
 
     def inputs(self, origin: Location) -> list[Location]:
         from braceexpand import braceexpand
@@ -87,6 +90,7 @@ class WebDataset(Source):
         reader = TarReader(
             self.text_field,
             self.label_field,
+            self.label_separators,
             numbers_classes,
             kind == "retrieval",
             self.encoding,
@@ -141,8 +145,13 @@ def _unused_members(summary: TarSummary) -> list[str]:
     lines = [
         f"The member .{field} of {count:,} sample{'s' * (count > 1)}: {one_picture if is_image_field(field) else cure}."
         for field, count in counts.most_common()
-        if not field.startswith("json:")
+        if not field.startswith(("json:", "label:"))
     ][:FIELDS_TO_LIST]
+    lines += [
+        f"The JSON key {key} of {count:,} sample{'s' * (count > 1)} with a text: --label_field {key} takes it."
+        for key in JSON_LABEL_KEYS
+        if (count := counts[f"label:{key}"])
+    ]
     if not summary.found & {TEXT, CLASS}:
         name, members = summary.first
         lines += [f"The JSON keys {', '.join(keys[:FIELDS_TO_LIST])}: {cure}."] if keys else []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.formats.tables import whole_number
-from pipeline.sources.table.values import as_list, labels_in
+from pipeline.sources.table.values import as_list, cut_labels, labels_in, unbracketed
 from pipeline.sources.webdataset.members import is_image_field
 
 TEXT_ENDINGS = ("txt", "text", "caption")
@@ -61,15 +61,18 @@ def image_fields(fields: Collection[str]) -> list[str]:
     return plain[:1] + [name for name in images if re.fullmatch(r"\d+\.\w+", name)] or named[:1]
 
 
-def labels_in_text(text: str) -> list[str] | None:
-    """The labels of a member such as .cls: a name, a list, or numbers with anything between. None if there is none."""
+def labels_in_text(text: str, separators: str) -> list[str] | None:
+    """The labels of a member such as .cls: names, a list, or numbers with anything between. None if there is none."""
     items = as_list(text)
     if items is None:
-        is_numbers = re.fullmatch(r"[-\d.,;|\s]*", text)
-        items = re.findall(r"-?[\d.]+", text) if is_numbers else text.strip().splitlines()
+        text = unbracketed(text.strip()) if separators else text
+        if re.fullmatch(r"[-\d.,;|\s]*", text):
+            items = re.findall(r"-?[\d.]+", text)
+        else:
+            items = [label for line in text.splitlines() for label in cut_labels(line, separators)]
         if not items:
             return None
-    return list(map(whole_number, labels_in(items)))
+    return [whole_number(label) for label in labels_in(items) if label]
 
 
 def labels_in_array(data: bytes) -> list[str]:

@@ -36,6 +36,7 @@ class TarContents:
 
     Attributes:
         unused: How many members of each field were not read, and as `json:KEY` the keys of samples that gave nothing.
+            As `label:KEY`, the labels in the JSON of samples that have a text.
         first_members: The names of its first members, for a message.
         warning: For the user, if the tar is damaged.
     """
@@ -54,6 +55,7 @@ class TarReader:
 
     Args:
         text_field, label_field: The user's choice: a member's field or a key of its JSON, '' for none, or None.
+        label_separators: The characters between the names in one label.
         numbers_classes: Whether the data set is known to have classes.
         caption_a_line: Whether each line of a text is a caption of its own.
         encoding: Of the text members.
@@ -62,6 +64,7 @@ class TarReader:
 
     text_field: str | None
     label_field: str | None
+    label_separators: str
     numbers_classes: bool
     caption_a_line: bool
     encoding: str
@@ -117,6 +120,8 @@ class TarReader:
             return Rejection(key, "malformed row", f"its .{' or .'.join(map(str, data))} is unusable ({error})")
         if record.classes is not None:
             into.labelled.append(record)
+        elif record.texts and self.label_field is None:
+            into.unused.update(f"label:{name}" for name in JSON_LABEL_KEYS if facts.get(name) not in (None, "", []))
         into.unused.update(f"json:{name}" for name in facts if not record.texts and record.classes is None)
         return record
 
@@ -129,11 +134,12 @@ class TarReader:
 
     def _labels(self, field: str | None, data: bytes | None, facts: dict, has_texts: bool) -> list[str] | None:
         if field and data is not None:
-            is_array = ending(field) == "npy"
-            return labels_in_array(data) if is_array else labels_in_text(decode(data, self.encoding))
+            if ending(field) == "npy":
+                return labels_in_array(data)
+            return labels_in_text(decode(data, self.encoding), self.label_separators)
         keys = [self.label_field] if self.label_field is not None else () if has_texts else JSON_LABEL_KEYS
         value = next((facts[key] for key in keys if key in facts), None)
-        return labels_in(value) if isinstance(value, list) else labels_in_text(as_text(value))
+        return labels_in(value) if isinstance(value, list) else labels_in_text(as_text(value), self.label_separators)
 
 
 def _as_field(given: str | None) -> str | None:

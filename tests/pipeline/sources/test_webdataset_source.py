@@ -125,3 +125,23 @@ def test_an_array_is_never_unpickled_and_features_are_no_labels(raw, shard):
 def test_a_tar_that_cannot_be_read_shows_its_members_and_the_cause(raw, shard, tar, message):
     with pytest.raises(UserError, match=message):
         shard("webdataset", write(raw, {"a.tar": tar}))
+
+
+@pytest.mark.parametrize(
+    ("field", "content"), [("cls", "Mass|Edema\n"), ("cls", "[Mass, Edema]"), ("json", '{"label": "Mass; Edema"}')]
+)
+def test_several_names_in_a_label(raw, shard, field, content):
+    assert in_order(shard("webdataset", write(raw, {"0.tar": labelled(field, content)}))) == [["Mass", "Edema"]]
+
+
+def test_a_name_may_hold_a_separator(raw, shard, capsys):
+    shard("webdataset", write(raw, {"0.tar": labelled("cls", "tench, Tinca tinca")}), quiet=False)
+    assert "--label_separators ''" in capsys.readouterr().out
+    assert in_order(shard("webdataset", raw, label_separators="")) == [["tench, Tinca tinca"]]
+
+
+def test_a_label_beside_a_caption_is_said_to_be_passed_over(raw, shard):
+    dataset = shard("webdataset", write(raw, {"0.tar": labelled("json", '{"caption": "A moth", "label": 0}')}))
+    assert in_order(dataset) == [None] and "--label_field label takes it" in dataset.manifest["unused"][0]
+    dataset = shard("webdataset", raw, label_field="label")
+    assert in_order(dataset) == [["0"]] and "unused" not in dataset.manifest
