@@ -1,6 +1,7 @@
 """The source `folder`: images by class, with captions beside them, or with Hugging Face's metadata files."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -23,6 +24,7 @@ from pipeline.sources.folder.layout import (
     Layout,
     are_parts,
     are_patients,
+    doubtful_masks,
     mask_folders,
     may_be_shards,
     read_layout,
@@ -81,7 +83,7 @@ class Folder(Source):
             raise not_found("images", root, "For a table or tars, use the source `table` or `webdataset`.")
         masks = mask_folders(set(map(dirname, images)))
         images = [name for name in images if dirname(name) not in masks]
-        layout = read_layout(dict.fromkeys(map(dirname, images)))
+        layout = read_layout(Counter(map(dirname, images)))
 
         metadata = self._metadata_files(root, names)
         if not metadata and (self.text_column or self.label_column or self.keep_columns):
@@ -222,5 +224,8 @@ def _bare_record(root: Location, name: str, layout: Layout) -> Record:
 
 def _describe(layout: Layout) -> list[str]:
     lines = [f"Looked through: {counted(layout.wrappers, 'wrapping folder')}."] if layout.wrappers else []
+    if masks := doubtful_masks(layout):
+        cure = "If they are masks, move them out, or name the pictures' folder beside them `images`."
+        lines.append(f"Taken as pictures: {counted(masks, 'folder')}. {cure}")
     splits = ", ".join(f"{name}/ is {split}" for name, split in layout.split_folders.items())
     return lines + [f"Splits: {splits}."] * bool(splits)

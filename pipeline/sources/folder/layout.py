@@ -2,20 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pipeline.formats.tables import fold
 from pipeline.sharding.splits import split_named
 from pipeline.sources.split_names import BESIDE_A_SPLIT, splits_among, words_of
 
-# Folders that only hold files. Those of the second set may also be classes, so they count only if they stand alone.
+# Folders that only hold files. All but the first set may also be classes, so they count only if they stand alone.
 IMAGE_FOLDERS = {"images", "imgs", "img", "jpegimages"}
-PLAIN_FOLDERS = IMAGE_FOLDERS | {
+UNSORTED_FOLDERS = {"all", "unlabeled", "unlabelled", "unknown"}
+PLAIN_FOLDERS = {
     *("image", "photos", "pictures", "pics", "data", "dataset", "files", "dicom", "dicoms", "jpg", "jpeg", "png"),
-    *("raw", "all", "unlabeled", "unlabelled", "unknown"),
+    *("raw", *IMAGE_FOLDERS, *UNSORTED_FOLDERS),
 }
-MASK_FOLDERS = re.compile(r".*(masks?|segmentations?|segmentationclass|segmentationobject)|labels?|annotations?")
+MASK_FOLDERS = re.compile(r".*(masks?|segmentation(s|class|object)?|groundtruths?)|labels?|annotations?")
 # A numbered part of a download: images_001, part-0007, batch 2.
 PART = re.compile(
     r"(images?|imgs?|part|shard|chunk|batch|fold|folder|dir|archive|vol|volume|data)\d+|.*(part|batch)\d+"
@@ -42,10 +43,10 @@ class Layout:
     wrappers: dict[str, None] = field(default_factory=dict)
 
 
-def read_layout(folders: Iterable[str]) -> Layout:
-    """Read [WRAPPER/][SPLIT/][WRAPPER/][CLASS/] or CLASS/SPLIT/ from the names of the folders that hold images."""
+def read_layout(folders: Mapping[str, int]) -> Layout:
+    """Read [WRAPPER/][SPLIT/][WRAPPER/][CLASS/] or CLASS/SPLIT/ from the folders, each with its number of images."""
     layout = Layout()
-    paths = _unwrapped({folder: tuple(filter(None, folder.split("/"))) for folder in folders}, layout, ())
+    paths = _unwrapped({folder: tuple(filter(None, folder.split("/"))) for folder in folders}, folders, layout, ())
     if not _top_splits(paths.values()) and (top := _only_top_with_splits(paths.values())):
         layout.wrappers[top] = None  # whatever lies beside it, such as samples/, is in no split
         paths = {folder: path[1:] if path[:1] == (top,) else () for folder, path in paths.items()}
@@ -66,7 +67,7 @@ def read_layout(folders: Iterable[str]) -> Layout:
     tops = [_tops(part.values()) for part in parts.values()]
     known = {top for own in tops if len(own) > 1 and not all(map(_is_plain, own)) for top in own}
     for part in parts.values():
-        for folder, path in _unwrapped(part, layout, known).items():
+        for folder, path in _unwrapped(part, folders, layout, known).items():
             name = path[0] if path and fold(path[0]) not in IMAGE_FOLDERS else ""
             is_label = name and (name in known or not (_is_plain(name) or name in layout.split_folders))
             layout.labels[folder] = name if is_label else None
@@ -76,14 +77,27 @@ def read_layout(folders: Iterable[str]) -> Layout:
 def mask_folders(folders: Collection[str]) -> set[str]:
     """The folders of masks: those such as cat/masks, where there is also a cat/images."""
     paths = {folder: folder.split("/") for folder in folders}
-    with_images = {
-        tuple(path[:at]) for path in paths.values() for at, name in enumerate(path) if fold(name) in IMAGE_FOLDERS
-    }
+    beside: dict[Parts, set[str]] = defaultdict(set)
+    for path in paths.values():
+        for at, name in enumerate(path):
+            beside[tuple(path[:at])].update([] if MASK_FOLDERS.fullmatch(fold(name)) else [name])
+    with_images = {above for above, names in beside.items() if _are_pictures(names)}
     return {
         folder
         for folder, path in paths.items()
         if any(tuple(path[:at]) in with_images and MASK_FOLDERS.fullmatch(fold(name)) for at, name in enumerate(path))
     }
+
+
+def doubtful_masks(layout: Layout) -> list[str]:
+    """The folders that are named as masks are, and are read as pictures with no class of that name."""
+    return [
+        folder
+        for folder, label in layout.labels.items()
+        if any(
+            MASK_FOLDERS.fullmatch(fold(name)) for name in folder.split("/") if name not in (label, *layout.wrappers)
+        )
+    ]
 
 
 def shared_subfolders(layout: Layout) -> list[str]:
@@ -93,7 +107,7 @@ def shared_subfolders(layout: Layout) -> list[str]:
         if label:
             names = folder.split("/")
             inside[label].update(names[names.index(label) + 1 :][:1])
-    shared = set.intersection(*inside.values()) if len(inside) > 1 else set()
+    shared = set.intersection(*inside.values()) if inside else set()
     return sorted(name for name in shared if not _is_plain(name) and name not in layout.split_folders)
 
 
@@ -112,6 +126,13 @@ def may_be_shards(names: Collection[str]) -> bool:
     return len(set(map(len, names))) == 1 and (is_padded or (is_hashed and not all(map(str.isdecimal, names))))
 
 
+def _are_pictures(names: Collection[str]) -> bool:
+    """Whether masks beside these folders are theirs. Beside `photos` and `drawings`, `masks` is a class."""
+    folded = set(map(fold, names))
+    are_plain = bool(names) and all(map(_is_plain, names)) and not folded & UNSORTED_FOLDERS
+    return are_plain or bool(folded & {*IMAGE_FOLDERS, "image"})
+
+
 def _is_plain(name: str) -> bool:
     """Whether a folder's name says only that it holds images, or those of a split: `images`, `test_images`."""
     words = words_of(name)
@@ -123,12 +144,17 @@ def _tops(paths: Iterable[Parts]) -> set[str]:
     return {path[0] for path in paths if path}
 
 
-def _unwrapped(paths: dict[str, Parts], layout: Layout, known: Collection[str]) -> dict[str, Parts]:
+def _unwrapped(
+    paths: dict[str, Parts], sizes: Mapping[str, int], layout: Layout, known: Collection[str]
+) -> dict[str, Parts]:
     """The paths without the folders at their start that only wrap others: a lone one, or the parts of a download."""
     while True:
         tops = _tops(paths.values())
         below = {folder: path[1:] for folder, path in paths.items()}
-        if not tops or not all(below[folder] for folder, path in paths.items() if path):
+        loose = sum(sizes[folder] for folder, path in paths.items() if len(path) == 1)
+        deeper = sum(sizes[folder] for folder, path in below.items() if path)
+        # A wrapper of several folders may hold a stray image, such as a preview.
+        if not tops or (loose and (loose >= deeper or len(_tops(below.values())) < 2)):
             return paths
         (first, *others), inner = sorted(tops), _tops(below.values())
         if not others:

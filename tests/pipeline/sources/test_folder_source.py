@@ -167,3 +167,26 @@ def test_class_names_that_match_nothing_are_counted(raw, shard):
     dataset = shard("folder", raw, class_names=raw / "n.txt")
     assert dataset.classes == {"cat": ["cat"], "sea lion": ["eared seal", "otary"]}
     assert [line.partition(")")[0] for line in dataset.manifest["unused"]] == ["1 line (dgo puppy", "1 class (cat"]
+
+
+@pytest.mark.parametrize(("photos", "masks"), [("image", "mask"), ("PNG", "Ground Truth"), ("raw", "lung_masks")])
+def test_masks_beside_any_folder_of_pictures(raw, shard, photos, masks):
+    dataset = shard("folder", write(raw, pictures(f"COVID/{photos}/1.png", f"COVID/{masks}/1.png")))
+    assert classes(dataset) == {f"COVID/{photos}/1.png": ["COVID"]} and "masks" in dataset.manifest["unused"][0]
+
+
+@pytest.mark.parametrize("names", [["drawings", "masks", "photos"], ["mask", "no_mask", "unknown"]])
+def test_masks_may_be_a_class(raw, shard, names):
+    assert list(shard("folder", write(raw, pictures(*(f"{name}/1.png" for name in names)))).classes) == names
+
+
+def test_folders_that_may_be_masks_are_named(raw, shard, capsys):
+    shard("folder", write(raw, pictures("COVID/xray/1.png", "COVID/mask/1.png", "Normal/1.png")), quiet=False)
+    assert "Taken as pictures: 1 folder (COVID/mask)" in capsys.readouterr().out
+
+
+def test_a_stray_image_does_not_make_its_wrapper_a_class(raw, shard, capsys):
+    dataset = shard("folder", write(raw, pictures("Pets/Cat/1.jpg", "Pets/Dog/1.jpg", "Pets/preview.png")))
+    assert (list(dataset.classes), reasons(dataset)) == (["Cat", "Dog"], {"Pets/preview.png": "no text or class"})
+    assert list(shard("folder", write(raw, pictures("Pets/1.jpg", "Pets/2.jpg")), quiet=False).classes) == ["Pets"]
+    assert "2 folders (Cat, Dog). If those are the classes" in capsys.readouterr().out
