@@ -120,7 +120,7 @@ class ClassMap:
             )
 
 
-def load_class_map(given: str | os.PathLike[str] | Location, source: str) -> ClassMap:
+def load_class_map(given: str | os.PathLike[str] | Location, source: str, encoding: str) -> ClassMap:
     """The source's built-in map of this name, or else the table at this path, with the columns `from` and `to`."""
     if headings := BUILT_IN.get((source, str(given))):
         pairs = [(old, new) for new, olds in headings.items() for old in olds]
@@ -129,7 +129,7 @@ def load_class_map(given: str | os.PathLike[str] | Location, source: str) -> Cla
     if not file.is_file():
         built_in = ", ".join(f"{name} for the source {owner}" for owner, name in BUILT_IN)
         raise UserError(f"--class_map {given} is no file. Give a table with the columns from and to, or {built_in}.")
-    rules = _rules((row["from"], row["to"]) for row in read_rows(file, ["from", "to"]))
+    rules = _rules((row["from"], row["to"]) for row in read_rows(file, ["from", "to"], encoding=encoding))
     if "" in rules or not rules:
         raise UserError(f"{file} needs a row for each class to change, with that class in the column `from`. Mend it.")
     return ClassMap(f"{file.name} ({hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:12]})", rules)

@@ -25,8 +25,9 @@ from pipeline.sharding.stored import Stored
 from pipeline.sharding.writer import ShardWriter
 from pipeline.sharding.writing import Written, write_shards
 from pipeline.sources.base import Source
+from pipeline.sources.class_names import needs_name
 from pipeline.sources.files import describe
-from pipeline.sources.unused import naming_unused
+from pipeline.sources.unused import counted, naming_unused
 
 WHERE = ("input", "images", "tables", "split_lists", "reports")  # the settings that may differ in an append
 LARGE_DATA_SET = 100_000  # samples
@@ -200,6 +201,9 @@ class ShardingJob:
         if stored.manifest:
             appending.check_append(contents, plan, stored, is_new_input=self.origin.uri not in stored.inputs)
         warn_of_lookalikes(plan.classes)
+        if numbers := [class_id for class_id, names in plan.classes.items() if needs_name(names[0])]:
+            flag = "--class_names" if "class_names" in self.marker else "--class_map"
+            self._say(f"Prompts will have a number for {counted(numbers, 'class', 'classes')}: give {flag}.")
         return plan
 
     def _finish(

@@ -85,7 +85,7 @@ def make_dataset(
     stored = {"source": source, "input": origin.uri, **as_stored(settings), **reader.options()}
     others = [DataSet(path) for path in exclude_patients or []]
     stored["exclude_patients"] = [other.fingerprint for other in others] or None
-    mapping = load_class_map(class_map, source) if class_map else None
+    mapping = load_class_map(class_map, source, reader.encoding) if class_map else None
     if mapping:
         stored["class_map"] = mapping.name
 

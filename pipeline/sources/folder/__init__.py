@@ -17,7 +17,7 @@ from pipeline.formats.record import NO_SPLIT, Contents, ImageRef, Record, Reject
 from pipeline.formats.tables import open_table
 from pipeline.formats.text import UTF8
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.class_names import ClassNames, names_by_id, needs_name, own_name
+from pipeline.sources.class_names import ClassNames, names_by_id, own_name
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
 from pipeline.sources.folder import imagenet
 from pipeline.sources.folder.layout import (
@@ -117,7 +117,7 @@ class Folder(Source):
             if file:
                 used.add(file.uri.removeprefix(f"{root.uri}/"))
                 notes.append(f"{len(listed):,} images have their classes from {file.name}.")
-            named = self._name_classes(root, sorted(set(filter(None, labels.values()))), used, notes)
+            named = self._name_classes(root, sorted(set(filter(None, labels.values()))), used)
             if len(shared := shared_subfolders(layout)) > 1:
                 notes.append(f"Each holds {counted(shared, 'folder')}. If those are the classes, give one as INPUT.")
             if named.classes and (loose := [name for name in images if not labels[name] and _has_split(name, layout)]):
@@ -149,7 +149,7 @@ class Folder(Source):
             return "nothing", [f"Not taken as a class, since it would be the only one: {found}. {otherwise}"]
         return "classes", [f"Taken as classes: {found}. If they are not, give --folders groups or --folders nothing."]
 
-    def _name_classes(self, root: Location, ids: list[str], used: set, notes: list[str]) -> ClassNames:
+    def _name_classes(self, root: Location, ids: list[str], used: set) -> ClassNames:
         if self.class_names and not ids:
             raise UserError(f"--class_names names classes, and {root} has none: no folder or column gives any.")
         file = self.class_names or imagenet.kaggle_file(root, "LOC_synset_mapping.txt")
@@ -160,8 +160,6 @@ class Folder(Source):
         classes = {class_id: own_name(class_id) for class_id in ids}
         if (synsets := list(filter(imagenet.is_synset, ids))) and (file := imagenet.timm_synsets()):
             classes |= names_by_id(file, UTF8, synsets).classes
-        if numbers := [class_id for class_id, names in classes.items() if needs_name(names[0])]:
-            notes.append(f"Prompts will have a number for {counted(numbers, 'class', 'classes')}: give --class_names.")
         return ClassNames(classes, [])
 
     def _metadata_files(self, root: Location, names: list[str]) -> dict[str, str]:
@@ -192,7 +190,7 @@ class Folder(Source):
         notes, named = list(contents.notes), ClassNames(contents.classes, [])
         if self.class_names:
             ids = sorted({*contents.classes, *(label for record in samples for label in record.classes or [])})
-            named = self._name_classes(root, ids, used, notes)
+            named = self._name_classes(root, ids, used)
         folders = sorted(set(filter(None, layout.labels.values())))
         if len(folders) > 1 and self.folders in (None, "classes") and not any(record.classes for record in samples):
             notes.append(

@@ -72,8 +72,6 @@ class Naming:
                 "If it is the name of class 1, put an empty line above it."
             )
         self.notes = ["The labels are a 0 or a 1 for each class."] * self.are_vectors
-        if numbers and not ids:
-            self.notes.append("Prompts will have numbers for the classes: give --class_names.")
         if max(survey.lengths, default=0) > 1 and not all(map(_is_number, labels - {NOT_LABELLED})):
             self.notes.append("Some samples have several labels. If one name was cut up, give --label_separators ''.")
         meaning = "a line of classnames.txt" if ids else "a class without a name"

@@ -83,3 +83,18 @@ def test_each_heading_of_the_built_in_map_is_in_open_i(real_data):
         headings = {heading for row in csv.DictReader(file) for heading in row["Problems"].split(";")}
     assert list(OPEN_I_HEADINGS) == list(CLASSES)
     assert {heading for olds in OPEN_I_HEADINGS.values() for heading in olds} <= headings
+
+
+def test_a_map_has_the_encoding_of_the_other_text_files(raw, shard):
+    write(raw, pictures("cat/1.jpg") | {"map.csv": "from,to\ncat,félin".encode("cp1252")})
+    assert list(shard("folder", raw, class_map=raw / "map.csv", encoding="cp1252").classes) == ["félin"]
+
+
+def test_classes_that_are_numbers_are_pointed_out_until_they_have_names(raw, shard, class_map, capsys):
+    tar = layouts.as_tar({"a.jpg": None, "a.cls": "3"})
+    write(raw, pictures("3/a.jpg") | {"t.csv": "image,label\n3/a.jpg,3", "0.tar": tar})
+    for source, flag in (("table", "--class_map"), ("folder", "--class_names"), ("webdataset", "--class_names")):
+        shard(source, raw, quiet=False)
+        assert f"Prompts will have a number for 1 class (3): give {flag}." in capsys.readouterr().out
+    shard("table", raw, class_map=class_map(("3", "cat")), quiet=False)
+    assert "Prompts will" not in capsys.readouterr().out
