@@ -17,7 +17,6 @@ from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.split_lists import SplitListsOption, in_listed_splits
 from pipeline.sources.split_names import describe_splits, splits_of_files
 from pipeline.sources.table.reading import TableReading
-from pipeline.sources.table.values import LABEL_SEPARATORS
 
 # The tables of a folder are those of the first of these kinds that it has. Excel keeps ~$NAME beside an open file.
 TABLE_FILES = (r".*\.parquet", r".*\.(csv|tsv|jsonl|ndjson)(\.gz)?", r"(?!~\$).*\.xlsx", r".*\.json(\.gz)?")
@@ -62,7 +61,7 @@ class Table(Source):
     group_column: str | None = None
     split_column: str | None = None
     id_column: str | None = None
-    label_separators: str = LABEL_SEPARATORS
+    label_separators: str = "|;,"
     ignore_labels: Annotated[list[str] | None, "LABEL"] = None
     split_lists: SplitListsOption = added(None)
     tables: Annotated[list[str] | None, "PATTERN"] = added(None)

@@ -24,7 +24,6 @@ BETWEEN_PATHS = re.compile(rf"(\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))}))(?: *[
 TEXT_KEYS = ("caption", "text", "raw", "sentence")
 LABEL_KEYS = ("label", "name", "class", "category")
 PATH_KEYS = ("path", "file_name", "filename")
-LABEL_SEPARATORS = "|;,"
 ANSWERING = ("gpt", "assistant")
 
 

@@ -16,7 +16,6 @@ from pipeline.sources.class_names import names_by_number, numbered_classes
 from pipeline.sources.files import folder_of, list_files, matching, not_found
 from pipeline.sources.kept_columns import KeepOption
 from pipeline.sources.split_names import describe_splits, splits_of_files
-from pipeline.sources.table.values import LABEL_SEPARATORS
 from pipeline.sources.unused import unused_files
 from pipeline.sources.webdataset.fields import Fields
 from pipeline.sources.webdataset.labels import Naming
@@ -46,7 +45,7 @@ class WebDataset(Source):
     text_field: Annotated[str | None, "FIELD"] = added(None)
     label_field: Annotated[str | None, "FIELD"] = added(None)
     keep_columns: KeepOption = added(None)
-    label_separators: str = added(LABEL_SEPARATORS)
+    label_separators: str = added("|;")  # no comma, which ImageNet's names hold
 
     def inputs(self, origin: Location) -> list[Location]:
         from braceexpand import braceexpand

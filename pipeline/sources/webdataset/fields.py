@@ -65,7 +65,8 @@ def labels_in_text(text: str, separators: str) -> list[str] | None:
     """The labels of a member such as .cls: names, a list, or numbers with anything between. None if there is none."""
     items = as_list(text)
     if items is None:
-        text = unbracketed(text.strip()) if separators else text
+        if separators and (inner := unbracketed(text.strip())) != text.strip():
+            text, separators = inner, f"{separators},"
         if re.fullmatch(r"[-\d.,;|\s]*", text):
             items = re.findall(r"-?[\d.]+", text)
         else:

@@ -74,6 +74,8 @@ class Naming:
         self.notes = ["The labels are a 0 or a 1 for each class."] * self.are_vectors
         if max(survey.lengths, default=0) > 1 and not all(map(_is_number, labels - {NOT_LABELLED})):
             self.notes.append("Some samples have several labels. If one name was cut up, give --label_separators ''.")
+        if commas := sorted(label for label in labels if "," in label):
+            self.notes.append(f"{commas[0]!r} is taken as one name. If it is several, give --label_separators ,")
         meaning = "a line of classnames.txt" if ids else "a class without a name"
         self.meanings = {"a label's number": meaning} if numbers else {}
         idle = [name for number, name in enumerate(ids) if whole and number not in numbers and name not in labels]

@@ -135,9 +135,10 @@ def test_several_names_in_a_label(raw, shard, field, content):
 
 
 def test_a_name_may_hold_a_separator(raw, shard, capsys):
-    shard("webdataset", write(raw, {"0.tar": labelled("cls", "tench, Tinca tinca")}), quiet=False)
+    dataset = shard("webdataset", write(raw, {"0.tar": labelled("cls", "tench, Tinca tinca")}), quiet=False)
+    assert in_order(dataset) == [["tench, Tinca tinca"]] and "is taken as one name" in capsys.readouterr().out
+    assert in_order(shard("webdataset", raw, label_separators=",", quiet=False)) == [["tench", "Tinca tinca"]]
     assert "--label_separators ''" in capsys.readouterr().out
-    assert in_order(shard("webdataset", raw, label_separators="")) == [["tench, Tinca tinca"]]
 
 
 def test_a_label_beside_a_caption_is_said_to_be_passed_over(raw, shard):
