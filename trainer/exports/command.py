@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from infra import console, home
-from infra.errors import UserError
+from infra.errors import Damaged, UserError
 from infra.output_dir import OutputDir
 from infra.storage import Location
+from pipeline.dataset.integrity import sha256_of
 from trainer.exports import to_mlflow, to_model, to_onnx, to_timm, to_transformers
 from trainer.exports.blend import mix_with_start
 from trainer.model.build import open_model
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.fingerprint import fingerprint
+from trainer.model.folder import CARD
 
 FORMAT = 1
 SETTINGS = "export.json"
@@ -54,22 +56,33 @@ def export(model: str, out: str, *, to: str, blend: float | None = None, trust_c
     folder, form = home.output(out), FORMS[to]
     settings = {"format": FORMAT, "form": to} | ({} if blend is None else {"blend": blend})
     output_dir = OutputDir(folder, "an export", SETTINGS, format=FORMAT, flag="OUT")
-    output_dir.check(settings, unknown=["model"])
+    output_dir.check(settings, unknown=["model", "files"])
     encoder = open_model(model, trust_code=trust_code)
     if blend is not None:
         mix_with_start(encoder, model, blend, trust_code)
     settings["model"] = fingerprint(encoder)
-    with output_dir.claim(settings):
+    with output_dir.claim():
+        stored = output_dir.check(settings, unknown=["files"]) or {}
         if (folder / form.last).is_file():
+            _verify(folder, stored.get("files", {}), form.last)
             console.say(f"{folder} is complete.")
         else:
             with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
                 form.write(encoder, Path(scratch))
                 if form.write_history:
                     form.write_history(encoder, model, blend, Path(scratch))
-                (folder / SETTINGS).write_json(settings)
-                for name in sorted(Location(scratch).files(), key=lambda name: name == form.last):
+                names = sorted(Location(scratch).files(), key=lambda name: (name == form.last, name))
+                checksums = {name: sha256_of(Location(scratch) / name) for name in names if name != CARD}
+                (folder / SETTINGS).write_json(settings | {"files": checksums})
+                for name in names:
                     with (folder / name).writing() as partial:
                         shutil.copyfile(Path(scratch, name), partial)
             console.say(f"Wrote {folder}")
     console.say(f"Use it:  {form.use('ITS_LOCAL_COPY' if folder.is_remote else str(folder))}")
+
+
+def _verify(folder: Location, checksums: dict[str, str], last: str) -> None:
+    """An export that has changed is not written again unasked, since the change may be the user's own."""
+    for name, sha256 in checksums.items():
+        if sha256_of(folder / name) != sha256:
+            raise Damaged(folder / name, "it is not as it was exported", f"To export it again, delete {folder / last}.")

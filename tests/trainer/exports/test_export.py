@@ -207,6 +207,16 @@ def test_a_served_model_refuses_a_bad_row(ask, row, message):
     assert message in refusal.value.read().decode()
 
 
+def test_a_damaged_export_is_not_called_complete(trained, tmp_path):
+    out = export(trained / "model", tmp_path / "out", "timm")
+    whole = layouts.contents(out)
+    (out / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(UserError, match=r"model.safetensors .* delete .*config.json"):
+        export(trained / "model", out, "timm")
+    (out / "config.json").unlink()
+    assert layouts.contents(export(trained / "model", out, "timm")) == whole
+
+
 def test_an_export_carries_on_in_its_own_folder_and_in_no_other(trained, tmp_path, capsys):
     out = export(trained / "model", tmp_path / "out", "timm")
     whole = layouts.contents(out)
