@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
