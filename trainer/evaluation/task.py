@@ -85,7 +85,7 @@ class Split:
             return vectors
         counts = self.image_counts()
         sums = torch.from_numpy(np.add.reduceat(vectors.numpy(), np.cumsum(counts) - counts))
-        return normalize(sums) if space == "embedding" else sums / torch.from_numpy(counts)[:, None]
+        return normalize(sums) if space == "embedding" else sums / torch.tensor(counts)[:, None]
 
 
 def in_space(model: DualEncoder, images: Tensor, space: Space) -> Tensor:

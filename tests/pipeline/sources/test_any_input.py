@@ -42,9 +42,9 @@ def test_any_text_names_every_class_or_is_refused(tmp_path_factory, text):
         assert list(classes) == ["0", "1"] and all(names and all(names) for names in classes.values())
 
 
-@given(st.sets(st.lists(FOLDERS, max_size=4).map("/".join), min_size=1, max_size=5))
+@given(st.dictionaries(st.lists(FOLDERS, max_size=4).map("/".join), st.integers(1, 9), min_size=1, max_size=5))
 def test_a_class_is_a_folder_in_the_path_and_never_images(folders):
-    layout = read_layout(sorted(folders))
-    assert set(layout.labels) == folders and set(layout.splits) in (set(), folders)
+    layout = read_layout(folders)
+    assert set(layout.labels) == set(folders) and set(layout.splits) in (set(), set(folders))
     assert all(label is None or label in folder.split("/") for folder, label in layout.labels.items())
     assert "images" not in [*layout.labels.values(), *shared_subfolders(layout)]
