@@ -128,7 +128,8 @@ def _chance(folds: Sequence[heldout.Resampled]) -> tables.ResultTable:
     for name in _pooled(folds):
         if all(name in fold.chance for fold in folds):
             counts = np.ravel([fold.positives.get(name, []) for fold in folds])
-            positives = f"{counts.min():,.0f} to {counts.max():,.0f}" if len(counts) else ""
+            ends = (counts.min(), counts.max()) if len(counts) else ()
+            positives = " to ".join(dict.fromkeys(f"{end:,.0f}" for end in ends))
             rows.append(
                 [heldout.on_split(name, ""), f"{np.mean([fold.chance[name] for fold in folds]):.2f}", positives]
             )
