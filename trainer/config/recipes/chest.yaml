@@ -4,7 +4,7 @@
 #   python -m trainer.run --config chest --data sets/open-i --out runs/chest
 #   python -m trainer.evaluate zero-shot runs/chest/model sets/open-i --prompts chest-pairs --min_positives 10
 #
-# docs/chest.md is the guide. On a few thousand studies CCA does the work: more steps, or a higher rate, gained nothing.
+# docs/chest.md is the guide. On a few thousand studies CCA does the work: training the heads for longer gained nothing.
 epochs: 1
 batch_size: 64
 model:
