@@ -80,10 +80,10 @@ def train(arm: Arm, config: Config, features: FeatureCache, batches: CachedBatch
         optimizer.step()
 
     cosines = (normalize(image) * normalize(text)).sum(1).detach()
-    figures = {}
+    figures, validator = {}, Validator(config)
     for member, head, metric in zip(mix.members, heads, ("mean_recall", "zero_shot/accuracy"), strict=True):
         model.image_head = head
-        figures[metric] = Validator(config).score(features)[f"{member.name}/val/{metric}"]
+        figures[metric] = validator.score(features)[f"{member.name}/val/{metric}"]
     return figures | {"cosine with the prompt": float(cosines[labelled].mean())}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from infra import console
 from infra.errors import Failure
+from trainer.evaluation.reports.summary import format_count
 from tune.reports import tables
 from tune.reports.estimates import ComparisonRow, estimate_rows
 from tune.study import driver, heldout
@@ -128,8 +129,7 @@ def _chance(folds: Sequence[heldout.Resampled]) -> tables.ResultTable:
     for name in _pooled(folds):
         if all(name in fold.chance for fold in folds):
             counts = np.ravel([fold.positives.get(name, []) for fold in folds])
-            ends = (counts.min(), counts.max()) if len(counts) else ()
-            positives = " to ".join(dict.fromkeys(f"{end:,.0f}" for end in ends))
+            positives = format_count([round(counts.min()), round(counts.max())]) if len(counts) else ""
             rows.append(
                 [heldout.on_split(name, ""), f"{np.mean([fold.chance[name] for fold in folds]):.2f}", positives]
             )

@@ -44,7 +44,13 @@ class Summary:
         chance, positives, left_out = task.chance(), task.positives(), task.left_out()
         header = ["metric", "%", "95% interval", *["chance", "positives"] * bool(chance)]
         rows: list[list[Any]] = [
-            [name, value, _interval(results["intervals"][name]), chance.get(name, ""), _count(positives.get(name))]
+            [
+                name,
+                value,
+                _interval(results["intervals"][name]),
+                chance.get(name, ""),
+                format_count(positives.get(name)),
+            ]
             for name, value in results["metrics"].items()
         ]
         short = rows = [row[: len(header)] for row in rows]
@@ -83,7 +89,7 @@ def _subgroup_table(column: str, reference: str, rows: list[dict[str, Any]]) -> 
             row["metric"],
             row["value"],
             row["samples"],
-            _count(row.get("positives")),
+            format_count(row.get("positives")),
             *figure(row, "score"),
             *figure(row, "gap"),
         ]
@@ -98,7 +104,8 @@ def _interval(ends: list[float]) -> str:
     return "{:.1f} to {:.1f}".format(*ends)
 
 
-def _count(positives: float | list[int] | None) -> str:
+def format_count(positives: float | list[int] | None) -> str:
+    """A count of positives, or the least and the most, as in "11 to 35"."""
     if isinstance(positives, list):
         return " to ".join(f"{count:,}" for count in dict.fromkeys(positives))
     return "" if positives is None else f"{round(positives, 1):,}".removesuffix(".0")
