@@ -128,7 +128,10 @@ class QueryRecord(NamedTuple):
 
 @dataclass
 class Contents:
-    """What a source found. `classes` gives ids their names and order; other ids follow, sorted, named by themselves."""
+    """What a source found.
+
+    `classes` gives ids their order and their names. Other ids follow, sorted. An id with no names is named by itself.
+    """
 
     records: Iterable[Record | Rejection]  # a RecordStream, if there may be too many to hold
     classes: dict[str, list[str]] = field(default_factory=dict)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +12,7 @@ from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.storage import Location
 from infra.wording import first_few, plural
+from pipeline.formats.names import name_key
 from pipeline.formats.record import DROPPED_CLASS, Contents, Record, Rejection
 from pipeline.formats.stream import Placed, RecordStream
 from pipeline.formats.tables import read_rows
@@ -52,7 +52,7 @@ class ClassMap:
 
     Attributes:
         name: What the data set's settings call it. For a file, that includes a digest of the rules.
-        rules: The new ids of each class, by its id in lower case. None at all drops it.
+        rules: The new ids of each class, by the `name_key` of its id. None at all drops it.
         classes: Classes that the result has, even if no sample does, with their names in prompts.
         is_built_in: It is ours, and so may name classes that this copy of the data lacks.
     """
@@ -75,7 +75,7 @@ class ClassMap:
 
         classes = dict(self.classes)
         for new in self.mapped(contents.classes):
-            classes.setdefault(new, contents.classes.get(new) or [new.replace("_", " ")])
+            classes.setdefault(new, contents.classes.get(new, []))
         note = f"The class map {self.name} turns {len(found):,} classes into {len({*classes, *self.mapped(found)}):,}."
         if self.is_built_in:
             note += " It is model-written, and no radiologist has checked it."
@@ -90,7 +90,7 @@ class ClassMap:
     def mapped(self, classes: Iterable[str]) -> list[str]:
         """What these classes become, each once."""
         others = self.rules.get(OTHERS)
-        results = (self.rules.get(_key(old), [old] if others is None else others) for old in classes)
+        results = (self.rules.get(name_key(old), [old] if others is None else others) for old in classes)
         return list(dict.fromkeys(new for result in results for new in result))
 
     def _map_record(self, one_each: bool, keep_bare: bool, record: Record) -> Record | Rejection:
@@ -108,7 +108,7 @@ class ClassMap:
 
     def _check_against(self, found: Sequence[str]) -> None:
         named = [name for name in self.rules if name != OTHERS]
-        known = set(map(_key, found))
+        known = set(map(name_key, found))
         unmatched = [name for name in named if name not in known]
         if not found or (named and unmatched == named):
             raise UserError(
@@ -152,9 +152,5 @@ def _survey(records: list[Placed]) -> tuple[dict[str, int], bool]:
 def _rules(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     rules: dict[str, list[str]] = {}
     for old, new in pairs:
-        rules.setdefault(_key(old), []).extend([new] if new else [])
+        rules.setdefault(name_key(old), []).extend([new] if new else [])
     return rules
-
-
-def _key(class_id: str) -> str:
-    return unicodedata.normalize("NFC", class_id).casefold()

@@ -12,10 +12,11 @@ from itertools import chain
 from typing import NamedTuple
 
 from infra.cluster.spill import Spill, Spilled, Workspace, gather, rows_in
+from pipeline.formats.names import name_key, readable_name, tidy_name
 from pipeline.formats.record import Contents
 from pipeline.formats.stream import RecordStream
 from pipeline.formats.tables import whole_number
-from pipeline.sharding.screen import Entry, InputCounts, Rejections, Screen, Screened, class_key, digest_of
+from pipeline.sharding.screen import Entry, InputCounts, Rejections, Screen, Screened, digest_of
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.splits import Draw
 from pipeline.sharding.stored import Stored
@@ -129,22 +130,24 @@ def _cut(spill: Spill, size: int, plan: tuple[int, list[Spilled]]) -> list[Recor
 
 def _describe(contents: Contents, counts: InputCounts) -> dict:
     queries = [(query.class_id, query.text, query.image and query.image.name) for query in contents.queries]
-    digest = digest_of((counts.digest, contents.classes, queries))
+    # Stored digests have this in place of a missing name.
+    classes = {name: names or [name.replace("_", " ")] for name, names in contents.classes.items()}
+    digest = digest_of((counts.digest, classes, queries))
     return {"samples": counts.read, "digest": f"{digest:016x}"}
 
 
 def _classes(
     stored: Mapping[str, list[str]], named: Mapping[str, list[str]], met: Sequence[str], uncertain: Iterable[str]
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """The data set's classes, and its spelling of the ids that it spells otherwise, which is the first one met."""
-    spellings = {class_key(name): name for name in stored}
+    """The data set's classes, and its spelling of each id that it spells otherwise: the first one met, tidied."""
+    spellings = {name_key(name): name for name in stored}
     for name in stored:
-        spellings.setdefault(class_key(whole_number(name)), name)
+        spellings.setdefault(name_key(whole_number(name)), name)
     for name in (*named, *met):
-        spellings.setdefault(class_key(name), name)
+        spellings.setdefault(name_key(name), tidy_name(name) or name)
     classes = dict(stored)
-    classes |= {name: names for name, names in named.items() if spellings[class_key(name)] == name not in stored}
-    for name in sorted(set(spellings.values()) - set(classes)):
-        classes[name] = [name.replace("_", " ")]
+    for name in (*named, *sorted(spellings.values())):
+        own = spellings[name_key(name)]
+        classes.setdefault(own, named.get(name) or [readable_name(own)])
     others = (name for name in (*met, *uncertain) if name not in stored)
-    return classes, {name: own for name in others if (own := spellings.get(class_key(name), name)) != name}
+    return classes, {name: own for name in others if (own := spellings.get(name_key(name), name)) != name}

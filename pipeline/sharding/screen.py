@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-import unicodedata
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import NamedTuple, Self
 from infra.cluster.spill import Scattered, Spill, Spilled, rows_in
 from pipeline.dataset.signatures import group_key
 from pipeline.formats.fetch import local_size
+from pipeline.formats.names import name_key
 from pipeline.formats.record import EXCLUDED_PATIENT, Cell, Record, Rejection, Span, record_of
 from pipeline.formats.stream import Placed
 from pipeline.formats.tables import whole_number
@@ -25,11 +25,6 @@ STORED_OTHERWISE = "differs from the stored sample"
 def key_of(sample_id: str) -> str:
     """A sample's key in its tar. It has no dot, and sorting by it shuffles."""
     return hashlib.blake2b(sample_id.encode(), digest_size=10).hexdigest()
-
-
-def class_key(class_id: str) -> str:
-    """Ids that look the same are one class: letter case, the kind of space and the encoding of accents play no part."""
-    return " ".join(unicodedata.normalize("NFC", class_id).casefold().split())
 
 
 def digest_of(value: object) -> int:
@@ -196,5 +191,5 @@ def _once_each(classes: list[str]) -> list[str]:
         return classes
     first: dict[str, str] = {}
     for name in classes:
-        first.setdefault(class_key(name), name)
+        first.setdefault(name_key(name), name)
     return list(first.values())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from infra.errors import UserError
 from infra.storage import Location
 from infra.wording import counted
+from pipeline.formats.names import readable_name
 from pipeline.formats.tables import fold, whole_number
 from pipeline.sources.name_files import read_entries
 
@@ -30,10 +31,6 @@ def needs_name(class_id: str) -> bool:
     return bool(re.fullmatch(r"\d+|n\d{8}", class_id))
 
 
-def own_name(class_id: str) -> list[str]:
-    return [class_id.replace("_", " ")]
-
-
 def numbered_classes(names: Sequence[str]) -> dict[str, list[str]]:
     """One class for each name, in the same order, so that the Nth is the source's class N.
 
@@ -49,7 +46,7 @@ def numbered_classes(names: Sequence[str]) -> dict[str, list[str]]:
             while class_id.casefold() in taken:
                 class_id += f" ({number})"
             taken.add(class_id.casefold())
-        classes[class_id] = own_name(name or str(number))
+        classes[class_id] = [] if class_id == name != readable_name(name) else [readable_name(name) or str(number)]
     return classes
 
 
@@ -96,7 +93,7 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
     unused = [f"{counted(unmatched, 'line')} of {file.name}: no class has that id."] if unmatched else []
     if unnamed:
         unused.append(f"{counted(unnamed, 'class')}: not in {file.name}, so the id is the name.")
-    return ClassNames({class_id: names.get(class_id) or own_name(class_id) for class_id in ids}, unused)
+    return ClassNames({class_id: names.get(class_id, []) for class_id in ids}, unused)
 
 
 def _key(class_id: str) -> str:
@@ -113,7 +110,7 @@ def _named(line: str, id_of: dict[str, str]) -> tuple[str, list[str]] | None:
         if class_id and (names := _synonyms(line[cut.end() :], cut[0].strip())):
             return class_id, names
     if line.casefold() in id_of and not needs_name(line):
-        return id_of[line.casefold()], own_name(line)
+        return id_of[line.casefold()], []
     name_first = NAME_FIRST.fullmatch(line)
     if name_first and (class_id := id_of.get(_key(name_first[2]))) and (names := _synonyms(name_first[1])):
         return class_id, names

@@ -17,7 +17,7 @@ from pipeline.formats.record import NO_SPLIT, Contents, ImageRef, Record, Reject
 from pipeline.formats.tables import open_table
 from pipeline.formats.text import UTF8
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.class_names import ClassNames, names_by_id, own_name
+from pipeline.sources.class_names import ClassNames, names_by_id
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
 from pipeline.sources.folder import imagenet
 from pipeline.sources.folder.layout import (
@@ -176,7 +176,7 @@ class Folder(Source):
             used.add(file.uri.removeprefix(f"{root.uri}/"))
             named = names_by_id(file, self.encoding, ids)
             return named if self.class_names else named._replace(unused=[])
-        classes = {class_id: own_name(class_id) for class_id in ids}
+        classes: dict[str, list[str]] = {class_id: [] for class_id in ids}
         if (synsets := list(filter(imagenet.is_synset, ids))) and (file := imagenet.timm_synsets()):
             classes |= names_by_id(file, UTF8, synsets).classes
         return ClassNames(classes, [])

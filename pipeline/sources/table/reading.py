@@ -16,7 +16,6 @@ from infra.storage import Location
 from pipeline.formats.record import Contents, Record
 from pipeline.formats.stream import Placed, RecordStream, scatter_by_id
 from pipeline.formats.tables import open_table
-from pipeline.sources.class_names import own_name
 from pipeline.sources.files import Select
 from pipeline.sources.finder import ImageFinder, PathCheck, names_in, relative_paths
 from pipeline.sources.kept_columns import KeptColumns, require_kept
@@ -97,7 +96,7 @@ class TableReading:
             has_splits = split or source.split_lists or source.split_column == ""
             unused += [*reader.table.unused, *([] if has_splits else reader.unused_splits())]
         classes = {class_id: names for reader in readers for class_id, names in reader.classes.items()}
-        classes |= {class_id: own_name(class_id) for class_id in labels.findings.values()}
+        classes |= {class_id: [] for class_id in labels.findings.values()}
         return Contents(
             records.then(partial(merge, count)),
             {class_id: names for class_id, names in classes.items() if labels.keeps(class_id)},
