@@ -11,16 +11,24 @@ from pipeline.dataset.reader import DataSet
 class TrainRows:
     """The train split's samples that have a text or a class.
 
+    Args:
+        dataset: The data set.
+        limit: Take only this many: whole shards in a fixed random order, and the start of one more. Sharding has
+            shuffled the samples, so these are a fair sample, and a higher limit only adds to them.
+
     Attributes:
         tally: Their counts in each shard that has any. Here, a shard's number is its place among those.
         sizes: How many each of these shards has.
     """
 
-    def __init__(self, dataset: DataSet) -> None:
+    def __init__(self, dataset: DataSet, limit: int | None = None) -> None:
         tally = dataset.tally("train")
-        sizes = tally.text_only + tally.class_only + tally.both
+        whole = tally.text_only + tally.class_only + tally.both
+        sizes = whole if limit is None else _limited(whole, limit)
         self._dataset, self._shards = dataset, np.flatnonzero(sizes)
         self.tally, self.sizes = Tally(*(counts[self._shards] for counts in tally)), sizes[self._shards]
+        for number in np.flatnonzero(self.sizes < whole[self._shards]):
+            self._count_again(number)
 
     def __len__(self) -> int:
         return int(self.sizes.sum())
@@ -31,8 +39,23 @@ class TrainRows:
     def of_shard(self, number: int) -> np.ndarray:
         """The rows in one shard, ascending."""
         rows = self._dataset.rows_in(self._shards[number], "train")
-        return rows if len(rows) == self.sizes[number] else rows[np.logical_or(*self.kinds(rows))]
+        size = self.sizes[number]
+        return rows if len(rows) == size else rows[np.logical_or(*self.kinds(rows))][:size]
 
     def kinds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each of these samples has a text, and whether it has a class."""
         return self._dataset.take("texts", rows).to_numpy() > 0, lengths(self._dataset.take("classes", rows)) > 0
+
+    def _count_again(self, number: int) -> None:
+        """Make `tally` right for a shard of which only the start is taken."""
+        rows, part = self.of_shard(number), Tally.zeros(self._shards[number] + 1)
+        part.add(self._dataset.index_rows(rows[0], rows[-1] + 1).take(rows - rows[0]))
+        for counts, own in zip(self.tally, part, strict=True):
+            counts[number] = own[-1]
+
+
+def _limited(sizes: np.ndarray, limit: int) -> np.ndarray:
+    """How many samples to take from each shard, so that there are at most `limit` in all."""
+    order, taken = np.random.default_rng(0).permutation(len(sizes)), np.zeros_like(sizes)
+    taken[order] = np.diff(np.cumsum(sizes[order]).clip(max=limit), prepend=0)
+    return taken
