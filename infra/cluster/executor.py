@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Plan = TypeVar("Plan")
 Result = TypeVar("Result")
 
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]  # as `Executor.map`
 ReportScore = Callable[[dict[str, float]], None]  # takes a trial's "stage" and its "score" at that stage
 TrialFunction = Callable[[ReportScore], dict[str, Any]]
 
@@ -135,6 +136,14 @@ class Executor(ABC):
         A plan may run twice, so the work must be safe to repeat. With an `allocation`, each of its workers keeps one
         copy of `work`, with whatever that loads. Without one, each plan takes one CPU.
         """
+
+    @abstractmethod
+    def pool(self, allocation: Allocation) -> AbstractContextManager[Map]:
+        """Inside `start`, yield a `map` whose workers last for the whole block, and so can keep what they load."""
+
+    @abstractmethod
+    def share(self, value: Result) -> Callable[[], Result]:
+        """Inside `start`, return a small function that gives a large value, in any process. It must not be changed."""
 
     @abstractmethod
     def run_workers(self, task: WorkerTask, allocation: Allocation, should_stop: Callable[[], bool]) -> Any:

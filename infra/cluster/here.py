@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from infra import console
-from infra.cluster.executor import Allocation, Executor, Plan, Result, Trials, WorkerTask
+from infra.cluster.executor import Allocation, Executor, Map, Plan, Result, Trials, WorkerTask
 from infra.storage import Location
 
 if TYPE_CHECKING:
@@ -32,6 +32,13 @@ class LocalExecutor(Executor):
         self, work: Callable[[Plan], Result], plans: Sequence[Plan], allocation: Allocation | None = None
     ) -> Iterator[Result]:
         return map(work, plans)
+
+    @contextmanager
+    def pool(self, allocation: Allocation) -> Iterator[Map]:
+        yield map
+
+    def share(self, value: Result) -> Callable[[], Result]:
+        return lambda: value
 
     def run_workers(self, task: WorkerTask, allocation: Allocation, should_stop: Callable[[], bool]) -> Any:
         return task.run(self._device(), should_stop)

@@ -1,14 +1,14 @@
 """The executor that uses Ray: Ray Data maps work, Ray Train runs workers, and Ray Tune runs trials."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from infra.cluster import capacity
 from infra.cluster.connection import connect, is_private
-from infra.cluster.executor import Allocation, Executor, Plan, Result, Trials, WorkerTask
+from infra.cluster.executor import Allocation, Executor, Map, Plan, Result, Trials, WorkerTask
 from infra.cluster.here import LocalExecutor
-from infra.cluster.parallel import map_on_ray
+from infra.cluster.parallel import map_on_ray, pool_on_ray, share_on_ray
 from infra.cluster.shared_paths import require_shared
 from infra.errors import UserError
 from infra.storage import Location
@@ -57,6 +57,12 @@ class RayExecutor(Executor):
         self, work: Callable[[Plan], Result], plans: Sequence[Plan], allocation: Allocation | None = None
     ) -> Iterator[Result]:
         return map_on_ray(work, plans, allocation) if plans else iter(())
+
+    def pool(self, allocation: Allocation) -> AbstractContextManager[Map]:
+        return pool_on_ray(allocation)
+
+    def share(self, value: Result) -> Callable[[], Result]:
+        return share_on_ray(value)
 
     def run_workers(self, task: WorkerTask, allocation: Allocation, should_stop: Callable[[], bool]) -> Any:
         from infra.cluster import ray_train

@@ -1,16 +1,21 @@
-"""Run a function over planned pieces of work, on Ray Data."""
+"""Run a function over planned pieces of work, on Ray Data or on a pool of actors."""
 
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
 
 from infra import env
 from infra.cluster.connection import connect
-from infra.cluster.executor import Allocation, Plan, Result
+from infra.cluster.executor import Allocation, Map, Plan, Result
 from infra.errors import Failure
 
 MANY_TASKS = 1000
 MOST_PLANS_A_TASK = 10
+RESTARTS = 2  # of an actor that is lost
+VALUES_KEPT = 4  # of those that are shared, by each process
 
 
 def map_on_ray(
@@ -41,10 +46,43 @@ def map_on_ray(
             worker = _Worker(work)
             results = items.map_batches(lambda batch: worker(batch), batch_size=1, num_cpus=1)
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-            for outcome in map(pickle.loads, batch["outcome"]):
-                if isinstance(outcome, Failure):
-                    raise outcome
-                yield outcome
+            yield from map(_result_of, map(pickle.loads, batch["outcome"]))
+
+
+@contextmanager
+def pool_on_ray(allocation: Allocation) -> Iterator[Map]:
+    """`Executor.pool`. Ray Data would start new actors for each call."""
+    import ray
+    from ray.util import ActorPool
+
+    options = {"max_restarts": RESTARTS, "max_task_retries": RESTARTS}
+    actor_class = ray.remote(num_cpus=allocation.cpus, num_gpus=allocation.gpus, **options)(_PoolWorker)
+    actors = [actor_class.remote() for _ in range(allocation.workers)]
+
+    def map_on_pool(work: Callable[[Plan], Result], plans: Sequence[Plan]) -> Iterator[Result]:
+        shared = ray.put(work)
+        outcomes = ActorPool(actors).map_unordered(lambda actor, plan: actor.run.remote(shared, plan), list(plans))
+        return map(_result_of, outcomes)
+
+    try:
+        yield map_on_pool
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+
+
+def share_on_ray(value: Result) -> Callable[[], Result]:
+    """`Executor.share`, through Ray's object store."""
+    import ray
+
+    return partial(_fetch, ray.put(value))
+
+
+@lru_cache(VALUES_KEPT)
+def _fetch(reference: Any) -> Any:
+    import ray
+
+    return ray.get(reference)
 
 
 class _Worker:
@@ -55,10 +93,23 @@ class _Worker:
 
     @env.applied()  # a Ray that the user's program started has not inherited the variables
     def __call__(self, batch: dict) -> dict:
-        return {"outcome": [pickle.dumps(self._attempt(pickle.loads(plan))) for plan in batch["plan"]]}
+        return {"outcome": [pickle.dumps(_attempt(self.work, pickle.loads(plan))) for plan in batch["plan"]]}
 
-    def _attempt(self, plan: object) -> object:
-        try:
-            return self.work(plan)
-        except Failure as failure:  # Ray Data would wrap it beyond recognition
-            return failure
+
+class _PoolWorker:
+    @env.applied()
+    def run(self, work: Callable, plan: object) -> object:
+        return _attempt(work, plan)
+
+
+def _attempt(work: Callable, plan: object) -> object:
+    try:
+        return work(plan)
+    except Failure as failure:  # Ray would wrap it beyond recognition
+        return failure
+
+
+def _result_of(outcome: Any) -> Any:
+    if isinstance(outcome, Failure):
+        raise outcome
+    return outcome

@@ -47,29 +47,14 @@ class Job:
         self.pinned = PinnedDataSets(began_with)
         datasets = [self.pinned.open(entry.path, config.fold) for entry in config.data]
         self.dicom = dicom_of(datasets)
-        config, self.warnings = with_model_keys(config, self.dicom)
-        config = with_data_keys(config, datasets)
-        own = _prompts_of_init(config)
-        prompts = [run_prompts(config, *each, own) for each in zip(config.data, datasets, strict=True)]
-        self.prompts = _shared_prompts(datasets, prompts)
-        entries = zip(config.data, datasets, prompts, strict=True)
-        config = config.changed(
-            {"data": [replace(entry, prompts=lines if dataset.classes else None) for entry, dataset, lines in entries]}
-        )
+        config, self.warnings, self.prompts = settle(config, datasets)
         if config.val.data and not config.inputs.follow_data:  # or validation would take the model's prompts
             config = config.changed({"val.data": [self._with_prompts(config, entry) for entry in config.val.data]})
         self.mix = Mix(config, self.pinned)
         self.steps = self.mix.steps
-        self.run = RunFolder(output(config.out or home() / "runs" / _new_name(config)))
+        self.run = RunFolder(output(config.out or new_run_folder(config, config.loss.name.rpartition(":")[2])))
         self.checkpoints = Checkpoints(self.run.checkpoints)
-        self.config = config.changed(
-            {
-                "steps": self.steps,
-                "out": str(self.run.location),
-                "optim.head_lr": config.optim.lr if config.optim.head_lr is None else config.optim.head_lr,
-                "val.every": -(-self.steps // VALIDATIONS) if config.val.every is None else config.val.every,
-            }
-        )
+        self.config = with_schedule(config, self.steps).changed({"out": str(self.run.location)})
         self.validator = Validator(self.config, self.pinned)
         self.fingerprints = {member.name: member.dataset.fingerprint for member in self.mix.members}
         self.samples = {member.name: len(member.train) for member in self.mix.members}
@@ -139,6 +124,28 @@ class Job:
         return model.train()
 
 
+def settle(config: Config, datasets: Sequence[DataSet]) -> tuple[Config, list[str], list[str] | None]:
+    """The config with the keys that its model and data decide, warnings for the user, and the model's prompts."""
+    config, warnings = with_model_keys(config, dicom_of(datasets))
+    config = with_data_keys(config, datasets)
+    own = _prompts_of_init(config)
+    prompts = [run_prompts(config, *each, own) for each in zip(config.data, datasets, strict=True)]
+    entries = zip(config.data, datasets, prompts, strict=True)
+    data = [replace(entry, prompts=lines if dataset.classes else None) for entry, dataset, lines in entries]
+    return config.changed({"data": data}), warnings, _shared_prompts(datasets, prompts)
+
+
+def with_schedule(config: Config, steps: int) -> Config:
+    """The config with its length in steps, the heads' rate, and the steps between validations."""
+    return config.changed(
+        {
+            "steps": steps,
+            "optim.head_lr": config.optim.lr if config.optim.head_lr is None else config.optim.head_lr,
+            "val.every": -(-steps // VALIDATIONS) if config.val.every is None else config.val.every,
+        }
+    )
+
+
 def _prompts_of_init(config: Config) -> list[str] | None:
     if not (config.model.init and is_model_folder(folder := Location(config.model.init))):
         return None
@@ -155,8 +162,9 @@ def _shared_prompts(datasets: Sequence[DataSet], prompts: Sequence[list[str]]) -
     return labelled[0] if labelled and agree and labelled[0] != TEMPLATES["photo"] else None
 
 
-def _new_name(config: Config) -> str:
-    loss = config.loss.name.rpartition(":")[2]
-    name = f"{'+'.join(str(entry.name) for entry in config.data)[:60]}-{loss}-{datetime.now():%Y%m%d-%H%M%S}"
+def new_run_folder(config: Config, kind: str) -> Location:
+    """A free place in UNIRECO_HOME, named after the data, the kind of run and the time."""
+    name = f"{'+'.join(str(entry.name) for entry in config.data)[:60]}-{kind}-{datetime.now():%Y%m%d-%H%M%S}"
     taken = {child.name for child in (home() / "runs").children()}
-    return next(free for free in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if free not in taken)
+    names = (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3)))
+    return home() / "runs" / next(free for free in names if free not in taken)
