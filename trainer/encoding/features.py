@@ -59,9 +59,8 @@ class FeatureCache:
         return self._features(Squares(np.fromiter(squares, object)))
 
     def texts(self, texts: Sequence[str]) -> Tensor:
-        distinct = by_length(texts)
-        numbers = {text: number for number, text in enumerate(distinct)}
-        return self._features(Texts(np.fromiter(distinct, object)))[[numbers[text] for text in texts]]
+        distinct, places = by_length(texts)
+        return self._features(Texts(np.fromiter(distinct, object)))[places]
 
     def image_embeddings(self, dataset: DataSet, rows: np.ndarray) -> Tensor:
         return self.model.project(self.model.image_head, self.images(dataset, rows))

@@ -2,10 +2,11 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from tokenizers import Tokenizer
@@ -25,6 +26,7 @@ from trainer.model.pooling import Dense
 from trainer.model.preprocess import Preprocess
 from trainer.model.tokens import TextTokenizer
 
+Imported = TypeVar("Imported")
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMPORTERS = {"clip": clip.from_transformers, "siglip": siglip.from_transformers}  # by transformers' model_type
 
@@ -54,26 +56,41 @@ def seeded(seed: int) -> Iterator[None]:
 
 def open_model(name: str, *, trust_code: bool = False) -> DualEncoder:
     """Anything that `model.init` takes: a model folder, or a CLIP or SigLIP of transformers or open_clip."""
-    if not (model := _import(str(name))):
+    if not (model := _import(str(name), _from_transformers)):
         return read_model(Location(name), trust_code)
     model.defaults = replace(model.defaults, revisions=hub.revisions(str(name).removeprefix(open_clip.HUB_PREFIX)))
     return model
 
 
 def read_init_config(config: ModelConfig) -> tuple[Architecture, Defaults]:
-    """The architecture and defaults of `config.init`. Of a model folder, only config.json is read."""
+    """The architecture and defaults of `config.init`. Those of a model folder or a SigLIP cost no load of weights."""
+    name = str(config.init)
+    read = _read_published_config if _is_on_hub(name) else _read_config
+    return read(name, names_code(config))
+
+
+def _read_config(name: str, trust_code: bool) -> tuple[Architecture, Defaults]:
     with torch.random.fork_rng(devices=[]):
-        found = _import(str(config.init)) or read_config(Location(str(config.init)), names_code(config))
+        found = _import(name, _describe_transformers) or read_config(Location(name), trust_code)
     return found.architecture, found.defaults
 
 
-def _import(name: str) -> DualEncoder | None:
+# A run asks several times, and a sweep once for each trial. A folder is read again, since it may have been rewritten.
+_read_published_config = cache(_read_config)
+
+
+def _is_on_hub(name: str) -> bool:
+    """Whether `name` is a repository of transformers, and not a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Location(name).parent.exists()
+
+
+def _import(name: str, from_transformers: Callable[[str], Imported]) -> DualEncoder | Imported | None:
     """Another library's model, or None if `name` can only be a folder of ours."""
     if name.startswith((open_clip.PREFIX, open_clip.HUB_PREFIX, open_clip.FOLDER_PREFIX)):
         return open_clip.read(name)
+    if _is_on_hub(name):
+        return from_transformers(name)
     place = Location(name)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not place.parent.exists():  # on the hub, and not a mistyped path
-        return _from_transformers(name)
     if place.is_file():
         raise UserError(f"{place} is a file. Give a model's folder or, for open_clip, open_clip:ARCHITECTURE:{place}.")
     stored = read_sealed(place / CONFIG) if (place / CONFIG).is_file() else {}
@@ -84,7 +101,7 @@ def _import(name: str) -> DualEncoder | None:
             return open_clip.read(f"{open_clip.FOLDER_PREFIX}{folder}")
     if "model_type" in stored:
         with place.local_folder() as folder:
-            return _from_transformers(str(folder))
+            return from_transformers(str(folder))
     return None
 
 
@@ -120,6 +137,18 @@ def is_transformers_image(name: str) -> bool:
 
 
 def _from_transformers(name: str) -> DualEncoder:
+    config = _transformers_config(name)
+    return IMPORTERS[config.model_type](name, config)
+
+
+def _describe_transformers(name: str) -> DualEncoder | siglip.Description:
+    """A CLIP is loaded whole, since OpenAI's keep their temperature in a pickle with all the weights."""
+    config = _transformers_config(name)
+    read = siglip.read_description if config.model_type == "siglip" else clip.from_transformers
+    return read(name, config)
+
+
+def _transformers_config(name: str) -> Any:
     config = pretrained.read_config("the model", name)
     if config.model_type == "siglip2":
         raise UserError(f"{name} takes pictures of any shape (NaFlex). Choose a SigLIP 2 of one size, such as 224.")
@@ -128,7 +157,7 @@ def _from_transformers(name: str) -> DualEncoder:
             f"{name} is a {config.model_type} model. Give a model folder, a CLIP or a SigLIP. "
             "A single encoder goes in model.image or model.text."
         )
-    return IMPORTERS[config.model_type](name, config)
+    return config
 
 
 def _adapt(model: DualEncoder, inputs: InputsConfig, dicom: str) -> DualEncoder:

@@ -18,7 +18,7 @@ from pipeline.formats.images import load_image
 from trainer.losses import normalize
 from trainer.model.architecture import Architecture, Defaults
 from trainer.model.devices import autocast
-from trainer.model.encoder import Encoder, Side
+from trainer.model.encoder import Encoder, Side, by_length
 from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
 from trainer.model.pooling import POOLINGS
 from trainer.model.preprocess import stack
@@ -180,7 +180,8 @@ class DualEncoder(nn.Module):
         for number, text in enumerate(texts):
             if not isinstance(text, str):
                 raise UserError(f"Text number {number} is a {type(text).__name__}, not a string. Drop empty cells.")
-        return self.encoder.texts(texts) if texts else torch.empty(0, self.text_width)
+        distinct, places = by_length(texts)
+        return self.encoder.texts(distinct)[places] if texts else torch.empty(0, self.text_width)
 
     def project(self, head: nn.Module, features: Tensor) -> Tensor:
         """Unit embeddings on the CPU, from features and the head that they belong to."""

@@ -1,6 +1,6 @@
 """The one way to run a model's towers without training them: in batches, on their device, in a chosen precision."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -63,12 +63,10 @@ class Encoder:
         return torch.cat([self._encode("image", some, precision) for some in pixels.split(self.at_once["image"])])
 
     def texts(self, texts: Sequence[str]) -> Tensor:
-        """The features of texts, in their order. Equal texts are encoded once."""
-        distinct, precision, size = by_length(texts), self.precision_of("text"), self.at_once["text"]
-        batches = [distinct[start : start + size] for start in range(0, len(distinct), size)]
-        features = torch.cat([self._encode("text", batch, precision) for batch in batches])
-        numbers = {text: number for number, text in enumerate(distinct)}
-        return features[[numbers[text] for text in texts]]
+        """The features of texts, batched in the order given. `by_length` gives the order that is quickest."""
+        precision, size = self.precision_of("text"), self.at_once["text"]
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
+        return torch.cat([self._encode("text", batch, precision) for batch in batches])
 
     def precision_of(self, side: Side) -> str:
         """The precision that a tower computes in: fp32, bf16 or fp16."""
@@ -111,9 +109,14 @@ def batch_sizes(architecture: Architecture, device_type: str, images: int | None
     return sizes | {"image": images or min(sizes["image"], fit)}
 
 
-def by_length(texts: Iterable[str]) -> list[str]:
-    """The distinct texts, short ones first. Batches of them then need little padding, and ignore the given order."""
-    return sorted(set(texts), key=lambda text: (len(text), text))
+def by_length(texts: Sequence[str]) -> tuple[list[str], list[int]]:
+    """The distinct texts, short ones first, and the place among them of each given text.
+
+    Batches of them need little padding, and do not depend on the given order.
+    """
+    distinct = sorted(set(texts), key=lambda text: (len(text), text))
+    places = {text: place for place, text in enumerate(distinct)}
+    return distinct, [places[text] for text in texts]
 
 
 def _halving(encode: Callable[[Any], Tensor], items: Any) -> Tensor:

@@ -56,11 +56,8 @@ def load(key: str, name: str, config: Any, make_tower: Callable[[Any], Tower]) -
         UserError: The checkpoint lacks a tensor that the tower keeps, which transformers would leave random.
     """
     settings = {"dtype": "float32", "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with hub.loading(key, name):
-        try:
-            model, report = model_class(config).from_pretrained(name, config=config, **settings)
-        except SafetensorError as error:
-            raise UserError(f"The weights of {name} are damaged ({error}). Download them again.") from None
+    with hub.loading(key, name), reading_weights(name):
+        model, report = model_class(config).from_pretrained(name, config=config, **settings)
     tower = make_tower(model)
     # By identity, since a tower drops parts of the model, such as a pooler, and renames the rest.
     kept = set(map(id, tower.state_dict(keep_vars=True).values()))
@@ -72,6 +69,15 @@ def load(key: str, name: str, config: Any, make_tower: Callable[[Any], Tower]) -
             f"The weights of {name} have other shapes than its settings ask for: {some_of(sorted(resized), 3)}."
         )
     return tower
+
+
+@contextmanager
+def reading_weights(name: str) -> Iterator[None]:
+    """Around a read of the model's safetensors files, so that damage is a UserError."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise UserError(f"The weights of {name} are damaged ({error}). Download them again.") from None
 
 
 def model_class(config: Any) -> Any:

@@ -1,19 +1,22 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerFast, SiglipImageProcessorPil, SiglipModel
 
 from infra.errors import UserError
 from infra.storage import Location
 from trainer import export, load_model
+from trainer.config import ModelConfig
 from trainer.exports import onnx_embed
 from trainer.model.architecture import Defaults
-from trainer.model.build import open_model
+from trainer.model.build import open_model, read_init_config
 from trainer.model.folder import save_model
 
 TEXTS = ["A Red circle", "", "the bar is green . " * 20, "blue"]
@@ -45,6 +48,16 @@ def test_a_siglip_gives_its_library_s_embeddings_and_is_saved(siglip, tmp_path):
     assert_embeds_as_transformers(model, siglip, 1e-5)
     assert model.defaults == Defaults(tau=0.008, bias=-12)
     assert torch.equal(model.image_head.weight, torch.eye(16)) and torch.equal(model.text_head.weight, torch.eye(16))
+
+
+def test_a_run_learns_its_keys_without_the_towers_weights_or_the_tokenizer(siglip, tmp_path):
+    folder = shutil.copytree(siglip, tmp_path / "siglip", ignore=shutil.ignore_patterns("tokenizer*"))
+    weights = load_file(siglip / "model.safetensors")
+    save_file({name: weights[name] for name in ("logit_scale", "logit_bias")}, folder / "model.safetensors")
+    architecture, defaults = read_init_config(ModelConfig(init=str(folder)))
+    whole = open_model(siglip)
+    assert defaults == whole.defaults
+    assert replace(architecture, text=whole.architecture.text) == whole.architecture
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from tokenizers import Tokenizer, normalizers
@@ -17,22 +17,36 @@ from trainer.model.options import describe
 KEY = "the model"
 
 
+class Description(NamedTuple):
+    """What a run needs to know of a SigLIP before it starts."""
+
+    architecture: Architecture
+    defaults: Defaults
+
+
+def read_description(name: str, config: Any) -> Description:
+    """What the SigLIP `name` is, without its weights or its large tokenizer. So its padding token is `config`'s."""
+    vision, text = config.vision_config, config.text_config
+    preprocess = pretrained.read_preprocess(KEY, name)
+    architecture = Architecture(
+        describe(vision), describe(text), "linear", vision.hidden_size, "last", text.max_position_embeddings, preprocess
+    )
+    return Description(architecture, Defaults.of_logits(_scalar(name, "logit_scale"), _scalar(name, "logit_bias")))
+
+
 def from_transformers(name: str, config: Any) -> DualEncoder:
     """The SigLIP `name`, whose configuration has been read."""
     vision, text = config.vision_config, config.text_config
     tokenizer, text.pad_token_id = _tokenizer(name)  # the configuration's own number is wrong in SigLIP 2
-    preprocess = pretrained.read_preprocess(KEY, name)
+    architecture, defaults = read_description(name, config)
     image_tower = pretrained.load(KEY, name, vision, towers.TransformersImageTower)
     text_tower = pretrained.load(KEY, name, text, towers.SiglipTextTower)
-    architecture = Architecture(
-        describe(vision), describe(text), "linear", vision.hidden_size, "last", text.max_position_embeddings, preprocess
-    )
     model = DualEncoder(
         architecture, image_tower, text_tower, tokenizer, (vision.hidden_size, text.projection_size)
     ).eval()
     for head in (model.image_head, model.text_head):
         head.load_state_dict(clip.identity(architecture.dim))
-    model.defaults = Defaults.of_logits(_scalar(name, "logit_scale"), _scalar(name, "logit_bias"))
+    model.defaults = defaults
     return model
 
 
@@ -59,7 +73,7 @@ def _scalar(name: str, weight: str) -> float:
         except OSError:  # a large checkpoint is in several files
             index = json.loads(Path(_file(name, "model.safetensors.index.json")).read_bytes())
             file = _file(name, index["weight_map"].get(weight, "model.safetensors"))
-    with safe_open(file, "pt") as opened:
+    with pretrained.reading_weights(name), safe_open(file, "pt") as opened:
         if weight not in set(opened.keys()):
             raise UserError(f"The checkpoint {name} lacks {weight}. Give a whole SiglipModel.")
         return float(opened.get_tensor(weight))
