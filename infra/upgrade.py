@@ -40,6 +40,7 @@ TRAINING_KEYS: Record = {
     "val.texts": "each",
     "val.features": "backbone",
     "val.keep_leaked": True,
+    "val.hold_out": 0.0,
 }
 
 # The settings of a data set, and those that only one source has. A setting that is absent and not listed is unset.

@@ -279,6 +279,8 @@ class ValConfig(ConfigGroup):
         texts: A retrieval query is each text of a sample, or all of them joined. auto joins only a report's sentences.
         features: Precision compares image with image by the model's embedding, or by its backbone's output.
         keep_leaked: Also score the samples that the model trains on, or that model.init has trained on.
+        hold_out: The share of val's groups that validation never reads. A data set with no test split gets its verdict
+            on them.
     """
 
     prefix = "val."
@@ -294,10 +296,11 @@ class ValConfig(ConfigGroup):
     texts: Literal["auto", "each", "whole"] = "auto"
     features: Literal["embedding", "backbone"] = "embedding"
     keep_leaked: bool = False
+    hold_out: float = 0.0
 
     def scoring_rules(self) -> dict[str, Any]:
         """The keys that decide what a score means. Scores under other values do not compare."""
-        names = ("classes", "min_positives", "multi_label_share", "texts", "features", "keep_leaked")
+        names = ("classes", "min_positives", "multi_label_share", "texts", "features", "keep_leaked", "hold_out")
         return {f"val.{name}": getattr(self, name) for name in names}
 
     def __post_init__(self) -> None:
@@ -308,6 +311,7 @@ class ValConfig(ConfigGroup):
             self._set(classes=list(map(str, classes)))
         self._check_range(1, math.inf, "min_positives")
         self._check_range(0, 1, "multi_label_share")
+        self._check_range(0, 0.9, "hold_out")
         self._check_range(0, math.inf, "every")
         self._check_range(2, math.inf, "max_samples")
 

@@ -82,7 +82,7 @@ def as_layer(settings: Keys, prefix: str = "") -> dict[str, Any]:
         key = f"{prefix}{name}"
         if value is None:
             keys[key] = None
-        elif key in ("data", "val.data"):
+        elif key in ("data", "val.data", "watch"):
             keys[key] = DataConfig.list_of(value)
         elif isinstance(value, ConfigGroup):
             keys |= as_layer(value.named(), f"{key}.")

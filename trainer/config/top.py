@@ -13,7 +13,7 @@ from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelCon
 from trainer.config.layers import Layers, as_layer, nest
 from trainer.config.resources import Resources
 
-# These say where and how fast a run goes, so they may change when it carries on.
+# These say where and how fast a run goes, and what it reports, so they may change when it carries on.
 MACHINE_KEYS = (
     "out",
     "local",
@@ -31,6 +31,7 @@ MACHINE_KEYS = (
     "log_every",
     "checkpoint_every",
     "log_model",
+    "watch",
 )
 MAX_FOLDS = 20
 
@@ -56,6 +57,7 @@ class Config(ConfigGroup):
         loss: The loss and its options: a LossConfig, or a mapping.
         optim: The optimizer and its schedule: an OptimConfig, or a mapping.
         val: Validation during training: a ValConfig, or a mapping.
+        watch: Data sets that are scored before and after but never trained on, to show what was forgotten.
         keep: Which step model/ holds: the one that validated best, which may be the start, or the last.
         out: The run folder. Default: a new one in UNIRECO_HOME.
         local: Train in this process, without Ray.
@@ -111,10 +113,12 @@ class Config(ConfigGroup):
     fp32_features: bool = False
     keep: Literal["best", "last"] = "best"
     log_model: bool | None = None
+    watch: list[DataConfig] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._set(
             data=DataConfig.list_of(self.data),
+            watch=DataConfig.list_of(self.watch),
             model=ModelConfig.of(self.model),
             inputs=InputsConfig.of(self.inputs),
             loss=LossConfig.of(self.loss),
@@ -134,6 +138,8 @@ class Config(ConfigGroup):
         self.resources()
         if self.fold is not None:
             self._set(fold="{}/{}".format(*parse_fold(self.fold)))
+        if both := {entry.path for entry in self.watch} & {entry.path for entry in self.data}:
+            raise UserError(f"{min(both)} is in both data and watch, which is never trained on. Drop it from watch.")
         if self.steps and self.epochs:
             raise UserError("Both steps and epochs are set. Give one of them.")
         if self.batch_size % self.workers:

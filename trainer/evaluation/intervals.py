@@ -28,6 +28,14 @@ class ScoreInterval(NamedTuple):
     high: float
 
 
+class Gap(NamedTuple):
+    """How many points one model scores above another on the same samples, and the ends of the interval."""
+
+    value: float
+    low: float
+    high: float
+
+
 def effective_groups(groups: Iterable[Hashable]) -> float:
     """How many groups of equal size these items are worth (Kish 1965). `groups` has each item's group."""
     sizes = Counter(groups).values()
@@ -64,8 +72,7 @@ def of_share(value: float, variance: float, groups: float, parts: Sequence[float
     size = support(groups, parts)
     if (spread := share * (1 - share)) > 1e-12:
         # A few groups may agree by luck, so the variance gains that of one more group of the widest possible spread.
-        unseen = sum(part**-2 for part in parts) / len(parts) ** 2
-        size = max(size, 1 / (variance / 100**2 / spread + unseen))
+        size = max(size, 1 / (variance / 100**2 / spread + sway(parts) ** 2))
     centre = (share * size + Z**2 / 2) / (size + Z**2)
     reach = Z * math.sqrt(spread * size + Z**2 / 4) / (size + Z**2)
     low, high = max(100 * (centre - reach), 0.0), min(100 * (centre + reach), 100.0)
@@ -75,6 +82,26 @@ def of_share(value: float, variance: float, groups: float, parts: Sequence[float
 def support(groups: float, parts: Sequence[float]) -> float:
     """The number of groups that a metric rests on, however they score. The arguments are those of `of_share`."""
     return min(groups, len(parts) ** 2 / sum(1 / part for part in parts)) if parts else groups
+
+
+def sway(parts: Sequence[float]) -> float:
+    """The share of its range by which one more group in each term may move a mean. `parts` is that of `of_share`."""
+    return math.sqrt(sum(part**-2 for part in parts)) / len(parts)
+
+
+def of_paired_gap(value: float, variance: float, groups: float, parts: Sequence[float] = ()) -> Gap:
+    """Student's interval of the gap between two models on the same samples. The arguments are those of `of_share`.
+
+    The few groups on which two models differ may all favour one by luck. So the variance gains that of two more groups,
+    of which each model wins one outright (after Bonett and Price 2012).
+    """
+    from scipy.special import stdtrit
+
+    size, reach = support(groups, parts), 200.0
+    if size >= 2:
+        variance = variance * size / (size - 1) + 2 * (100 * sway(parts or [groups])) ** 2
+        reach = float(stdtrit(size - 1, 0.975)) * math.sqrt(variance)
+    return Gap(value, min(max(value - reach, -100.0), value), max(min(value + reach, 100.0), value))
 
 
 def of_cosine(value: float, variance: float, groups: float) -> ScoreInterval:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from trainer.evaluation import intervals
+from trainer.evaluation.intervals import Gap
 
 IGNORED = -1  # a target that is neither positive nor negative
 
@@ -50,6 +51,19 @@ class Scores:
                 estimate = intervals.of_share(value, variance, groups, (sizes or {}).get(name, ()))
             ends[name] = [estimate.low, estimate.high]
         return ends
+
+    def gaps(self, other: Measure, sizes: Mapping[str, Sequence[float]]) -> dict[str, Gap]:
+        """Each metric less that of `other`, a measure of the same items. Both are resampled together, by group."""
+
+        def measure(weights: np.ndarray) -> dict[str, float]:
+            ours, theirs = self.measure(weights), other(weights)
+            return {name: value - theirs[name] for name, value in ours.items() if name in theirs}
+
+        groups = intervals.effective_groups(self.groups)
+        return {
+            name: intervals.of_paired_gap(value, variance, groups, sizes.get(name, ()))
+            for name, (value, variance) in intervals.bootstrap(measure, self.groups).items()
+        }
 
 
 def percent(part: float, whole: float) -> float:

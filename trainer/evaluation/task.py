@@ -12,7 +12,7 @@ import numpy as np
 from infra.errors import UserError
 from pipeline.dataset.reader import SPLITS, DataSet
 from trainer.evaluation.reports.predictions import Predictions
-from trainer.evaluation.scores import Scores
+from trainer.evaluation.scores import Measure, Scores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -177,6 +177,11 @@ class Task(ABC):
     def chance(self) -> dict[str, float]:
         """What random scores would give, by metric."""
         return {}
+
+    def blind_guess(self) -> Measure:
+        """The metrics of the best guess that ignores the pictures. A model can learn that much from shuffled labels."""
+        levels = self.chance()
+        return lambda weights: levels
 
     def positives(self) -> dict[str, float | list[int]]:
         """How many right answers each metric rests on. For a mean over classes, the fewest and the most."""

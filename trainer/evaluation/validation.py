@@ -50,9 +50,8 @@ class Validator:
     def __init__(self, config: Config, pinned: PinnedDataSets | None = None) -> None:
         entries = config.scored_data()
         pinned = pinned or PinnedDataSets()
-        whole = {
-            entry.name: _val_split(pinned.open(entry.path, config.fold), config.val.max_samples) for entry in entries
-        }
+        read = (divide_val(pinned.open(entry.path, config.fold), config.val.hold_out)[0] for entry in entries)
+        whole = {entry.name: at_most(split, config.val.max_samples) for entry, split in zip(entries, read, strict=True)}
         splits = unseen_by_run(whole.values(), config, pinned)
         lost = (len(before.rows) - len(after.rows) for before, after in zip(whole.values(), splits, strict=True))
         self.leaked = {name: count for name, count in zip(whole, lost, strict=True) if count}
@@ -95,7 +94,7 @@ class Validator:
                 metrics = task.score(features, images).metrics()
                 own |= {metric: metrics[metric] for metric in task.names}
             scores |= {f"{name}/val/{metric}": value for metric, value in own.items()}
-            means.append(fmean([own[metric] for metric in IN_SCORE if metric in own] or [own["mean_precision"]]))
+            means.append(fmean(own[metric] for metric in in_score(own)))
         return {SCORE: fmean(means)} | scores if means else {}
 
 
@@ -129,6 +128,28 @@ class Validation(Callback):
             state.seconds_validating += time.monotonic() - began
 
 
+def in_score(metrics: Collection[str]) -> list[str]:
+    """Those of a data set's metrics whose mean is its part of val/score."""
+    return [metric for metric in IN_SCORE if metric in metrics] or ["mean_precision"]
+
+
+def divide_val(dataset: DataSet, hold_out: float) -> tuple[Split, Split]:
+    """The part of the val split that validation reads, and the share `hold_out` of its groups, which it never reads."""
+    split = Split(dataset, "val", dataset.rows("val"))
+    held = np.zeros(len(split.rows), bool)
+    if hold_out:
+        groups, numbers = np.unique(np.array(split.column("group"), dtype=object), return_inverse=True)
+        held = np.random.default_rng(0).permutation(len(groups))[numbers] < int(hold_out * len(groups))
+    return split.part(~held), split.part(held)
+
+
+def at_most(split: Split, max_samples: int) -> Split:
+    """The split, or a sample of it. That is the same for every seed, so that runs compare."""
+    if len(split.rows) <= max_samples:
+        return split
+    return split.part(np.sort(np.random.default_rng(0).choice(len(split.rows), max_samples, replace=False)))
+
+
 def unseen_by_run(splits: Collection[Split], config: Config, pinned: PinnedDataSets) -> list[Split]:
     """These splits, without what the run trains on and what the model that it starts from has trained on."""
     if config.val.keep_leaked:
@@ -159,7 +180,8 @@ def rules_in_force(val: ValConfig, entries: Sequence[DataConfig], pinned: Pinned
         del rules["val.min_positives"], rules["val.multi_label_share"]
     if not any(entry.queries or dataset.queries() for entry, dataset in zip(entries, datasets, strict=True)):
         del rules["val.features"]
-    samples = (dataset.read(row) for dataset in datasets for row in _val_split(dataset, SAMPLES_LOOKED_AT).rows)
+    splits = (at_most(Split(dataset, "val", dataset.rows("val")), SAMPLES_LOOKED_AT) for dataset in datasets)
+    samples = (split.dataset.read(row) for split in splits for row in split.rows)
     if val.texts != "whole" and not any(sample.is_report for sample in samples):
         del rules["val.texts"]
     return rules
@@ -174,6 +196,18 @@ def zero_shot_for(split: Split, entry: DataConfig, val: ValConfig) -> ZeroShot:
     return ZeroShot(
         split, prompts, classes=classes, min_positives=val.min_positives, multi_label_share=val.multi_label_share
     )
+
+
+def supported_tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
+    """The tasks of validation that a held-out split supports, and precision for a benchmark's own queries."""
+    tasks: list[FrozenTask] = []
+    with suppress(Unsupported):
+        tasks.append(Retrieval(split, val.texts))
+    with suppress(Unsupported):
+        tasks.append(zero_shot_for(split, entry, val))
+    with suppress(Unsupported):
+        tasks.append(Precision(split, entry.queries, val.features))
+    return tasks
 
 
 def _tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
@@ -192,13 +226,6 @@ def _tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
     if entry.queries:
         tasks.append(Precision(split, entry.queries, val.features))
     return tasks
-
-
-def _val_split(dataset: DataSet, max_samples: int) -> Split:
-    rows = dataset.rows("val")
-    if len(rows) > max_samples:  # the same ones for every seed, so that runs compare
-        rows = np.sort(np.random.default_rng(0).choice(rows, max_samples, replace=False))
-    return Split(dataset, "val", rows)
 
 
 def _require_known(classes: list[str], datasets: list[DataSet]) -> None:

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,10 +15,8 @@ from trainer.config import Config, DataConfig, parse_fold
 from trainer.data.pinned import PinnedDataSets
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation.intervals import RESAMPLES
-from trainer.evaluation.task import Split, Unsupported
-from trainer.evaluation.tasks.precision import Precision
-from trainer.evaluation.tasks.retrieval import Retrieval
-from trainer.evaluation.validation import SCORE, Validator, unseen_by_run, zero_shot_for
+from trainer.evaluation.task import Split
+from trainer.evaluation.validation import SCORE, Validator, supported_tasks, unseen_by_run
 from trainer.model.loading import load_model
 from trainer.runs.folder import RunFolder
 
@@ -36,14 +32,8 @@ class _Tester(Validator):
         datasets = [pinned.open(entry.path, config.fold) for entry in entries]
         splits = unseen_by_run([Split(dataset, "test", dataset.rows("test")) for dataset in datasets], config, pinned)
         for entry, split in zip(entries, splits, strict=True):
-            for make in (
-                partial(Retrieval, texts=config.val.texts),
-                partial(zero_shot_for, entry=entry, val=config.val),
-                partial(Precision, queries=entry.queries, features=config.val.features),
-            ):
-                with suppress(Unsupported):
-                    task = make(split)
-                    self.tasks.setdefault(entry.name, []).append(task)
+            if tasks := supported_tasks(split, entry, config.val):
+                self.tasks[entry.name] = tasks
 
 
 @dataclass

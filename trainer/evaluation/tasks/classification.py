@@ -15,7 +15,7 @@ from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.labels import ENOUGH, MULTI_LABEL_SHARE, Labels
 from trainer.evaluation.reports.classes import class_predictions
 from trainer.evaluation.reports.predictions import Predictions
-from trainer.evaluation.scores import Scores
+from trainer.evaluation.scores import Measure, Scores, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
 
 if TYPE_CHECKING:
@@ -103,6 +103,11 @@ class Classification(Task):
 
     def chance(self) -> dict[str, float]:
         return dict.fromkeys(self.positives(), 100 / len(self.labels.classes) if self.labels.exclusive else 50.0)
+
+    def blind_guess(self) -> Measure:
+        places = np.argsort(list(self.counts.values())).argsort()  # the commonest class scores highest, with no tie
+        scores = np.broadcast_to(places, (len(self.targets), len(places)))
+        return prefixed(dict.fromkeys(self.prefixes, self.labels.measure(scores, self.targets)))
 
     def positives(self, among: np.ndarray | slice = slice(None)) -> dict[str, float | list[int]]:
         """`among` chooses some of the scored samples."""

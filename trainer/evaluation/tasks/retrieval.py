@@ -127,6 +127,15 @@ class Retrieval(FrozenTask):
         levels = [100 * chance_of_a_hit(right, size, depth) for right, size in galleries for depth in DEPTHS]
         return dict(zip(self.names, [*levels, sum(levels) / len(levels)], strict=True))
 
+    def blind_guess(self) -> Measure:
+        samples, texts = self.pairing[1].T
+        commonest, levels = np.argsort(-np.bincount(texts), kind="stable"), self.chance()
+        for depth in DEPTHS:
+            name, hits = f"image_to_text/recall_{depth}", np.unique(samples[np.isin(texts, commonest[:depth])])
+            levels[name] = max(levels[name], percent(len(hits), len(self.places)))
+        levels["mean_recall"] = sum(levels[name] for name in RECALLS) / len(RECALLS)
+        return lambda weights: levels
+
     def positives(self) -> dict[str, float | list[int]]:
         return dict(zip(RECALLS, (float(right.mean()) for right in self._right_answers() for _ in DEPTHS), strict=True))
 
