@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
+import re
 import struct
 import warnings
+from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +25,8 @@ __all__ = ["DICOM_RECIPES", "BadImage", "Picture", "load_image", "read_file", "t
 
 DICOM_RECIPES = ("window", "equalize")
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+HEIC = re.compile(rb"....ftyp(?:....){0,12}?(?:hei[cxms]|hev[cx])", re.DOTALL)  # a brand of HEVC in the first box
+HEIC_PLUGINS = ("pillow_heif", "pi_heif")  # one library, with and without its GPL encoder
 JPEG_QUALITY = 95
 RESAMPLING = Image.Resampling.HAMMING  # shrinks as sharply as bicubic, at the cost of bilinear
 STRIP_ROWS = 512
@@ -129,11 +135,20 @@ def _decode(source: bytes | Image.Image, size: int | None, dicom: str) -> _Decod
 
 
 def _decode_picture(data: bytes, size: int | None) -> _Decoded:
-    opened = Image.open(io.BytesIO(data), formats=FORMATS)
+    opened = Image.open(io.BytesIO(data), formats=[_heic_format()] if HEIC.match(data) else FORMATS)
     is_clean = _fit(opened.size, size) == opened.size and _is_bare_jpeg(opened, data)
     # A camera's MPO is a JPEG whose further frames are previews.
     facts = FileFacts(lost_frames=opened.format != "MPO" and _has_more_frames(opened))
     return _Decoded(_normalise(opened, size), facts, is_clean)
+
+
+@cache
+def _heic_format() -> str:
+    """Pillow's name for HEIC, which it reads once a plug-in is registered."""
+    if not (plugin := next(filter(find_spec, HEIC_PLUGINS), None)):
+        raise BadImage("missing HEIC decoder", "install it with `pip install pi-heif`")
+    importlib.import_module(plugin).register_heif_opener(thumbnails=False)
+    return "HEIF"
 
 
 def _has_more_frames(image: Image.Image) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from infra.errors import UserError
 from infra.storage import Location
 from infra.wording import counted
-from pipeline.formats.names import readable_name
+from pipeline.formats.names import name_key, readable_name
 from pipeline.formats.tables import fold, whole_number
 from pipeline.sources.name_files import read_entries
 
@@ -69,10 +69,13 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
     Each line starts with an id, followed by its names. For ids that count from 0 or 1, a line may be a name alone.
 
     Raises:
-        UserError: The file names no class, or leaves out one whose id is no name.
+        UserError: The file names no class, has a blank name, or leaves out one whose id is no name.
     """
     lines = read_entries(file, encoding)
-    id_of = {_key(class_id): class_id for class_id in ids} | {class_id.casefold(): class_id for class_id in ids}
+    id_of = {_key(class_id): class_id for class_id in ids} | {name_key(class_id): class_id for class_id in ids}
+    bare = [_key(line.rstrip("\t,; ")) for line in lines if line.endswith(("\t", ",", ";"))]
+    if blank := [id_of[key] for key in bare if key in id_of]:
+        raise UserError(f"{file} gives no name to {counted(blank, 'class')}. Write each one's name after its id.")
     names: dict[str, list[str]] = {}
     unmatched = []
     for line in filter(None, lines):
@@ -84,6 +87,8 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
     if by_position := _by_position(_without_header(lines), ids, named=len(names)):
         names, unmatched = by_position, []
 
+    # Two folders whose names look the same are one class.
+    names = {class_id: names[own] for class_id in ids if (own := id_of[name_key(class_id)]) in names}
     unnamed = [class_id for class_id in ids if class_id not in names]
     if meaningless := list(filter(needs_name, unnamed)) or (not names and unnamed):
         raise UserError(
@@ -98,7 +103,7 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
 
 def _key(class_id: str) -> str:
     """Spreadsheets drop leading zeros."""
-    class_id = whole_number(_unquoted(class_id)).casefold()
+    class_id = name_key(whole_number(_unquoted(class_id)))
     return (class_id.lstrip("0") or "0") if class_id.isdigit() else class_id
 
 

@@ -10,13 +10,13 @@ from pipeline.dataset.manifest import INDEX, MANIFEST
 from pipeline.formats.limits import BadImage
 from pipeline.formats.record import ImageRef
 from pipeline.sharding.output import DataSetFolder
-from pipeline.sources.walk import walk
+from pipeline.sources.walk import is_hidden, walk
 
 # Those of the last line are here to be rejected with a reason, and not passed over in silence.
 IMAGE_EXTENSIONS = {
     *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "gif", "bmp", "ppm", "pgm", "pbm"),
     *("tif", "tiff", "webp", "jp2", "j2k", "avif", "dcm", "dicom"),
-    *("heic", "heif", "jxl", "svg"),
+    *("heic", "heif", "hif", "jxl", "svg"),
 }
 NAMES_TO_LIST = 12
 PLAIN_PATH = re.compile(r"[\w-][\w.-]*+(?:/[\w-][\w.-]*+)*+", re.ASCII)
@@ -49,6 +49,8 @@ def list_files(folder: Location, datasets: bool = True, select: Select = iter, q
         select: Picks the names that are wanted as they stream by, so that the others are never held.
         quiet: Do not warn of links that are passed over.
     """
+    if folder.is_file():
+        raise UserError(f"{folder} is a file, not a folder. If it is an archive, unpack it and give that folder.")
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. {describe(folder.parent)}")
     marked: dict[str, set[str]] = {marker: set() for marker in (DataSetFolder.FIRST, INDEX, MANIFEST)}
@@ -61,9 +63,13 @@ def list_files(folder: Location, datasets: bool = True, select: Select = iter, q
                     marked[marker].add(name.removesuffix(marker))
             yield name
 
-    names = sorted(select(noting_markers(folder.files() if folder.is_remote else walk(folder.path, quiet))))
+    if folder.is_remote:
+        listing: Iterable[str] = (name for name in folder.files() if not any(map(is_hidden, name.split("/"))))
+    else:
+        listing = walk(folder.path, quiet)
+    names = sorted(select(noting_markers(listing)))
     outputs = tuple(marked[DataSetFolder.FIRST] | (set() if datasets else marked[INDEX] & marked[MANIFEST]))
-    return [name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name) and not name.startswith(outputs)]
+    return [name for name in names if not name.startswith(outputs)]
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
@@ -96,7 +102,8 @@ def image_at(folder: Location, written: str, view: str | None = None) -> ImageRe
     if not name or "\0" in name or len(name) > 2048 or max(len(part) for part in _bytes(name).split(b"/")) > 255:
         raise BadImage("missing file", "its image's name cannot be a file's")
     if re.match(r"https?://", name, re.IGNORECASE):
-        raise BadImage("web address", "unireco downloads nothing; fetch the images first, with img2dataset for one")
+        cure = "save the images under their own names and give their folder as --images, or use img2dataset"
+        raise BadImage("web address", f"unireco downloads nothing; {cure}")
     try:
         file = Location(name) if name.startswith("/") or "://" in name else folder / posixpath.normpath(name)
     except UserError as error:

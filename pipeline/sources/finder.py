@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -15,9 +14,11 @@ from infra.errors import UserError, storage_faults
 from infra.storage import Location
 from pipeline.formats.fetch import local_size, read_ahead
 from pipeline.formats.limits import BadImage
+from pipeline.formats.names import name_key
 from pipeline.formats.record import ImageRef
 from pipeline.formats.tables import whole_number
 from pipeline.sharding.splits import split_named
+from pipeline.sources.addresses import UPLOAD_PREFIXES, path_behind, upload_key, uploaded_name
 from pipeline.sources.files import Select, base_name, image_at, is_image_name, list_files, two_candidates
 from pipeline.sources.split_names import words_of
 
@@ -25,27 +26,22 @@ MOST_PARTS = 8  # of a path's end that are compared
 MOST_SPELLINGS = 4  # of one name, among which the exact one is looked for; with no limit the cost would be quadratic
 
 
-def _name_key(name: str) -> str:
-    """Windows ignores letter case, and macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _number_key(name: str) -> str:
     """A spreadsheet turns the id 009 into 9, and pandas into 9.0."""
-    folder, slash, base = _name_key(name).rpartition("/")
+    folder, slash, base = name_key(name).rpartition("/")
     return folder + slash + whole_number(base).lstrip("0")
 
 
 # The ways in which a name may match a file, the closest first: the key, and whether the file's extension is left out.
-MATCHES = ((_name_key, False), (_name_key, True), (_number_key, True))
+MATCHES = ((name_key, False), (name_key, True), (_number_key, True))
 
 
 def _root_of(name: str) -> str:
     """What a path has in common with every file that it could match."""
-    base = _name_key(base_name(name))
+    base = UPLOAD_PREFIXES.sub("", name_key(base_name(name)))
     while is_image_name(base):
         base = base.rpartition(".")[0]
-    return whole_number(base).lstrip("0")
+    return upload_key(whole_number(base)).replace("_", "").lstrip("0")
 
 
 class PathCheck(NamedTuple):
@@ -64,8 +60,9 @@ class PathCheck(NamedTuple):
 
 
 def relative_paths(written: Iterable[str]) -> list[str]:
-    """The paths that are looked for, each once. A URI is taken as it is."""
-    return [path for path in dict.fromkeys(map(_normal, written)) if path and "://" not in path]
+    """The paths that are looked for, each once. A URI is taken as it is, unless it is a picture's web address."""
+    paths = dict.fromkeys(map(_normal, written))
+    return [path for path in paths if path and ("://" not in path or path_behind(path))]
 
 
 class ImageFinder:
@@ -77,12 +74,14 @@ class ImageFinder:
 
     Attributes:
         searched: Where the images are that were not at the paths as written, by those paths.
+        doubted: The files that a path may mean, where it is not clear that it does.
     """
 
     def __init__(self, folder: Location, keeps_listing: bool) -> None:
         self.folder, self.keeps_listing = folder, keeps_listing
         self._listing: list[str] | None = None
         self.searched: dict[str, str] = {}
+        self.doubted: set[str] = set()
         self._faults: dict[str, BadImage] = {}
         self._paths: list[Spilled] = []
         self._lists_all = False
@@ -103,7 +102,7 @@ class ImageFinder:
         checks = list(chain.from_iterable(tables))
         self._paths += [each.paths for each in checks]
         self._lists_all |= self.folder.is_remote and any(each.any_there for each in checks)
-        if roots := {_root_of(path) for each in checks for path in each.missing}:
+        if roots := {_root_of(path_behind(path) or path) for each in checks for path in each.missing}:
             self._lists_all = True
             self._namesakes = self._list(lambda names: (name for name in names if _root_of(name) in roots), False)
         found = [self._search(table) for table in tables]
@@ -164,7 +163,9 @@ class ImageFinder:
         moved = not any(each.any_in_folder for each in table)
         missing, found = {path for each in table for path in each.missing}, {}
         for path in sorted(missing):
-            candidates = self._candidates(path, moved)
+            behind = path_behind(path)
+            candidates = self._behind_address(behind) if behind else self._candidates(path, moved)
+            self.doubted.update(candidates[:MOST_SPELLINGS] if len(candidates) > 1 else ())
             if len(candidates) == 1:
                 found[path] = candidates[0]
             elif candidates:
@@ -175,8 +176,14 @@ class ImageFinder:
         right = names.intersection(rows_in(each.paths for each in table)) if names else set()
         claims = {path: {posixpath.dirname(path): path} for path in right}
         for path, name in found.items():
-            claims.setdefault(name, {}).setdefault(posixpath.dirname(path), path)
-        self.searched |= {path: name for path, name in found.items() if len(claims[name]) == 1}
+            claims.setdefault(name, {}).setdefault(path_behind(path) or posixpath.dirname(path), path)
+        for path, name in found.items():
+            if len(claims[name]) == 1:
+                self.searched[path] = name
+            elif path_behind(path):
+                cure = "keep the rows of one, or give the server's own folder as --images"
+                self._faults[path] = BadImage("ambiguous name", f"other addresses also lead to {name}; {cure}")
+                self.doubted.add(name)
         return any(each.any_there for each in table) or bool(self.searched or self._faults)
 
     def _candidates(self, path: str, moved: bool) -> list[str]:
@@ -190,6 +197,13 @@ class ImageFinder:
             if len(names) > 1 or (names and not _in_other_splits(path, f"{self.folder.name}/{names[0]}")):
                 return names
         return []
+
+    def _behind_address(self, path: str) -> list[str]:
+        """The files that a server's path may stand for. Its folders are not the user's, so a name alone will do."""
+        if names := self._candidates(path, moved=True) or self._ending([base_name(path)]):
+            return names
+        original = uploaded_name(path)
+        return self._index(upload_key, False, 1).get(upload_key(original), []) if original else []
 
     def _ending(self, parts: list[str], at_top: bool = False) -> list[str]:
         end = "/".join(parts)

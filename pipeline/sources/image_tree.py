@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from infra.storage import Location
 from infra.wording import counted
+from pipeline.formats.names import name_key
 from pipeline.formats.record import ImageRef
 from pipeline.sources.files import base_name, image_at, is_image_name, list_files, two_candidates
 
@@ -48,7 +49,7 @@ class ImageTree:
 
     def key(self, name: str) -> str:
         """The end of a path by which its image is known."""
-        return base_name(name).lower()
+        return name_key(base_name(name))
 
     def are_copies(self, names: list[str]) -> bool:
         """Whether these files are one image, as where Kaggle unpacks a folder twice. Their sizes and ends decide."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.formats.names import tidy_name
 from pipeline.formats.tables import NotText, as_text, fold, open_table
 from pipeline.formats.text import read_json, read_text
 from pipeline.sources.files import extension
@@ -24,7 +25,10 @@ NAME_COLUMNS = (
 
 
 def read_entries(file: Location, encoding: str) -> list[str]:
-    """A file's entries: each a line of text, or an id and its names with tabs between. Blank ones keep their place."""
+    """A file's entries: each a line of text, or an id and its names with tabs between. Blank ones keep their place.
+
+    An id whose name is blank keeps the tab after it.
+    """
     if not file.is_file():
         raise UserError(f"There is no file {file}. Check --class_names.")
     if extension(file.name) == "json":
@@ -40,10 +44,16 @@ def read_entries(file: Location, encoding: str) -> list[str]:
         lines = [rows.get(number, "") for number in range(1, max(rows, default=0) + 1)]
     else:
         lines = read_text(file, encoding).split("\n")
-    lines = [line.strip() for line in lines]
+    lines = list(map(_tidy, lines))
     while lines and not lines[-1]:
         lines.pop()
     return lines
+
+
+def _tidy(line: str) -> str:
+    cells = list(map(tidy_name, line.strip().split("\t")))
+    is_blank_name = len(cells) == 1 and cells[0] and line.rstrip(" ").endswith("\t")
+    return f"{cells[0]}\t" if is_blank_name else "\t".join(cells)
 
 
 def _pairs_under_header(file: Location, encoding: str) -> list[tuple[str, str]]:
@@ -54,9 +64,8 @@ def _pairs_under_header(file: Location, encoding: str) -> list[tuple[str, str]]:
     if not ids or not names:
         return []
     pairs = [(row.id(ids), row.id(names)) for row in table.sound_rows([ids, names])]
-    is_swapped = all(
-        name.isdecimal() and not class_id.isdecimal() for class_id, name in pairs
-    )  # as `class,label` may be
+    # Under the header `class,label`, either may be the number.
+    is_swapped = all(name.isdecimal() and not class_id.isdecimal() for class_id, name in pairs)
     return [(name, class_id) for class_id, name in pairs] if is_swapped else pairs
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.formats.names import name_key
 from pipeline.formats.record import NO_SPLIT, Record, Rejection
 from pipeline.formats.stream import RecordStream
 from pipeline.formats.text import read_text
@@ -48,7 +49,7 @@ def _read_lists(files: Iterable[Location], encoding: str) -> dict[str, str]:
 
 
 def _key(name: str) -> str:
-    return (posixpath.splitext(name)[0] if is_image_name(name) else name).casefold().removeprefix("./")
+    return name_key(posixpath.splitext(name)[0] if is_image_name(name) else name).removeprefix("./")
 
 
 def _find(name: str, splits: dict[str, str]) -> str | None:

@@ -9,6 +9,17 @@ from infra import console
 from infra.errors import UserError, storage_faults
 from pipeline.sharding.splits import split_named
 
+# Where a NAS, macOS or Windows keeps thumbnails, deleted files and snapshots, in lower case.
+SYSTEM_FOLDERS = {
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "@transcode", "~snapshot"),
+    *("__macosx", "$recycle.bin", "system volume information", "lost+found"),
+}
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder of this name is the system's, and none of the user's data."""
+    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
+
 
 def walk(root: Path, quiet: bool = False) -> Iterator[str]:
     """The relative names of the files below `root`, in any order. Hidden files and folders are left out.
@@ -28,7 +39,7 @@ def walk(root: Path, quiet: bool = False) -> Iterator[str]:
             seen.add(real)
             with storage_faults(), os.scandir(root / prefix) as entries:
                 for entry in entries:
-                    if entry.name.startswith(".") or (entry.is_symlink() and not Path(entry).exists()):
+                    if is_hidden(entry.name) or (entry.is_symlink() and not Path(entry).exists()):
                         continue
                     name = prefix + entry.name
                     if entry.is_file():

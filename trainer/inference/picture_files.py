@@ -14,6 +14,7 @@ from infra.storage import Location
 from pipeline.formats.images import BadImage, read_file
 from pipeline.sources.files import is_image_name, list_files
 from pipeline.sources.folder import images_among
+from pipeline.sources.walk import is_hidden
 
 NAMES_AT_ONCE = 10_000  # a folder with more is sorted only in runs of this length
 MOST_THREADS = 8
@@ -67,13 +68,11 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
         with storage_faults(folder), os.scandir(folder) as entries:
             while some := sorted(islice(entries, NAMES_AT_ONCE), key=lambda entry: entry.name):
                 for entry in some:
-                    if entry.name.startswith(".") or entry.name == "__MACOSX":
+                    if is_hidden(entry.name):
                         continue
                     if entry.is_dir():
                         yield from _walk(Path(entry), f"{prefix}{entry.name}/", above | {real})
-                    elif entry.is_file() or (
-                        entry.is_symlink() and is_image_name(entry.name)
-                    ):  # a lost picture gets a row
-                        yield prefix + entry.name
+                    elif entry.is_file() or (entry.is_symlink() and is_image_name(entry.name)):
+                        yield prefix + entry.name  # also for a broken link, so that a lost picture gets a row
     except OSError as error:
         raise UserError(f"{folder} cannot be listed ({error.strerror}). Check its permissions.") from None

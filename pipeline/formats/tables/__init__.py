@@ -52,6 +52,8 @@ def open_table(
     with open_unpacked(file) as stream:
         magic = stream.read(4)
     header = Header(expected, numbers)
+    if file.name.lower().endswith((".zip", ".7z", ".rar")):
+        raise UserError(f"{file} is an archive. Unpack it, and give the table or its folder.")
     if magic == b"PK\x03\x04":
         return XlsxTable(file, header, sheet)
     if magic == b"\xd0\xcf\x11\xe0":

@@ -4,6 +4,7 @@ import math
 import re
 
 from infra.errors import UserError
+from pipeline.formats.names import name_key
 
 WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](?:0{1,2}|0{4,})")  # 1,000 and 1.000 may be a thousand
 SCIENTIFIC = re.compile(r"(-?\d)(?:\.(\d+))?[eE]\+(\d\d)")  # as numpy.savetxt writes every number
@@ -45,4 +46,4 @@ def whole_number(text: str) -> str:
 
 def fold(name: str) -> str:
     """A name without letter case, spaces and punctuation, for comparing."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", name_key(name))

@@ -9,6 +9,7 @@ from itertools import islice
 from infra.errors import UserError
 from infra.nesting import parse_json
 from infra.storage import Location
+from pipeline.formats.names import name_key
 from pipeline.formats.record import Document, Reading
 from pipeline.formats.tables import fold
 from pipeline.formats.text import read_text
@@ -40,7 +41,7 @@ def find_sidecars(
             break  # beside text files, JSON holds facts about the download
         files = {posixpath.splitext(name)[0]: name for name in names if extension(name) == suffix}
         files = {_in_any_folder(stem, CAPTION_FOLDERS): name for stem, name in files.items()} | files
-        own = {image: name for image in images if image not in found and (name := _sidecar_of(image, files))}
+        own = _paired([image for image in images if image not in found], files)
         if wanted and not own:
             raise UserError(f"No image in {root} has a .{suffix} file of its name beside it. Check --sidecars.")
         if wanted or _hold_captions((root / name for name in islice(own.values(), FILES_TO_LOOK_AT)), suffix, encoding):
@@ -70,17 +71,24 @@ def _reading(captions: list[str]) -> Reading:
     return Reading(captions[0] if captions else "", captions)
 
 
-def _sidecar_of(image: str, files: dict[str, str]) -> str | None:
-    if not files:
-        return None
-    stem = posixpath.splitext(image)[0]
-    return files.get(image) or files.get(stem) or files.get(_in_any_folder(stem, IMAGE_FOLDERS))
+def _paired(images: Sequence[str], files: dict[str, str]) -> dict[str, str]:
+    """Each image's file among `files`, which are by stem: that of its exact name, or else one that looks the same."""
+    pairs: dict[str, str] = {}
+    for key in (str, name_key):
+        taken = set(pairs.values())
+        free = {key(stem): name for stem, name in files.items() if name not in taken}
+        for image in images if free else ():
+            stem = posixpath.splitext(image)[0]
+            forms = (image, stem, _in_any_folder(stem, IMAGE_FOLDERS))
+            if name := next((free[form] for form in map(key, forms) if form in free), None):
+                pairs.setdefault(image, name)
+    return pairs
 
 
 def _in_any_folder(name: str, folders: set[str]) -> str:
     """A name with a mark in place of each of `folders`, so that images/1 and captions/1 are the same."""
     *above, base = name.split("/")
-    return "/".join([*("\0" if fold(folder) in folders else folder for folder in above), base])
+    return "/".join([*("/" if fold(folder) in folders else folder for folder in above), base])
 
 
 def _hold_captions(files: Iterable[Location], suffix: str, encoding: str) -> bool:

@@ -1,3 +1,4 @@
+import base64
 import io
 import pickle
 import struct
@@ -10,10 +11,22 @@ from hypothesis import strategies as st
 from layouts import dicom, encode, picture
 from PIL import Image, PngImagePlugin
 
+from pipeline.formats import images
 from pipeline.formats.images import BadImage, load_image, to_jpeg
 
 RAMP = np.tile(np.linspace(0, 1, 256), (4, 1))
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
+# 64×32, red on the left and blue on the right, and to be turned clockwise, as a phone stores a portrait.
+HEIC = base64.b64decode(
+    "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAchtZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAADRpbG9jAAAA"
+    "AERAAAIAAQAAAAAB7AABAAAAAAAAAHUAAgAAAAACYQABAAAAAAAAACQAAAA4aWluZgAAAAAAAgAAABVpbmZlAgAAAAABAABodmMxAAAAABVpbmZl"
+    "AgAAAQACAABFeGlmAAAAAA5waXRtAAAAAAABAAABB2lwcnAAAADmaXBjbwAAAHZodmNDAQNwAAAAkAAAAAAAHvAA/P34+AAADwNgAAEAGEABDAH/"
+    "/wNwAAADAJAAAAMAAAMAHroCQGEAAQAqQgEBA3AAAAMAkAAAAwAAAwAeoCCBBZbq5Ka5uAhoMCAAAAMDIAAAAwAhYgABAAZEAcFzwIkAAAATY29s"
+    "cm5jbHgAAQANAAaAAAAAFGlzcGUAAAAAAAAAQAAAAEAAAAAoY2xhcAAAAEAAAAABAAAAIAAAAAEAAAAAAAAAAv///+AAAAACAAAAEHBpeGkAAAAA"
+    "AwgICAAAAAlpcm90AwAAABlpcG1hAAAAAAAAAAEAAQaBAgMFhIYAAAAaaXJlZgAAAAAAAAAOY2RzYwACAAEAAQAAAKFtZGF0AAAAcSgBrwngOSMk"
+    "v//6Mb//+EaeQ/a5hcF//g8Wff4V/n/+ze9RXZWFbILbD0Opm8R2/qm/EqRhs0lk1uPxAzLY2gjY37MO7eK5BhNXY9wvM5r6IBgHij0hse84jiQ9"
+    "+d7o0P4za2n34T+L/A4yy2T7lHcCAAAABkV4aWYAAE1NACoAAAAIAAEBEgADAAAAAQAGAAAAAAAA"
+)
 
 
 def pixels(source, **options):
@@ -149,3 +162,19 @@ def test_real_odd_images(real_data):
             assert distance(image, images["hopper.jpg"]) < 12, name
     assert np.array_equal(images["16bit.MM.cropped.tif"], images["16bit.cropped.jp2"])
     assert distance(images["i_trns.png"], images["l_trns.png"]) < 15
+
+
+def test_a_heic_photo_is_upright():
+    pytest.importorskip("pi_heif")
+    found = pixels(HEIC, size=16)
+    assert found.shape == (32, 16, 3)
+    assert np.allclose([found[2, 8], found[-2, 8]], [(200, 30, 30), (30, 30, 200)], atol=12)
+    with pytest.raises(BadImage):
+        load_image(HEIC[:-40])
+
+
+def test_without_a_heic_decoder_its_package_is_named(monkeypatch):
+    monkeypatch.setattr(images, "HEIC_PLUGINS", ["no_such_package"])
+    images._heic_format.cache_clear()
+    with pytest.raises(BadImage, match=r"missing HEIC decoder.*pip install pi-heif"):
+        load_image(HEIC)
