@@ -32,6 +32,10 @@ img { max-width: 100%; }
 .chart .frame { fill: none; stroke: var(--line); }
 .chart .line { fill: none; stroke: var(--accent); stroke-width: 1.5; }
 .chart circle { fill: #d55e00; }
+.curves { display: flex; flex-wrap: wrap; gap: 1rem; overflow-wrap: anywhere; }
+.curves .chart { flex: 0 1 38rem; max-height: none; }
+.lead { margin: 1rem 0; padding: .1rem 1rem; border-left: 3px solid var(--accent); background: var(--faint); }
+.lead b { font-size: 1.25rem; }
 .matrix td { text-align: center; padding: .25rem .45rem; white-space: nowrap; }
 .matrix th { vertical-align: bottom; padding: .25rem .45rem; max-width: 16rem; overflow-wrap: anywhere; }
 .matrix th:first-child { min-width: 7rem; }

@@ -50,3 +50,34 @@ def test_a_gap_gets_newcombes_interval():
     """The first example of Newcombe's table II: 56 of 70 against 48 of 80."""
     one, other = (intervals.of_share(100 * p, 100**2 * p * (1 - p) / n, n) for p, n in ((0.8, 70), (0.6, 80)))
     assert intervals.of_gap(one, other, one.variance + other.variance) == pytest.approx([5.24, 33.39], abs=0.01)
+
+
+def gap_between(ours, theirs, groups):
+    def share(hits):
+        return lambda weights: {"share": 100 * weights @ hits / weights.sum()}
+
+    return Scores(list(map(str, groups)), share(ours)).gaps(share(theirs), {})["share"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "differ"),
+    [([1] * 6, 1), ([1] * 20, 0.5), ([1] * 200, 0.02), ([10] * 12, 1), ([40, 30] + [1] * 30, 1)],
+    ids=["six samples", "twenty", "few differences", "patients", "two large patients"],
+)
+def test_a_model_that_is_no_better_seldom_seems_so(sizes, differ, monkeypatch):
+    """In a share `differ` of the groups, a coin decides which model is right on all samples and which on none."""
+    monkeypatch.setattr(intervals, "RESAMPLES", 30)
+    rng, groups, claims = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes), 0
+    for _ in range(100):
+        ours = rng.random(len(sizes)) < 0.5
+        theirs = ours ^ (rng.random(len(sizes)) < differ)
+        gap = gap_between(ours[groups], theirs[groups], groups)
+        claims += (gap.low > 0) + (gap.high < 0)  # the two models are interchangeable, so each draw counts twice
+    assert claims <= 200 / 40 + 2
+
+
+def test_pairing_finds_a_gap_that_separate_intervals_would_miss():
+    theirs, ours = np.arange(1000) < 500, np.arange(1000) < 520
+    gap = gap_between(ours, theirs, range(1000))
+    assert gap == pytest.approx((2, 1.09, 2.91), abs=0.05)  # Bonett and Price's half-width is 0.91
+    assert interval_of(ours, range(1000))[0] < 50

@@ -1,6 +1,6 @@
 """Small charts as inline SVG and HTML, so that a report needs no plotting library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,15 @@ from infra.page import Html
 SIDE, LEFT, TOP, BOTTOM = 100, 24, 5, 24  # the plotting square and its margins, in SVG units
 MOST_POINTS = 300
 BINS = 10
+WIDTH, HEIGHT, MARGIN = 360, 170, 34  # of a chart of curves
+COLOURS = (
+    "#3b76c4",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+)  # after Okabe and Ito, for colour blindness
 SAMPLES_IN_A_BIN, POSITIVES_IN_A_BIN = 30, 4  # on average; with fewer, the curve is noise
 
 
@@ -45,20 +54,48 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> Html:
     return page.tag("div", page.tag("table", head, *rows, class_="matrix"), class_="scrolls")
 
 
+def curves(lines: Mapping[str, Sequence[tuple[int, float]]], x_name: str, y_name: str) -> Html:
+    """The first few of these lines, each of at least one point, in one chart over its legend."""
+    shown = list(zip(lines.items(), COLOURS, strict=False))
+    xs, ys = np.array([point for (_, points), _ in shown for point in points]).T
+    last, low, high = max(xs.max(), 1), np.floor(ys.min()), np.floor(ys.max()) + 1
+
+    def at(x: float, y: float) -> tuple[str, str]:
+        return f"{MARGIN + WIDTH * x / last:.1f}", f"{TOP + HEIGHT * (high - y) / (high - low):.1f}"
+
+    marks = [_path([at(0, y), at(last, y)], class_="frame") for y in np.linspace(low, high, 3)]
+    marks += [page.tag("text", f"{y:g}", x=MARGIN - 11, y=at(0, y)[1], dy=3) for y in np.linspace(low, high, 3)]
+    marks += [page.tag("text", f"{x:,.0f}", x=at(x, low)[0], y=TOP + HEIGHT + 12) for x in (0, last)]
+    marks.append(page.tag("text", x_name, x=MARGIN + WIDTH / 2, y=TOP + HEIGHT + 14))
+    marks.append(page.tag("text", y_name, transform=f"translate(8 {TOP + HEIGHT / 2}) rotate(-90)"))
+    for (_, points), colour in reversed(shown):  # so that the first lies on top
+        places = [at(*point) for point in points]
+        marks.append(_path(places, class_="line", style=f"stroke: {colour}"))
+        marks += [page.tag("circle", cx=x, cy=y, r=2, style=f"fill: {colour}") for x, y in places]
+    size = f"0 0 {MARGIN + WIDTH + 16} {TOP + HEIGHT + 20}"
+    chart = page.tag("svg", *marks, viewBox=size, role="img", class_="chart", **{"aria-label": f"{y_name} by {x_name}"})
+    legend = [page.tag("div", page.tag("span", "● ", style=f"color: {colour}"), name) for (name, _), colour in shown]
+    if len(shown) < len(lines):
+        legend.append(page.note(f"These are {len(shown)} of {len(lines):,}."))
+    return page.tag("div", chart, page.tag("div", *legend), class_="curves")
+
+
+def _path(places: Sequence[tuple[str, str]], **attributes: str) -> Html:
+    return page.tag("polyline", points=" ".join(map(",".join, places)), **attributes)
+
+
 def _chart(x_name: str, y_name: str, line: Sequence[tuple], dots: Sequence[tuple], top: float) -> Html:
     """A square with both axes from 0 to `top`, and its diagonal."""
 
     def at(x: float, y: float) -> tuple[str, str]:
         return f"{LEFT + SIDE * x / top:.1f}", f"{TOP + SIDE * (1 - y / top):.1f}"
 
-    def path(points: Sequence[tuple], kind: str) -> Html:
-        return page.tag("polyline", points=" ".join(",".join(at(*point)) for point in points), class_=kind)
-
     floor, middle = TOP + SIDE, TOP + SIDE / 2
+    frame = [(0, 0), (top, 0), (top, top), (0, top), (0, 0), (top, top)]
     return page.tag(
         "svg",
-        path([(0, 0), (top, 0), (top, top), (0, top), (0, 0), (top, top)], "frame"),
-        path(line, "line"),
+        _path([at(*point) for point in frame], class_="frame"),
+        _path([at(*point) for point in line], class_="line"),
         *(page.tag("circle", cx=x, cy=y, r=2.4) for x, y in (at(*dot) for dot in dots)),
         page.tag("text", "0", x=LEFT - 4, y=floor + 9),
         page.tag("text", f"{top:g}", x=LEFT + SIDE - 2, y=floor + 10),

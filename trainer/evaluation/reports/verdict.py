@@ -1,0 +1,72 @@
+"""A verdict in plain words, for the terminal and for the run's report. It needs only what verdict.json holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from infra.wording import plural
+
+Record = Mapping[str, Any]
+
+METRICS = {"mean_recall": "mean recall", "zero_shot/accuracy": "accuracy", "zero_shot/auc": "mean AUC"}
+SAMPLES = {"test": "test sample", "val": "held-out val sample"}
+BLIND = "a guess that ignores the pictures"
+
+
+def verdict_lines(verdict: Record) -> list[str]:
+    """Whether training helped, and then what became of each watched data set."""
+    return [*outcome_lines(verdict), *map(watch_line, verdict["watch"])]
+
+
+def outcome_lines(verdict: Record) -> list[str]:
+    """The answer with its figures, and a sentence on chance if the answer rests on it."""
+    start, gain, lead = verdict["start"], verdict["gain"], verdict["lead"]
+    score, chance = verdict["trained"]["score"], verdict["chance"]["score"]
+    samples = plural(verdict["samples"], SAMPLES.get(verdict["split"], "held-out sample"))
+    figure = f"On {samples}, its {metric_name(verdict['metric'])} is {score:.1f}"
+    if start is None:
+        answer = "beats chance" if lead["low"] > 0 else "does not measurably beat chance"
+        return [
+            f"The model {answer}. No start could be scored untrained, so it is compared with {BLIND}.",
+            f"{figure}, against {chance:.1f} for that guess: {_points(lead)}.",
+        ]
+    answer = _by_sign(gain, "helped", "did not measurably help", "made the model worse")
+    lines = [
+        f"Training {answer}.",
+        f"{figure}, against {start['score']:.1f} for {start['name']} untrained: {_points(gain)}.",
+    ]
+    if gain["value"] > lead["value"] and lead["low"] <= 0:
+        lines.append(f"A gain counts only above what {BLIND} scores, which is {chance:.1f} here.")
+    return lines
+
+
+def watch_line(watched: Record) -> str:
+    name, score, start = watched["data"], watched["trained"]["score"], watched["start"]
+    metric = f"{metric_name(watched['metric'])} on {plural(watched['samples'], watched['split'] + ' sample')}"
+    if start is None:
+        return f"On {name}, the {metric} is {score:.1f}, and chance is {watched['chance']['score']:.1f}."
+    answer = _by_sign(watched["gain"], "gained", "did not measurably change", "lost")
+    change = f"went from {start['score']:.1f} to {score:.1f}: {_points(watched['gain'])}"
+    return f"On {name}, which is watched, the model {answer}. Its {metric} {change}."
+
+
+def metric_name(metric: str) -> str:
+    return METRICS.get(metric, metric)
+
+
+def signed(points: float) -> str:
+    """Such as +1.5. What would round to zero gets another digit, since a verdict may turn on its sign."""
+    return f"{points:+.2f}" if 0 < abs(points) < 0.05 else f"{points + 0.0:+.1f}"
+
+
+def signed_range(low: float, high: float) -> str:
+    return f"{signed(low)} to {signed(high)}"
+
+
+def _points(gap: Record) -> str:
+    return f"{signed(gap['value'])} points (95% interval {signed_range(gap['low'], gap['high'])})"
+
+
+def _by_sign(gap: Record, above: str, around: str, below: str) -> str:
+    if gap["low"] > 0:
+        return above
+    return below if gap["high"] < 0 else around
