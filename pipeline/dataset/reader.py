@@ -22,6 +22,7 @@ from infra.storage import Location
 from pipeline.dataset.index import Index, Tally, read_blocks
 from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, count_samples, damaged, locate, read_manifest
 from pipeline.dataset.shard_cache import shard_cache
+from pipeline.formats.attributes import by_attribute
 from pipeline.formats.tars import Sample, unpack
 
 __all__ = ["SPLITS", "DataSet", "Query", "Sample"]
@@ -67,6 +68,7 @@ class DataSet:
         name: The folder's name.
         fingerprint: A hash of the content, which stays the same when the folder is moved.
         classes: The names that prompts use, by class id.
+        attributes: The ids of each attribute's classes, by its name. Most data sets have none.
         dicom: How its DICOM files became pixels: "window" or "equalize".
         manifest: The content of manifest.json.
 
@@ -237,6 +239,7 @@ class DataSet:
         self.manifest = manifest
         self.fingerprint: str = manifest["fingerprint"]
         self.classes: dict[str, list[str]] = manifest["classes"]
+        self.attributes = by_attribute(manifest.get("attributes", []), self.classes)
         self.dicom: str = manifest["settings"]["dicom"]
         self._starts = np.cumsum([0, *(shard["samples"] for shard in manifest["shards"])])
         self._shard_splits = np.array([shard["split"] for shard in manifest["shards"]])

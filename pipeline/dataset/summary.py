@@ -12,6 +12,7 @@ from infra import console
 from infra.wording import plural
 from pipeline.dataset.manifest import REJECTED, SPLITS
 from pipeline.dataset.reader import DataSet
+from pipeline.formats.attributes import value_of
 
 SPLIT_HEADER = ("split", "samples", "groups", "images", "texts", "labelled", "shards")
 CLASSES_TO_PRINT = 12
@@ -62,9 +63,11 @@ def print_summary(dataset: DataSet) -> None:
     """Print the counts by split, the classes and the rejections by reason."""
     manifest = dataset.manifest
     console.table(SPLIT_HEADER, [(split, *(f"{n:,}" for n in counts)) for split, *counts in split_counts(dataset)])
-    if names := list(dataset.classes):
-        more = ", …" if len(names) > CLASSES_TO_PRINT else ""
-        console.say(f"Classes ({len(names):,}): {', '.join(names[:CLASSES_TO_PRINT])}{more}")
+    values = {f"Classes of {name}": list(map(value_of, own)) for name, own in dataset.attributes.items()}
+    for title, names in (values or {"Classes": list(dataset.classes)}).items():
+        if names:
+            more = ", …" if len(names) > CLASSES_TO_PRINT else ""
+            console.say(f"{title} ({len(names):,}): {', '.join(names[:CLASSES_TO_PRINT])}{more}")
     console.say(f"Read {manifest['read']:,} samples: kept {manifest['kept']:,}, rejected {manifest['rejected']:,}.")
     for reason, count in manifest["reasons"].items():
         console.say(f"  {count:,} {reason}")

@@ -140,5 +140,6 @@ class Contents:
     unused: Sequence[str] = ()  # what it passed over, each with what would use it
     # How it read what can be read in several ways, by subject. An append must read it in the same way.
     meanings: dict[str, str] = field(default_factory=dict)
+    attributes: Sequence[str] = ()  # if there are any, every class's id is ATTRIBUTE=VALUE
     filed_by_class: bool = False  # each record's class is its folder, so a file in two folders has both
     dicom_patients: bool = True  # whether a record with no group takes the patient in its DICOM header

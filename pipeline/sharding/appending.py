@@ -1,13 +1,14 @@
 """Keep an append from spoiling the data set, by reading its input otherwise than the stored samples were read."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
 from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.storage import Location
+from pipeline.formats.attributes import by_attribute
 from pipeline.formats.record import Contents, Record
 from pipeline.formats.stream import RecordStream
 from pipeline.sharding.decoding import Decoded
@@ -57,6 +58,17 @@ def require_same_meanings(contents: Contents, stored: Stored) -> None:
                 f"In this input, {subject} would be read as {meaning}, but the data set has it as {before}. "
                 + WHOLE_INPUT
             )
+
+
+def attributes_of(contents: Contents, classes: Collection[str], stored: Stored) -> list[str]:
+    """The names of the data set's attributes, once it has these classes. Either all belong to one, or none does."""
+    attributes = by_attribute([*stored.manifest.get("attributes", []), *contents.attributes], classes)
+    if attributes and (others := set(classes).difference(*attributes.values())):
+        raise UserError(
+            f"The data set would have the attributes {', '.join(attributes)}, and also classes that belong to none, "
+            f"such as {min(others)!r}. Give the label columns that it was made with, or shard into a new folder."
+        )
+    return list(attributes)
 
 
 def require_groups(decoded: Decoded, stored: Stored) -> None:

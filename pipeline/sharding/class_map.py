@@ -12,6 +12,7 @@ from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.storage import Location
 from infra.wording import first_few, plural
+from pipeline.formats.attributes import attribute_of, class_of, value_of
 from pipeline.formats.names import name_key
 from pipeline.formats.record import DROPPED_CLASS, Contents, Record, Rejection
 from pipeline.formats.stream import Placed, RecordStream
@@ -55,15 +56,20 @@ class ClassMap:
         rules: The new ids of each class, by the `name_key` of its id. None at all drops it.
         classes: Classes that the result has, even if no sample does, with their names in prompts.
         is_built_in: It is ours, and so may name classes that this copy of the data lacks.
+        attributes: Those of the source. A rule may then name a class by its value alone, and the new one stays in the
+            old one's attribute.
     """
 
     name: str
     rules: dict[str, list[str]]
     classes: Mapping[str, list[str]] = field(default_factory=dict)
     is_built_in: bool = False
+    attributes: Sequence[str] = ()
 
     def apply(self, contents: Contents, keep_bare: bool, workspace: Workspace, must_fit: bool) -> Contents:
         """The same contents with the new classes. With `must_fit`, raises UserError if the map names no old one."""
+        if contents.attributes != self.attributes:
+            return replace(self, attributes=contents.attributes).apply(contents, keep_bare, workspace, must_fit)
         stream, one_each = RecordStream.of(contents.records, workspace), True
         met: dict[str, int] = {}
         for own, has_one_each in stream.map(_survey):
@@ -89,9 +95,15 @@ class ClassMap:
 
     def mapped(self, classes: Iterable[str]) -> list[str]:
         """What these classes become, each once."""
-        others = self.rules.get(OTHERS)
-        results = (self.rules.get(name_key(old), [old] if others is None else others) for old in classes)
-        return list(dict.fromkeys(new for result in results for new in result))
+        return list(dict.fromkeys(new for old in classes for new in self._map_class(old)))
+
+    def _map_class(self, old: str) -> list[str]:
+        keys = [name_key(old), *([name_key(value_of(old))] if self.attributes else []), OTHERS]
+        found = next((self.rules[key] for key in keys if key in self.rules), [old])
+        if not self.attributes:
+            return found
+        prefix = class_of(attribute_of(old), "")
+        return [new if name_key(new).startswith(name_key(prefix)) else prefix + new for new in found]
 
     def _map_record(self, one_each: bool, keep_bare: bool, record: Record) -> Record | Rejection:
         if record.classes is None:
@@ -100,7 +112,7 @@ class ClassMap:
         if record.uncertain is not None:
             record.uncertain = [name for name in self.mapped(record.uncertain) if name not in record.classes]
         # Among findings, a sample that has none left is a negative. Where each has one class, it has no label.
-        if one_each and not record.classes:
+        if (one_each or self.attributes) and not record.classes:
             record.classes = None
         if record.classes is None and not (any(record.texts) or record.document or keep_bare):
             return Rejection(record.id, DROPPED_CLASS, f"the class map drops {old[0]}")
@@ -108,7 +120,7 @@ class ClassMap:
 
     def _check_against(self, found: Sequence[str]) -> None:
         named = [name for name in self.rules if name != OTHERS]
-        known = set(map(name_key, found))
+        known = set(map(name_key, [*found, *(map(value_of, found) if self.attributes else ())]))
         unmatched = [name for name in named if name not in known]
         if not found or (named and unmatched == named):
             raise UserError(

@@ -83,6 +83,7 @@ class ShardingJob:
         self, contents: Contents, plan: ShardingPlan, queries: dict[str, bytes], workspace: Workspace, stored: Stored
     ) -> bool:
         """The steps from the plan to the manifest."""
+        attributes = appending.attributes_of(contents, plan.classes, stored)
         decoded = self._decode(contents, plan, workspace, stored)
         rejections = plan.rejections + decoded.rejections
         self._require_enough(rejections, decoded.known + decoded.count, contents, stored)
@@ -111,6 +112,7 @@ class ShardingJob:
         rejections = plan.earlier_rejections + rejections
         reasons = count_reasons(rejections)
         facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": classes}
+        facts |= {"attributes": attributes} if attributes else {}
         facts |= {"unused": list(contents.unused)} if contents.unused else {}
         facts |= {
             "settings": stored.manifest.get("settings", self.request.marker),

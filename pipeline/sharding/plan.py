@@ -12,6 +12,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from infra.cluster.spill import Spill, Spilled, Workspace, gather, rows_in
+from pipeline.formats.attributes import prompt_names
 from pipeline.formats.names import name_key, readable_name, tidy_name
 from pipeline.formats.record import Contents
 from pipeline.formats.stream import RecordStream
@@ -85,12 +86,16 @@ def make_plan(
     stretches = [plan for plan in enumerate(gather(each.entries for each in screened)) if plan[1]]
     batches = chain.from_iterable(workspace.map(partial(_cut, workspace.spill, size), stretches))
     met = sorted(counts.first_met, key=counts.first_met.__getitem__)
+    classes, respelled = _classes(stored.classes, contents.classes, met, counts.uncertain)
+    if contents.attributes:
+        classes = prompt_names(classes) | stored.classes
     return ShardingPlan(
         list(batches),
         counts,
         Rejections(gather(each.rejections for each in screened)),
         Rejections(gather(each.earlier for each in screened)),
-        *_classes(stored.classes, contents.classes, met, counts.uncertain),
+        classes,
+        respelled,
         set(counts.splits) | stored.own_splits(),
         _describe(contents, counts),
     )

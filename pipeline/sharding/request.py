@@ -16,7 +16,7 @@ from pipeline.sources.base import Source
 
 WHERE = ("images", "tables", "split_lists", "reports")  # options that belong to one input
 PIXELS = ("size", "dicom")  # settings that all of a data set's pictures share
-RULES = ("stratify", "find_patients")  # settings with no flag, which a folder keeps once it is begun
+RULES = ("stratify", "find_patients", "find_attributes")  # settings with no flag, which a begun folder keeps
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def make_request(
     class_map, others = given.pop("class_map", None), list(map(DataSet, given.pop("exclude_patients", ())))
     given["dicom"] = given.get("dicom") or stored.get("dicom") or source.default_dicom(origin)
     settings = Settings(**given | {key: stored[key] for key in RULES if key in stored})
-    source.find_patients = settings.find_patients
+    source.find_patients, source.find_attributes = settings.find_patients, settings.find_attributes
     marker = {"source": name, "input": origin.uri, **asdict(settings), **source.options()}
     marker["exclude_patients"] = [other.fingerprint for other in others] or None
     paths: dict[str, Any] = {"exclude_patients": [other.location.uri for other in others]} if others else {}

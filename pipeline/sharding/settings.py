@@ -14,6 +14,7 @@ class Settings:
         val, test: A share, a count, 0 or unset.
         stratify: Whether the first draw is by class, and holds out enough to judge.
         find_patients: Whether patients are also found in DICOM headers and under all their usual names.
+        find_attributes: Whether several label columns may be attributes.
     """
 
     size: int = 256
@@ -24,6 +25,7 @@ class Settings:
     dicom: str = "window"
     stratify: bool = True
     find_patients: bool = True
+    find_attributes: bool = True
 
     def __post_init__(self) -> None:
         if self.size < 1:

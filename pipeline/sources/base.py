@@ -29,7 +29,8 @@ class Source(ABC):
     """
 
     NAME: ClassVar[str]  # the word after `unireco shard`; a module:Class needs none
-    find_patients = True  # as in the data set's Settings. It has no type, so that it is no field and no flag.
+    # As in the data set's Settings. They have no type, so that they are no fields and no flags.
+    find_patients = find_attributes = True
 
     encoding: Annotated[str, "NAME"] = UTF8
 

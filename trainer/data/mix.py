@@ -10,6 +10,7 @@ import numpy as np
 
 from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
+from pipeline.formats.attributes import by_attribute
 from trainer.config import Config, DataConfig, InputsConfig
 from trainer.data.pinned import PinnedDataSets
 from trainer.data.sampler import Sampler
@@ -91,6 +92,11 @@ class Mix:
                     found[key] = key if class_id in ids else class_id, name
                     ids.add(class_id)
         return dict(sorted(found.values()))
+
+    @property
+    def attributes(self) -> dict[str, list[str]]:
+        """The ids among `classes` of each attribute of the data sets."""
+        return by_attribute((name for member in self.members for name in member.dataset.attributes), self.classes)
 
     def take(self, index: int) -> np.ndarray:
         """Batch number `index`, as a line (member, epoch, row) for each of its samples."""

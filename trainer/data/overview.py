@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.config import InputsConfig
 from trainer.data.mix import Member
-from trainer.data.triplets import class_prompt
+from trainer.data.triplets import class_prompt, classes_in_batch
 
 EXAMPLE_CHARACTERS = 80
 
@@ -22,7 +22,7 @@ def describe(member: Member, inputs: InputsConfig) -> list[str]:
     lines.append(f"  {samples - prompts:,} texts (of {texts:,})" if texts else "  no texts")
     if classes := _first_prompted_classes(member):
         # The longest template shows best whether the templates suit the pictures.
-        example = class_prompt(member, classes, max(member.templates, key=len))
+        example = class_prompt(member, classes_in_batch(member, classes, 0), max(member.templates, key=len))
         lines.append(f"  {prompts:,} prompts, such as {_quoted(example)}")
     else:
         lines.append("  no prompts")

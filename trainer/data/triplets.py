@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.dataset.reader import Sample
+from pipeline.formats.attributes import attribute_of
 from trainer.data.mix import Member, Mix
 from trainer.model.prompts import prompt
 
@@ -51,7 +52,7 @@ class Triplets:
             views = len(sample.images) if inputs.views == "all" else 1
             start = _hash(seed, number, row)
             image, caption = _cycle(start, epoch, views, len(sample.texts) or 1)
-            classes = sample.classes or []
+            classes = classes_in_batch(member, sample.classes or [], index)
             prompted = bool(classes) and (not sample.texts or chance[0] < member.prompt_share)
             if prompted:
                 text = class_prompt(member, classes, member.templates[int(chance[1] * len(member.templates))])
@@ -74,6 +75,18 @@ class Triplets:
             lines = self.mix.take(ahead)[self.mine]
             for number, member in remote:
                 member.dataset.prefetch(lines[lines[:, 0] == number, 2])
+
+
+def classes_in_batch(member: Member, classes: list[str], index: int) -> list[str]:
+    """Those of a sample's classes that batch number `index` is about: all, unless the data set has attributes.
+
+    Attributes take turns, a batch each. So a blue shirt never meets "blue" as a negative of "shirt", and there is a
+    prompt for each class, not for each combination. A sample that lacks the batch's attribute gives its next one.
+    """
+    if not member.dataset.attributes:
+        return classes
+    names = sorted(map(str.casefold, member.dataset.attributes))
+    return sorted(classes, key=lambda each: (names.index(attribute_of(each).casefold()) - index) % len(names))[:1]
 
 
 def class_prompt(member: Member, classes: Sequence[str], template: str) -> str:

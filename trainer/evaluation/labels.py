@@ -7,6 +7,7 @@ import numpy as np
 
 from infra.errors import UserError, unknown
 from pipeline.dataset.reader import DataSet
+from pipeline.formats.attributes import columns_of
 from trainer.evaluation import scores
 from trainer.evaluation.intervals import effective_groups
 from trainer.evaluation.scores import IGNORED
@@ -33,13 +34,19 @@ class Labelled(NamedTuple):
 class Labels:
     """The classes that a task tells apart. They are `exclusive` if nearly every labelled sample has exactly one.
 
+    If the data set has attributes, they are not `exclusive`, but each attribute's are. Their metric is the mean of the
+    attributes' accuracies, and a sample that has not exactly one class of an attribute is IGNORED in all its columns.
+
     Args:
         dataset: A data set with classes.
-        classes: Ids or names. Default: all of them.
+        classes: Ids or names, or the names of attributes. Default: all of them.
         uncertain: What an uncertain label counts as: "ignore", "zeros" or "ones".
         min_positives: Classes with fewer are left out of the mean AUC. Default: see `counted`.
         multi_label_share: The classes are exclusive while at most this share of the labelled samples have several
             classes, none, or an uncertain one. Those samples are then left out.
+
+    Attributes:
+        attributes: The positions in `classes` of each attribute's classes, by its name. Most data sets have none.
     """
 
     def __init__(
@@ -59,13 +66,14 @@ class Labels:
             raise unknown("--uncertain", uncertain, UNCERTAIN)
         chosen = set(find_classes(dataset, classes) if classes else dataset.classes)
         self.classes = sorted(chosen)
+        self.attributes = columns_of(dataset.attributes, self.classes)
         self.uncertain, self.min_positives = uncertain, min_positives
         tally = dataset.tally("all")
         single, others = int(tally.one_class.sum()), int(tally.other_labels.sum())
         # Where there is only one class, the samples without it are its negatives, however few they are.
         allowed = multi_label_share * (single + others) if len(dataset.classes) > 1 else 0
-        self.exclusive = single > 0 and others <= allowed
-        self.metric = "accuracy" if self.exclusive else "auc"
+        self.exclusive = not self.attributes and single > 0 and others <= allowed
+        self.metric = "accuracy" if self.exclusive or self.attributes else "auc"
 
     def of(self, split: Split) -> Labelled:
         """The split's labelled samples. Raises Unsupported if their targets tell no classes apart."""
@@ -81,15 +89,27 @@ class Labels:
             for target, place in zip(targets, places, strict=True):
                 for names, value in ((given[place], 1), (doubted[place] or [], UNCERTAIN[self.uncertain])):
                     target[[numbers[name] for name in names if name in numbers]] = value
+        if self.attributes:
+            for columns in self.attributes.values():
+                targets[np.ix_((targets[:, columns] == 1).sum(1) != 1, columns)] = IGNORED
+            is_labelled = (targets == 1).any(1)
+            places, targets = np.array(places)[is_labelled].tolist(), targets[is_labelled]
 
         cure = "Choose another --split or other --classes, or shard more labelled samples."
         if not places:
             raise Unsupported(f"No sample of {split} is labelled with these classes. {cure}")
         if self.exclusive and len(set(targets.tolist())) == 1:
             raise Unsupported(f"{split} has only one class, {self.classes[targets[0]]!r}, and needs two. {cure}")
+        if self.attributes and not self.scored_attributes(targets):
+            raise Unsupported(f"No attribute has two classes in {split}. {cure}")
         if len(self.undefined(targets)) == len(self.classes):
             raise Unsupported(f"No class has both positive and negative samples in {split}. {cure}")
         return Labelled(np.array(places), targets)
+
+    def scored_attributes(self, targets: np.ndarray) -> dict[str, list[int]]:
+        """Those of `attributes` that have two classes in these targets. Any model would score 100 on the others."""
+        is_present = (targets == 1).any(0)
+        return {name: columns for name, columns in self.attributes.items() if is_present[columns].sum() > 1}
 
     def odd_places(self, split: Split) -> list[int]:
         """The labelled samples that exclusive classes leave out: those with several, none, or an uncertain one."""
@@ -115,7 +135,7 @@ class Labels:
         be scored, so there it is more than half of what the best class has.
         """
         undefined, counts = set(self.undefined(targets)), np.array(list(self.positives(targets).values()))
-        if self.exclusive:
+        if self.metric == "accuracy":
             least = 1
         elif self.min_positives is not None:
             least = self.min_positives
@@ -126,26 +146,53 @@ class Labels:
         return [name for name, count in cases if count >= least and name not in undefined]
 
     def sample_sizes(self, targets: np.ndarray, groups: Sequence[str]) -> dict[str, float]:
-        """For each class that these samples can score, the effective number of groups that its score rests on.
+        """For each class and attribute that these samples can score, the effective number of groups behind its score.
 
         For an AUC those are its positives or its negatives, whichever are fewer.
         """
         owners, sizes = np.array(groups, dtype=object), {}
         for number in np.unique(targets) if self.exclusive else np.flatnonzero((targets == 1).any(0)):
-            sides = [targets == number] if self.exclusive else [targets[:, number] == value for value in (1, 0)]
+            if self.exclusive:
+                sides = [targets == number]
+            else:
+                sides = [targets[:, number] == value for value in ((1,) if self.attributes else (1, 0))]
             sizes[self.classes[number]] = min(effective_groups(owners[side]) for side in sides)
+        for name, columns in self.attributes.items():
+            sizes[name] = effective_groups(owners[(targets[:, columns] == 1).any(1)])
         return {name: size for name, size in sizes.items() if size}
 
     def measure(self, predictions: np.ndarray, targets: np.ndarray) -> scores.Measure:
         if self.exclusive:
             return scores.accuracy(predictions, targets, self.classes)
+        if self.attributes:
+            return self._measure_attributes(predictions, targets)
         # Val may have no class with the --min_positives that were asked for, and must still choose a classifier.
         return scores.auc(predictions, targets, self.classes, self.counted(targets) or None)
 
+    def _measure_attributes(self, predictions: np.ndarray, targets: np.ndarray) -> scores.Measure:
+        """The accuracy of each attribute on the samples that have it, their mean, and that of each class."""
+        parts = {}
+        for name, columns in self.scored_attributes(targets).items():
+            places, numbers = np.nonzero(targets[:, columns] == 1)
+            classes = [self.classes[column] for column in columns]
+            parts[name] = places, scores.accuracy(predictions[np.ix_(places, columns)], numbers, classes)
+
+        def measure(weights: np.ndarray) -> dict[str, float]:
+            by_attribute, by_class = {}, {}
+            for name, (places, accuracy) in parts.items():
+                by_class |= accuracy(weights[places])
+                by_attribute[f"accuracy/{name}"] = by_class.pop("accuracy")
+            return {"accuracy": scores.defined_mean(list(by_attribute.values()))} | by_attribute | by_class
+
+        return measure
+
     def describe(self, targets: np.ndarray) -> dict[str, Any]:
         """The labels' part of a task's protocol."""
-        if self.exclusive:
+        if self.metric == "accuracy":
             rule: dict[str, Any] = {"labels": "one a sample; top-1 accuracy", "ties": "a tie for first place is a miss"}
+            if self.attributes:
+                rule["labels"] = "one of each attribute a sample; the mean of the attributes' top-1 accuracies"
+                rule["in_mean"] = list(self.scored_attributes(targets))
         else:
             rule = {
                 "labels": "several a sample; a class that is not mentioned is negative; the mean AUC of the classes",
@@ -168,21 +215,25 @@ def require_classes(dataset: DataSet) -> None:
 
 
 def has_class(dataset: DataSet, name: str) -> bool:
-    """Whether a class has this id or name, in any letter case."""
+    """Whether a class has this id or name, or an attribute this name, in any letter case."""
     known = (each for class_id, names in dataset.classes.items() for each in (class_id, *names))
-    return name.strip().casefold() in map(str.casefold, known)
+    return name.strip().casefold() in map(str.casefold, (*known, *dataset.attributes))
 
 
 def find_classes(dataset: DataSet, wanted: Iterable[str]) -> list[str]:
-    """The ids of classes, each given by its id or by a name that only it has, in any letter case."""
+    """The ids of classes, each given by its id, a name that only it has, or its attribute, in any letter case."""
     owners: dict[str, set[str]] = {}
     for class_id, names in dataset.classes.items():
         for name in names:
             owners.setdefault(name.casefold(), set()).add(class_id)
     owners |= {class_id.casefold(): {class_id} for class_id in dataset.classes}
+    attributes = {name.casefold(): own for name, own in dataset.attributes.items()}
 
     found = []
     for name in wanted:
+        if own := attributes.get(name.strip().casefold()):
+            found += own
+            continue
         ids = sorted(owners.get(name.strip().casefold(), ()))
         if not ids:
             raise unknown(f"class of {dataset.name}", name, dataset.classes)

@@ -87,12 +87,12 @@ class Subgroups:
         return {"column": self.column, "reference": self.reference, "rows": rows}
 
     def _sample_sizes(self, owners: np.ndarray, members: np.ndarray) -> dict[str, float]:
-        """By a class's metric, the effective number of a subgroup's groups that it rests on."""
+        """By the metric of a class or an attribute, the effective number of a subgroup's groups that it rests on."""
         task = self.task
         if not isinstance(task, Classification):
             return {}
-        by_class = task.labels.sample_sizes(task.targets[members], owners[members].tolist())
-        return {f"{name}/{class_id}": size for name in task.names for class_id, size in by_class.items()}
+        sizes = task.labels.sample_sizes(task.targets[members], owners[members].tolist())
+        return {f"{name}/{part}": size for name in task.means for part, size in sizes.items()}
 
     def _terms(self) -> dict[str, list[str]]:
         """The metrics to report, each with those that it is the mean of."""
@@ -100,8 +100,8 @@ class Subgroups:
         if not isinstance(task, Classification) or task.labels.exclusive:
             return {name: [name] for name in task.names}
         terms = {}
-        for name in task.names:
-            terms[name] = parts = [f"{name}/{class_id}" for class_id in task.counted]
+        for name in task.means:
+            terms[name] = parts = [f"{name}/{part}" for part in task.scored_attributes or task.counted]
             terms |= {part: [part] for part in parts if 1 < len(parts) <= MOST_CLASSES}
         return terms
 

@@ -116,7 +116,8 @@ class Job:
             freeze(model, settings)
         own = model.defaults
         prompts = own.prompts if step and own.prompts else self.prompts  # an earlier release's checkpoint has none
-        model.defaults = replace(own, prompts=prompts, classes=self.mix.classes or own.classes)
+        labelled = self.mix if self.mix.classes else own
+        model.defaults = replace(own, prompts=prompts, classes=labelled.classes, attributes=labelled.attributes)
         if step and settings.lora:  # loading merged the adapters, and training needs them apart
             load_weights(model, read_tensors(self.checkpoints.at(step) / WEIGHTS), self.checkpoints.at(step))
         if settings.head_init == "cca":

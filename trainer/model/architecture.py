@@ -53,6 +53,7 @@ class Defaults:
         prompts: The templates that its classes are scored with.
         classes: The name in the prompts of each class of its data, by the class's id.
         revisions: The commit of each repository on the model hub that it was made from.
+        attributes: The ids of each attribute's classes, by its name, if its data has attributes.
     """
 
     tau: float | None = None
@@ -60,6 +61,7 @@ class Defaults:
     prompts: list[str] | None = None
     classes: dict[str, str] = field(default_factory=dict)
     revisions: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of_logits(cls, log_scale: float, bias: float | None) -> "Defaults":

@@ -65,6 +65,11 @@ def check_defaults(defaults: Defaults) -> None:
     for names in (defaults.classes, defaults.revisions):
         if not (isinstance(names, dict) and all(isinstance(name, str) for name in names.values())):
             raise UserError("Its classes and revisions must be mappings of strings.")
+    if not isinstance(defaults.attributes, dict) or not all(
+        isinstance(own, list) and all(isinstance(each, str) and each in defaults.classes for each in own)
+        for own in defaults.attributes.values()
+    ):
+        raise UserError("Each of its attributes must be a list of its classes.")
     if defaults.prompts is not None:
         if not isinstance(defaults.prompts, list):  # a string would name a file to read
             raise UserError("Its prompts must be a list of templates.")

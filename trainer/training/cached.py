@@ -64,7 +64,7 @@ class CachedBatches:
                 self.first_image[number, row] = first
                 captions.update(sample.texts)
                 if sample.classes and (not sample.texts or member.prompt_share):
-                    class_sets.add(tuple(sample.classes))
+                    class_sets.update(zip(sample.classes) if member.dataset.attributes else [tuple(sample.classes)])
             if triplets.mix.inputs.follow_data:
                 self.parts |= {text: parts for text in captions if (parts := tokenize.parts(text)) != [text]}
                 captions = {part for text in captions for part in self._parts_of(text)}

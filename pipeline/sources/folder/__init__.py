@@ -194,6 +194,7 @@ class Folder(Source):
             raise UserError(f"{root / next(iter(tables))} gives the texts, so there is no use for --sidecars. Drop it.")
         table = Table(self.encoding, None, next(iter(tables.values())), self.text_column, self.label_column)
         table.keep_columns, table.find_patients = self.keep_columns, self.find_patients
+        table.find_attributes = self.find_attributes
         contents = TableReading(table, root).read({name: layout.splits.get(dirname(name)) for name in tables})
         used.update(tables)
 

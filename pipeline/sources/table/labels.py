@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from infra.errors import UserError
+from pipeline.formats.attributes import attribute_named, class_of
 from pipeline.formats.tables import NotText, Row, as_text, fold, whole_number
 from pipeline.formats.tables.base import listed
 from pipeline.sources.table.values import as_list, composed, cut_labels, labels_in, unbracketed
@@ -24,6 +25,7 @@ ANSWERS = WORDS | {
 VECTOR = "a vector of 0 and 1; give each class a column and name them all in --label_column, or list the classes' names"
 # A column of such a name holds classes, and is not itself the name of one.
 GENERIC_HEADER = re.compile(r".*(label|class|categor|target|answer|result|truth).*|finding|diagnosis|value|y|gt|\d+")
+LISTS_SHARE = 0.25  # a column in which more of the filled cells list several labels is no attribute
 
 
 class BadLabel(UserError):
@@ -50,12 +52,14 @@ class LabelReader:
 
     Attributes:
         findings: The class that each column of yes and no stands for, by the column's name.
+        attributes: If the columns are attributes, the name of each one's, by the column's folded name.
     """
 
     def __init__(self, separators: str, ignored: Collection[str], several: bool) -> None:
         self.separators, self.several = separators, several
         self.ignored = {whole_number(composed(label.strip())).casefold() for label in ignored}
         self.findings: dict[str, str] = {}
+        self.attributes: dict[str, str] = {}
         self._answers = ANSWERS
         self._spellings: dict[str, list[str]] = defaultdict(list)  # of each column, by its folded name
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)  # of its values, likewise
@@ -105,6 +109,29 @@ class LabelReader:
         names = [column for column in counts if column in self.findings]
         return [f"Columns of yes and no are classes named by their headers{meaning}: {listed(names)}."]
 
+    def find_attributes(self, columns: Sequence[str]) -> list[str]:
+        """After `decide`: make these label columns attributes, if they are such. Returns lines for the user.
+
+        They stay one set of classes if most hold yes and no, if they are numbered places for labels, such as tag_1 and
+        tag_2, or if one holds lists.
+        """
+        names = {fold(column): attribute_named(column) for column in reversed(columns)}
+        keys = list(dict.fromkeys(map(fold, columns)))
+        answers = {fold(column) for column in self.findings}
+        named = [key for key in keys if key not in answers]
+        filled_answers = [key for key in answers if set(self._counts[key]) - set(BLANKS)]
+        if len(keys) < 2 or not named or len(named) < len(filled_answers):
+            return []
+        if len({re.sub(r"\d+$", "", key) or key for key in keys}) == 1 and self._share_labels(named):
+            return []
+        if lists := [names[key] for key in named if self._holds_lists(self._counts.get(key, Counter()))]:
+            return [
+                f"The label columns are one set of classes, and not attributes, since many cells of {lists[0]!r} list "
+                "several. If each cell is one name, give --label_separators ''."
+            ]
+        self.attributes = {key: names[key] for key in keys}
+        return [f"A sample has one class of each of these attributes: {listed(list(self.attributes.values()))}."]
+
     def meanings(self) -> dict[str, str]:
         """What `decide` chose, for each column that has a filled cell."""
         found = {
@@ -112,6 +139,8 @@ class LabelReader:
             for key, counts in self._counts.items()
             if set(counts) - set(BLANKS)
         }
+        if self.several:
+            found["the label columns"] = "attributes" if self.attributes else "one set of classes"
         if any("-1" in self._counts[fold(column)] for column in self.findings):
             found["-1"] = "no" if self._answers["-1"] == NO else "uncertain"
         return found
@@ -130,16 +159,18 @@ class LabelReader:
         Raises:
             BadLabel, NotText: A cell cannot be read.
         """
+        if self.attributes:
+            values = {column: self._value(row, column, ids) for column, ids in columns.items()}
+            found = [class_of(self.attributes[fold(column)], value) for column, value in values.items() if value]
+            return list(filter(self.keeps, found)) or None, None
         classes: list[str] = []
         uncertain: list[str] = []
         answered = is_empty_list = False
         for column, ids in columns.items():
             value = row.cells.get(column)
             if not ids and (name := self.findings.get(column)):
-                answer, answered = self._answers.get(whole_number(written(value))), True
-                if answer is None:
-                    raise BadLabel(f"{column!r} is not yes, no, 1, 0, -1 or blank")
-                {YES: classes, UNCERTAIN: uncertain, NO: []}[answer].append(name)
+                {YES: classes, UNCERTAIN: uncertain, NO: []}[self._answer(value, column)].append(name)
+                answered = True
                 continue
             items = as_list(value)
             is_empty_list |= items == []
@@ -153,8 +184,43 @@ class LabelReader:
         is_labelled = classes or answered or is_empty_list
         return classes if is_labelled else None, list(filter(self.keeps, uncertain)) if answered else None
 
+    def _answer(self, value: object, column: str) -> int:
+        answer = self._answers.get(whole_number(written(value)))
+        if answer is None:
+            raise BadLabel(f"{column!r} is not yes, no, 1, 0, -1 or blank")
+        return answer
+
+    def _value(self, row: Row, column: str, ids: Sequence[str] | None) -> str:
+        """An attribute's value, or "" if the row lacks it. A cell is one name, such as "Tops, Tees and Blouses"."""
+        value = row.cells.get(column)
+        if not ids and column in self.findings:
+            # A blank means no only where nothing else does, as in a column of ticks.
+            answers = {self._answers.get(each) for each in self._counts[fold(column)] if each not in BLANKS}
+            if written(value) in BLANKS and answers != {YES}:
+                return ""
+            return {YES: "yes", NO: "no", UNCERTAIN: ""}[self._answer(value, column)]
+        labels = self._labels(value, as_list(value), None)
+        labels = _named(labels, ids) if ids else labels
+        return ", ".join(label for label in labels if self.keeps(label) and label.casefold() not in BLANKS)
+
+    def _holds_lists(self, counts: Counter[str]) -> bool:
+        """Whether many cells list labels. A comma is part of a name, unless what it separates is also a whole cell."""
+        lists = filled = 0
+        for value, count in counts.items():
+            parts = cut_labels(value, self.separators) if whole_number(value) == value else [value]
+            is_list = len(parts) > 1 and ("," not in value or any(part in counts for part in parts))
+            lists += count if is_list or value.startswith("[") else 0
+            filled += count if value not in BLANKS else 0
+        return lists > LISTS_SHARE * filled
+
+    def _share_labels(self, keys: Sequence[str]) -> bool:
+        """Whether the columns draw on one list of labels, as tag_1 and tag_2 do, and option_1 and option_2 need not."""
+        first, *others = (set(self._counts.get(key, ())) - set(BLANKS) for key in keys)
+        later = set().union(*others)
+        return 2 * len(first & later) >= min(len(first), len(later))
+
     def _labels(self, value: object, items: list | None, column: str | None) -> list[str]:
-        """A cell's labels. `column` is None if the schema numbers them."""
+        """A cell's labels. Without a `column`, a text is not cut into several."""
         if items is None:
             text = composed(as_text(value))
             if text.startswith(("['", '["', "[{", "{'", '{"')):

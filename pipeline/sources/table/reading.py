@@ -81,7 +81,9 @@ class TableReading:
         notes = [note for reader in readers for note in columns.describe(reader.table, reader.roles)]
         if any(reader.as_report for reader in readers):
             notes.append("The texts are the sentences of one report.")
-        notes += [*labels.decide(), *self._describe_search()]
+        decided, names = labels.decide(), [name for reader in readers for name in reader.roles["label"]]
+        found = labels.find_attributes(names) if source.find_attributes and labels.several else []
+        notes += [*([] if labels.attributes else decided), *found, *self._describe_search()]
 
         count = sum(self.counts)
         buckets = workspace.buckets(count)
@@ -99,10 +101,15 @@ class TableReading:
         classes |= {class_id: [] for class_id in labels.findings.values()}
         return Contents(
             records.then(partial(merge, count)),
-            {class_id: names for class_id, names in classes.items() if labels.keeps(class_id)},
+            {
+                class_id: names
+                for class_id, names in classes.items()
+                if labels.keeps(class_id) and not labels.attributes
+            },
             notes=list(dict.fromkeys(notes)),
             unused=list(dict.fromkeys(unused)),
             meanings=labels.meanings(),
+            attributes=list(labels.attributes.values()),
             dicom_patients=source.group_column != "",
         )
 

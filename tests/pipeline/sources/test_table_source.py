@@ -229,7 +229,7 @@ def test_columns_of_yes_and_no_are_classes(raw, tmp_path, yes, no):
         (["label"], [["['a', nan, ' b']"], ["[nan, 'c']"]], [["a", "b"], ["c"]]),
         (["label"], [["yes"], ["no"]], [["yes"], ["no"]]),
         (["Bald", "Young"], [["1", "-1"], ["-1", "-1"]], [["Bald"], []]),
-        (["colour", "grade"], [["red", "2"], ["blue", "0"]], [["red", "grade 2"], ["blue", "grade 0"]]),
+        (["tags", "grade"], [["a|b", "2"], ["b", "0"]], [["a", "b", "grade 2"], ["b", "grade 0"]]),
     ],
 )
 def test_what_label_columns_mean(raw, shard, header, cells, expected):
@@ -425,10 +425,10 @@ def test_lists_of_labels(raw, shard, cells, expected):
 
 @pytest.mark.parametrize(
     ("cells", "expected"),
-    [("F F M", "F F M"), ("F F F", "F F F"), ("no no no mild severe", "no no no mild severe"), ("F F T", "a")],
+    [("F F M", "F F M"), ("F F F", "F F F"), ("no no no mild severe", "no no no mild severe"), ("F F T", "no no yes")],
 )
 def test_classes_that_are_spelt_as_no_is(raw, shard, cells, expected):
     file = labelled(raw, ["a", "diagnosis"], *((cell, "cyst") for cell in cells.split()))
     dataset = shard("table", file, label_column=["a", "diagnosis"])
-    found = [name for _, own in sorted(classes(dataset).items()) for name in own if name != "cyst"]
+    found = [own[0].removeprefix("a=") for _, own in sorted(classes(dataset).items())]
     assert (found, reasons(dataset)) == (expected.split(), {})

@@ -1,6 +1,6 @@
 """A linear classifier on fixed features, and the loss that every classifier here is trained with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,17 @@ PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 ITERATIONS = 200
 
 
-def classification_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy for class numbers; for rows of labels, the mean binary cross-entropy of those not ignored."""
+def classification_loss(logits: Tensor, targets: Tensor, attributes: Collection[Sequence[int]] = ()) -> Tensor:
+    """Cross-entropy for class numbers; for rows of labels, the mean binary cross-entropy of those not ignored.
+
+    Given the columns of some `attributes`, it is the mean of their cross-entropies, each over the rows that have it.
+    """
     if targets.ndim == 1:
         return F.cross_entropy(logits.float(), targets)
+    if attributes:
+        parts = [(logits[:, own].float(), (targets[:, own] == 1).float()) for own in attributes]
+        losses = [F.cross_entropy(own, chosen, reduction="sum") / chosen.sum().clamp(min=1) for own, chosen in parts]
+        return torch.stack(losses).mean()
     known = targets != IGNORED
     total = F.binary_cross_entropy_with_logits(logits.float(), (targets == 1).float(), known.float(), reduction="sum")
     return total / known.sum().clamp(min=1)

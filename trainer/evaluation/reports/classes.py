@@ -1,13 +1,14 @@
 """The predictions, curves and worst errors of a classifier."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from infra import page
 from infra.page import Html
+from pipeline.formats.attributes import value_of
 from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.reports import charts
 from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
@@ -24,6 +25,7 @@ def class_predictions(
     targets: np.ndarray,
     val_targets: np.ndarray | None,
     counted: list[str],
+    attributes: Mapping[str, list[int]],
 ) -> Predictions:
     """The predictions of a classification task.
 
@@ -34,13 +36,19 @@ def class_predictions(
         targets: The samples' labels, as `Labels.of` gives them.
         val_targets: The labels that the calibration was fitted on.
         counted: The classes that the main metric includes.
+        attributes: The columns of each attribute that it includes.
     """
     rows = _rows(classifier, samples.column("id"), scores, targets)
     stored = classifier if classifier.calibration else None
     predictions = Predictions(classifier.columns("label", "ignored"), rows, {}, classifier=stored)
     values = classifier.calibration.probabilities(scores) if classifier.calibration else scores
     if targets.ndim == 1:
-        _add_confusions(predictions, samples, classifier, values, targets)
+        _add_confusions(predictions, samples.rows, classifier, classifier.classes, values, targets)
+    elif attributes:
+        for name, columns in attributes.items():
+            places, numbers = np.nonzero(targets[:, columns] == 1)
+            classes, own = [value_of(classifier.classes[at]) for at in columns], values[np.ix_(places, columns)]
+            _add_confusions(predictions, samples.rows[places], classifier, classes, own, numbers, f": {name}")
     else:
         _add_curves(predictions, samples, classifier, values, targets, val_targets, counted)
     return predictions
@@ -57,33 +65,39 @@ def _rows(classifier: Classifier, ids: list[str], scores: np.ndarray, targets: n
 
 
 def _add_confusions(
-    predictions: Predictions, samples: Split, classifier: Classifier, values: np.ndarray, targets: np.ndarray
+    predictions: Predictions,
+    samples: np.ndarray,
+    classifier: Classifier,
+    classes: list[str],
+    values: np.ndarray,
+    targets: np.ndarray,
+    suffix: str = "",
 ) -> None:
-    """For one class a sample."""
-    classes, everyone = classifier.classes, np.arange(len(targets))
+    """For `classes` of which each sample has one. `samples` are their numbers, and `suffix` ends each heading."""
+    everyone = np.arange(len(targets))
     rivals = values.copy()
     rivals[everyone, targets] = -np.inf
     lead = rivals.max(1) - values[everyone, targets]
     guesses = np.where(lead >= 0, rivals.argmax(1), targets)  # a tie is a miss, as in the metric
     if len(classes) <= MATRIX_CLASSES:
         counts = np.bincount(targets * len(classes) + guesses, minlength=len(classes) ** 2).reshape(len(classes), -1)
-        predictions.sections += [page.tag("h2", "Confusion matrix"), charts.confusion_matrix(counts, classes)]
+        predictions.sections += [page.tag("h2", f"Confusion matrix{suffix}"), charts.confusion_matrix(counts, classes)]
     else:
         pairs = Counter(sorted(zip(targets[lead >= 0].tolist(), guesses[lead >= 0].tolist(), strict=True)))
         rows = [(classes[true], classes[guess], count) for (true, guess), count in pairs.most_common(CONFUSIONS_SHOWN)]
         predictions.sections += [
-            page.tag("h2", "Commonest confusions"),
+            page.tag("h2", f"Commonest confusions{suffix}"),
             page.table(["true", "predicted", "samples"], rows),
         ]
     if classifier.calibration:
         curve = charts.calibration_curve(values.max(1), lead < 0, "share right")
         card = page.card([curve], "The likeliest class's probability, calibrated on val.")
-        predictions.sections += [page.tag("h2", "Calibration"), page.cards([card])]
+        predictions.sections += [page.tag("h2", f"Calibration{suffix}"), page.cards([card])]
 
     worst = [at for at in np.argsort(-lead, kind="stable")[: 2 * MISTAKES_SHOWN] if lead[at] >= 0]
-    predictions.mistakes["The worst errors"] = [
+    predictions.mistakes[f"The worst errors{suffix}"] = [
         Mistake(
-            int(samples.rows[at]),
+            int(samples[at]),
             [f"{classes[targets[at]]}, taken for {classes[guesses[at]]}", _value(classifier, values[at, guesses[at]])],
         )
         for at in worst

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ class Classification(Task):
         self.places, self.targets = self.labels.of(self.split)
         self.counts = self.labels.positives(self.targets)
         self.counted = self.labels.counted(self.targets)
+        self.scored_attributes = self.labels.scored_attributes(self.targets)
         if not self.counted:
             raise Unsupported(
                 f"No class has {self.min_positives:,} positives, and also negatives, in {self.split}. "
@@ -78,9 +80,14 @@ class Classification(Task):
         """What the names of its metrics begin with: one for each classifier that is scored."""
 
     @property
+    def means(self) -> list[str]:
+        """The metric of each classifier, over all classes."""
+        return [f"{prefix}/{self.labels.metric}" for prefix in self.prefixes]
+
+    @property
     def names(self) -> list[str]:
         """Its main metrics."""
-        return [f"{prefix}/{self.labels.metric}" for prefix in self.prefixes]
+        return [*self.means, *(f"{mean}/{name}" for mean in self.means for name in self.scored_attributes)]
 
     @cached_property
     def val(self) -> Split:
@@ -91,18 +98,23 @@ class Classification(Task):
         from trainer.evaluation.classifiers.calibration import Calibration
 
         fitted, own = scores.items
-        samples = self.split.part(self.places)
+        samples, shown = self.split.part(self.places), (self.counted, self.scored_attributes)
         try:
             places, targets = self.labels.of(self.val)
         except Unsupported:
             console.say("No val split tells these classes apart, so no classifier is calibrated or stored.")
-            return class_predictions(samples, fitted.classifier, own, self.targets, None, self.counted)
+            return class_predictions(samples, fitted.classifier, own, self.targets, None, *shown)
         calibration = Calibration.fit(fitted.scores(self.val, places), targets)
         classifier = replace(fitted.classifier, calibration=calibration)
-        return class_predictions(samples, classifier, own, self.targets, targets, self.counted)
+        return class_predictions(samples, classifier, own, self.targets, targets, *shown)
 
     def chance(self) -> dict[str, float]:
-        return dict.fromkeys(self.positives(), 100 / len(self.labels.classes) if self.labels.exclusive else 50.0)
+        if not self.scored_attributes:
+            return dict.fromkeys(self.positives(), 100 / len(self.labels.classes) if self.labels.exclusive else 50.0)
+        levels = {"": fmean(100 / len(columns) for columns in self.scored_attributes.values())}
+        for name, columns in self.scored_attributes.items():
+            levels |= {f"/{part}": 100 / len(columns) for part in (name, *(self.labels.classes[at] for at in columns))}
+        return {mean + suffix: level for mean in self.means for suffix, level in levels.items()}
 
     def blind_guess(self) -> Measure:
         places = np.argsort(list(self.counts.values())).argsort()  # the commonest class scores highest, with no tie
@@ -117,17 +129,20 @@ class Classification(Task):
             "": sum(counted) if self.labels.exclusive else [min(counted), max(counted)]
         }
         own |= {f"/{name}": count for name, count in counts.items() if name not in undefined}
-        return {name + suffix: count for name in self.names for suffix, count in own.items()}
+        for name, columns in self.scored_attributes.items():
+            own[f"/{name}"] = sum(counts[self.labels.classes[at]] for at in columns)
+            own[""] = len(self.targets[among])
+        return {name + suffix: count for name in self.means for suffix, count in own.items()}
 
     def sample_sizes(self) -> dict[str, list[float]]:
         by_class = self.labels.sample_sizes(self.targets, self.split.groups(self.places))
-        sizes = {f"{name}/{class_id}": [size] for name in self.names for class_id, size in by_class.items()}
+        sizes = {f"{name}/{class_id}": [size] for name in self.means for class_id, size in by_class.items()}
         if not self.labels.exclusive:
-            sizes |= {name: [by_class[class_id] for class_id in self.counted] for name in self.names}
+            sizes |= {name: [by_class[part] for part in self.scored_attributes or self.counted] for name in self.means}
         return sizes
 
     def left_out(self) -> set[str]:
-        return {f"{name}/{class_id}" for name in self.names for class_id in self.counts.keys() - set(self.counted)}
+        return {f"{name}/{class_id}" for name in self.means for class_id in self.counts.keys() - set(self.counted)}
 
     def notes(self, results: dict[str, Any]) -> list[str]:
         notes = []
@@ -136,6 +151,9 @@ class Classification(Task):
             notes.append(f"Always naming the commonest class scores {commonest:.1f}.")
             if self.min_positives is not None:
                 notes.append("--min_positives applies to the mean AUC, so it does not change accuracy.")
+        for name, columns in self.scored_attributes.items():
+            counts = (self.targets[:, columns] == 1).sum(0)
+            notes.append(f"Always naming the commonest {name} scores {100 * counts.max() / counts.sum():.1f}.")
         notes += self.omissions()
         if undefined := self.labels.undefined(self.targets):
             notes.append(f"Undefined on this split, and left out: {some_of(undefined)}.")
@@ -150,7 +168,11 @@ class Classification(Task):
                 f"Nearly all samples have one class, so the metric is accuracy. It leaves out {len(odd):,} with "
                 f"several classes, none, or an uncertain one: {some_of(ids)}."
             )
-        if self.labels.exclusive:
+        if constant := [name for name in self.labels.attributes if name not in self.scored_attributes]:
+            notes.append(
+                f"The mean leaves out the attributes that have fewer than two classes here: {some_of(constant)}."
+            )
+        if self.labels.metric == "accuracy":
             return notes
         if self.min_positives is None and min(self.counts[name] for name in self.counted) < ENOUGH:
             notes.append(f"No class has {ENOUGH} positives and {ENOUGH} negatives, so the mean AUC is noisy.")

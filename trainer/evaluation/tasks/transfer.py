@@ -6,6 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -140,6 +141,9 @@ class Transfer(Classification):
         from trainer.evaluation.classifiers import linear
 
         val, device = self._val_vectors(cache), cache.model.device
+        if self.labels.attributes:
+            layer, choice = self._fit_attributes(vectors.to(device), targets, val)
+            return Fitted(self._classifier(layer), cache), choice
         layer, choice = linear.best_fit(
             vectors.to(device),
             torch.from_numpy(targets).to(device),
@@ -147,6 +151,28 @@ class Transfer(Classification):
             lambda candidate: self._judge(candidate, val),
         )
         return Fitted(self._classifier(layer), cache), choice
+
+    def _fit_attributes(self, vectors: Tensor, targets: np.ndarray, val: Tensor) -> tuple[nn.Linear, dict[str, Any]]:
+        """A layer in which each attribute has its own regression, at its own penalty."""
+        import torch
+
+        from trainer.evaluation.classifiers import linear
+
+        def hits(candidate: nn.Linear, truth: np.ndarray) -> float:
+            guesses = candidate(val.to(vectors.device)).argmax(1).cpu().numpy()
+            return float(truth[np.arange(len(truth)), guesses].sum())
+
+        layer, penalties = linear.new_classifier(vectors.shape[1], len(self.labels.classes)), {}
+        for name, columns in self.labels.attributes.items():
+            places, numbers = np.nonzero(targets[:, columns] == 1)
+            if len(places):
+                judge = partial(hits, truth=self.val_labels.targets[:, columns] == 1)
+                own, choice = linear.best_fit(
+                    vectors[places], torch.from_numpy(numbers).to(vectors.device), len(columns), judge
+                )
+                layer.weight.data[columns], layer.bias.data[columns] = own.weight.data.cpu(), own.bias.data.cpu()
+                penalties[name] = choice["penalty"]
+        return layer, {"penalty": penalties, "val": self._judge(layer, val)}
 
     def train_linear(self, cache: FeatureCache, data: TrainingSet, schedule: Schedule) -> Learned:
         """Train a linear layer, and the backbone unless `cache` keeps its features. The best step on val is kept."""
@@ -158,7 +184,8 @@ class Transfer(Classification):
 
         def loss(outputs: Tensor, targets: Tensor) -> Tensor:
             inputs = self.inputs(model, outputs)
-            return linear.classification_loss(layer(inputs.detach() if cache.keep else inputs), targets)
+            logits = layer(inputs.detach() if cache.keep else inputs)
+            return linear.classification_loss(logits, targets, self.labels.attributes.values())
 
         def validate() -> float:
             return self._judge(layer, self._val_vectors(cache) * self._gain(model))
