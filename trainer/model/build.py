@@ -21,7 +21,7 @@ from trainer.model import hub, lora, options, pretrained, sentence_transformers,
 from trainer.model.architecture import Architecture, Defaults, TowerSpec
 from trainer.model.dual_encoder import DualEncoder, batch_norms
 from trainer.model.folder import CONFIG, load_weights, read_config, read_model
-from trainer.model.importers import clip, open_clip, siglip
+from trainer.model.importers import clip, open_clip, peft_adapter, siglip
 from trainer.model.pooling import Dense
 from trainer.model.preprocess import Preprocess
 from trainer.model.tokens import TextTokenizer
@@ -89,7 +89,8 @@ def _import(name: str, from_transformers: Callable[[str], Imported]) -> DualEnco
     if name.startswith((open_clip.PREFIX, open_clip.HUB_PREFIX, open_clip.FOLDER_PREFIX)):
         return open_clip.read(name)
     if _is_on_hub(name):
-        return from_transformers(name)
+        with peft_adapter.merged(name) as plain:
+            return from_transformers(plain)
     place = Location(name)
     if place.is_file():
         raise UserError(f"{place} is a file. Give a model's folder or, for open_clip, open_clip:ARCHITECTURE:{place}.")
@@ -99,9 +100,9 @@ def _import(name: str, from_transformers: Callable[[str], Imported]) -> DualEnco
     if (place / open_clip.CONFIG).is_file():
         with place.local_folder() as folder:
             return open_clip.read(f"{open_clip.FOLDER_PREFIX}{folder}")
-    if "model_type" in stored:
-        with place.local_folder() as folder:
-            return from_transformers(str(folder))
+    if "model_type" in stored or (place / pretrained.ADAPTER_CONFIG).is_file():
+        with place.local_folder() as folder, peft_adapter.merged(str(folder)) as plain:
+            return from_transformers(plain)
     return None
 
 

@@ -17,6 +17,7 @@ from trainer.model import hub, options
 from trainer.model.preprocess import Preprocess
 
 Tower = TypeVar("Tower", bound=nn.Module)
+ADAPTER_CONFIG = "adapter_config.json"
 TRIAL_COLOUR = (200, 120, 30)
 
 
@@ -24,6 +25,8 @@ def read_config(key: str, name: str) -> Any:
     """The configuration of the model `name`, which the setting `key` gave. None of the model's own code is run."""
     from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+    if is_adapter(key, name):
+        raise UserError(f"Cannot load {key} {name!r}: it has a PEFT adapter. Merge that in with merge_and_unload().")
     with hub.loading(key, name):
         stored, _ = PreTrainedConfig.get_config_dict(name)
         has_code = "AutoModel" in (stored.get("auto_map") or {}) or "AutoConfig" in (stored.get("auto_map") or {})
@@ -39,6 +42,10 @@ def read_config(key: str, name: str) -> Any:
     if config._attn_implementation not in options.OWN_ATTENTION:  # it has no public name
         config._attn_implementation = None
     return config
+
+
+def is_adapter(key: str, name: str) -> bool:
+    return hub.optional_file(key, name, ADAPTER_CONFIG) is not None
 
 
 def change(config: Any, key: str, changes: dict[str, Any]) -> None:
