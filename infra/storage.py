@@ -70,6 +70,8 @@ class Location:
     uri: str
 
     def __init__(self, place: str | os.PathLike[str] | Location) -> None:
+        if isinstance(place, os.PathLike):
+            place = os.fspath(place)
         if isinstance(place, Sized) and not isinstance(place, str):  # such as a DataFrame, whose text would be its rows
             raise UserError(f"Give a path or a URI, not a {type(place).__name__}. Save a table to a file first.")
         text = str(place)

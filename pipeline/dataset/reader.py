@@ -87,6 +87,10 @@ class DataSet:
     def __repr__(self) -> str:
         return f"DataSet({self.location.uri!r})"
 
+    def __fspath__(self) -> str:
+        """So that it can be given wherever its folder can."""
+        return self.location.uri
+
     def __len__(self) -> int:
         return self.manifest["kept"]
 

@@ -75,7 +75,7 @@ def load_image(
         raise BadImage(error.reason, f"{source}: {error.detail}") from error
 
 
-def to_jpeg(data: bytes, *, size: int, dicom: str) -> bytes:
+def to_jpeg(data: bytes | Image.Image, *, size: int, dicom: str) -> bytes:
     """Encode `load_image`'s pixels as a JPEG without metadata, which is what a data set stores."""
     return _encode(_decode(data, size, dicom), data)
 
@@ -87,8 +87,8 @@ def to_picture(data: bytes, *, size: int, dicom: str) -> Picture:
     return Picture(jpeg, signature_of(decoded.image, jpeg, source_crc32(data)), decoded.facts)
 
 
-def _encode(decoded: _Decoded, data: bytes) -> bytes:
-    if decoded.is_clean_jpeg:
+def _encode(decoded: _Decoded, data: bytes | Image.Image) -> bytes:
+    if decoded.is_clean_jpeg and isinstance(data, bytes):
         return data  # encoding it again would only lose detail
     image = decoded.image
     image.info = {}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infra.errors import UserError
+from trainer.model.classifier import require_finite
 
 GRID = 2.0**24
 NUDGE = 2.0**-50  # less than the gap between two cosines, and still exact
@@ -23,15 +23,6 @@ def exact(vectors: Tensor) -> Tensor:
     require_finite(vectors)
     rows = vectors.to(torch.float64, copy=True)
     return rows.div_(rows.norm(dim=1, keepdim=True).clamp_(min=1e-30)).mul_(GRID).round_().div_(GRID)
-
-
-def require_finite(outputs: Tensor) -> None:
-    """Raise UserError if any row of a model's outputs holds NaN or infinity."""
-    if broken := int((~outputs.isfinite().all(1)).sum()):
-        raise UserError(
-            f"The model gives NaN or infinity for {broken:,} of {len(outputs):,} inputs, so it cannot be scored. "
-            "Its training diverged or its weights are damaged: train again with a lower learning rate."
-        )
 
 
 def tiles(queries: Tensor, gallery: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -17,8 +17,8 @@ from infra.storage import Location
 from infra.stored_folder import StoredFolder, remove_own
 from trainer.data.preview import warn_if_enlarged
 from trainer.encoding.workers import ModelHandle
-from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
+from trainer.model.classifier import require_finite
 
 MAX_PART_ROWS = 1024
 

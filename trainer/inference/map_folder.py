@@ -14,9 +14,9 @@ from infra.errors import UserError
 from infra.storage import Location
 from infra.stored_folder import StoredFolder
 from trainer.encoding.features import FeatureCache
-from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.task import in_space
 from trainer.inference.overlays import overlay
+from trainer.model.classifier import Classifier
 from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
 
 SIZE = 512  # the most pixels on an overlay's short side

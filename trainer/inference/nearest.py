@@ -17,10 +17,10 @@ from trainer.data.preview import warn_if_enlarged
 from trainer.encoding.features import FeatureCache
 from trainer.encoding.workers import ModelHandle
 from trainer.evaluation.hubness import Hubness
-from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.task import Split
 from trainer.inference.embeddings import stored_embeddings
 from trainer.inference.overlays import overlay
+from trainer.model.classifier import require_finite
 from trainer.model.heat_maps import has_heat_maps
 
 THUMBNAIL, MOST_VIEWS = 256, 3

@@ -24,7 +24,6 @@ from trainer.config.encoding import EncodingOptions
 from trainer.data.preview import warn_if_enlarged
 from trainer.data.prompts import prompts_for
 from trainer.encoding.workers import ModelHandle
-from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.classifiers.stored import ClassifierOrigin, load_classifier
 from trainer.evaluation.labels import find_classes, has_class
 from trainer.evaluation.task import ROWS_AT_ONCE, Split, Views, in_space
@@ -33,6 +32,7 @@ from trainer.inference.map_folder import claim_maps, write_maps
 from trainer.inference.picture_files import decode_batches, file_names, picture_names
 from trainer.inference.predictions_file import claim_predictions
 from trainer.model.backbone import is_backbone
+from trainer.model.classifier import Classifier
 from trainer.model.heat_maps import require_heat_maps
 from trainer.model.prompts import Prompts, prompts_for_names
 

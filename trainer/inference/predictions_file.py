@@ -15,7 +15,7 @@ import numpy as np
 from infra.output_file import claim_file
 from infra.spreadsheet import write_rows
 from infra.storage import Location
-from trainer.evaluation.classifiers.classifier import GRID, Classifier
+from trainer.model.classifier import GRID, Classifier
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 
 from infra.errors import UserError
 from trainer.evaluate import main
-from trainer.evaluation.classifiers.calibration import Calibration
+from trainer.evaluation.classifiers.calibration import fit_calibration
 from trainer.evaluation.classifiers.draws import draw_stratified
 from trainer.evaluation.saved_work import SavedWork
 
@@ -23,18 +23,18 @@ def test_calibration_finds_the_true_probabilities():
     truth = 1 / (1 + np.exp(-logits))
     targets = np.where(rng.random(truth.shape) < 0.2, -1, rng.random(truth.shape) < truth)
     scores = logits / 50 + 0.3  # as small as cosines
-    assert np.abs(Calibration.fit(scores, targets).probabilities(scores) - truth).mean() < 0.01
+    assert np.abs(fit_calibration(scores, targets).probabilities(scores) - truth).mean() < 0.01
 
     truth = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     classes = (rng.random((len(truth), 1)) > truth.cumsum(1)).sum(1)
-    assert np.abs(Calibration.fit(scores, classes).probabilities(scores) - truth).mean() < 0.01
+    assert np.abs(fit_calibration(scores, classes).probabilities(scores) - truth).mean() < 0.01
 
 
 def test_a_class_that_is_scored_backwards_gets_its_prevalence_and_spoils_no_other():
     rng = np.random.default_rng(0)
     scores = rng.normal(size=(300, 6))
     truth = 1 / (1 + np.exp(-(scores * [-1, 1, 1, 1, 1, 1] - [0, 2, 2, 2, 2, 2])))
-    probabilities = Calibration.fit(scores, (rng.random(truth.shape) < truth).astype(np.int8)).probabilities(scores)
+    probabilities = fit_calibration(scores, (rng.random(truth.shape) < truth).astype(np.int8)).probabilities(scores)
     assert probabilities[:, 0].std() < 0.01
     assert np.abs(probabilities - truth)[:, 1:].mean() < 0.03
 
@@ -46,7 +46,7 @@ def test_calibration_keeps_the_order_and_cuts_where_youdens_index_is_greatest(se
     scores[:, 4] = 0.25
     useful, backwards, random = scores[:, 0] > 0, scores[:, 1] < 0, rng.random(count) < 0.3
     targets = np.stack([useful, backwards, random, np.zeros(count), random], 1).astype(np.int8)
-    calibration = Calibration.fit(scores, targets)
+    calibration = fit_calibration(scores, targets)
     probabilities = calibration.probabilities(scores)
     assert ((probabilities > 0) & (probabilities < 1)).all()
     for at in range(5):

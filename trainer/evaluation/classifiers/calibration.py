@@ -4,8 +4,7 @@ Every slope is positive. So a class's probability ranks samples as its score doe
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,47 +12,36 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.evaluation.scores import IGNORED
+from trainer.model.classifier import Calibration
 
 # The scales of the priors on log slopes, for scores of unit variance.
 SHARED_SLOPE_PRIOR, CLASS_SLOPE_PRIOR = 2.0, 0.5
 FALLBACK_THRESHOLD = 0.5
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """A class's logit is `slope * score + offset`.
+def fit_calibration(
+    scores: np.ndarray, targets: np.ndarray, attributes: dict[str, list[int]] | None = None
+) -> Calibration:
+    """Fit a calibration to scores [N, classes].
 
-    Attributes:
-        slopes: One for each class.
-        offsets: One for each class.
-        thresholds: The probability from which each class is predicted. None where a sample has exactly one class:
-            the probabilities are then a softmax, and the likeliest class is predicted.
+    Args:
+        scores: A classifier's.
+        targets: Class numbers [N], or rows of 1, 0 and IGNORED.
+        attributes: For rows of targets, the positions of the classes that exclude each other, by the attribute's name.
     """
-
-    slopes: list[float]
-    offsets: list[float]
-    thresholds: list[float] | None = None
-
-    @classmethod
-    def fit(cls, scores: np.ndarray, targets: np.ndarray) -> Self:
-        """Fit to scores [N, classes], and to targets that are class numbers [N] or rows of 1, 0 and IGNORED."""
-        if targets.ndim == 1:
-            return cls([_inverse_temperature(scores, targets)] * scores.shape[1], [0.0] * scores.shape[1])
-        fitted = cls(*_platt(scores, targets))
-        return replace(fitted, thresholds=list(map(_threshold, fitted._sigmoid(scores).T, targets.T)))
-
-    def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        if self.thresholds is not None:
-            return self._sigmoid(scores)
-        powers = np.exp((scores - scores.max(1, keepdims=True)) * self.slopes)
-        return powers / powers.sum(1, keepdims=True)
-
-    def decide(self, probabilities: np.ndarray) -> np.ndarray:
-        """Whether each class is predicted, [N, classes]. Classes that tie for first place are all named."""
-        return probabilities >= (probabilities.max(1, keepdims=True) if self.thresholds is None else self.thresholds)
-
-    def _sigmoid(self, scores: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -(scores * self.slopes + self.offsets)))
+    count, attributes = scores.shape[1], attributes or {}
+    if targets.ndim == 1:
+        return Calibration([_inverse_temperature(scores, targets)] * count, [0.0] * count)
+    slopes, offsets = np.ones(count), np.zeros(count)
+    for group in attributes.values():
+        own = targets[:, group] == 1
+        if (known := own.any(1)).any():
+            slopes[group] = _inverse_temperature(scores[known][:, group], own[known].argmax(1))
+    if not (others := sorted(set(range(count)).difference(*attributes.values()))):
+        return Calibration(slopes.tolist(), offsets.tolist(), None, attributes)
+    slopes[others], offsets[others] = _platt(scores[:, others], targets[:, others])
+    fitted = Calibration(slopes.tolist(), offsets.tolist(), [FALLBACK_THRESHOLD] * count, attributes)
+    return replace(fitted, thresholds=list(map(_threshold, fitted.probabilities(scores).T, targets.T)))
 
 
 def _inverse_temperature(scores: np.ndarray, targets: np.ndarray) -> float:

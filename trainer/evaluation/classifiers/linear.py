@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainer.evaluation.ranking import require_finite
 from trainer.evaluation.scores import IGNORED
+from trainer.model.classifier import require_finite
 
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 ITERATIONS = 200

@@ -7,9 +7,8 @@ from infra import upgrade
 from infra.checksums import read_record, write_record
 from infra.errors import UserError
 from infra.storage import Location
-from trainer.evaluation.classifiers.calibration import Calibration
-from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.folder import BEGUN, RESULTS
+from trainer.model.classifier import Calibration, Classifier
 from trainer.model.tensors import read_tensors, snapshot, write_tensors
 
 CLASSIFIER, WEIGHTS = "classifier.json", "classifier.safetensors"

@@ -9,11 +9,11 @@ import numpy as np
 from infra import page
 from infra.page import Html
 from pipeline.formats.attributes import value_of
-from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.reports import charts
 from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
 from trainer.evaluation.scores import IGNORED, percent
 from trainer.evaluation.task import Split
+from trainer.model.classifier import Classifier
 
 CURVES_SHOWN, MATRIX_CLASSES, CONFUSIONS_SHOWN = 15, 25, 20
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from infra.page import Html
 from infra.spreadsheet import write_rows
 from infra.storage import Location
-from trainer.evaluation.classifiers.classifier import Classifier
+from trainer.model.classifier import Classifier
 
 MISTAKES_SHOWN = 12
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from infra import console
 from infra.wording import plural, some_of
-from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.labels import ENOUGH, MULTI_LABEL_SHARE, Labels
 from trainer.evaluation.reports.classes import class_predictions
 from trainer.evaluation.reports.predictions import Predictions
 from trainer.evaluation.scores import Measure, Scores, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
+from trainer.model.classifier import Classifier
 
 if TYPE_CHECKING:
     from trainer.encoding.features import FeatureCache
@@ -95,7 +95,7 @@ class Classification(Task):
         return Split.of(self.split.dataset, "val", cure, self.split.views)
 
     def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
-        from trainer.evaluation.classifiers.calibration import Calibration
+        from trainer.evaluation.classifiers.calibration import fit_calibration
 
         fitted, own = scores.items
         samples, shown = self.split.part(self.places), (self.counted, self.scored_attributes)
@@ -104,7 +104,7 @@ class Classification(Task):
         except Unsupported:
             console.say("No val split tells these classes apart, so no classifier is calibrated or stored.")
             return class_predictions(samples, fitted.classifier, own, self.targets, None, *shown)
-        calibration = Calibration.fit(fitted.scores(self.val, places), targets)
+        calibration = fit_calibration(fitted.scores(self.val, places), targets, self.labels.attributes)
         classifier = replace(fitted.classifier, calibration=calibration)
         return class_predictions(samples, classifier, own, self.targets, targets, *shown)
 

@@ -15,11 +15,11 @@ from infra import console
 from infra.errors import UserError
 from infra.wording import some_of
 from trainer.data.prompts import is_chest
-from trainer.evaluation.classifiers.classifier import Classifier
 from trainer.evaluation.classifiers.draws import draw_stratified
 from trainer.evaluation.scores import Scores, mean_of, prefixed
 from trainer.evaluation.task import SPACES, Space, Split, Unsupported
 from trainer.evaluation.tasks.classification import Classification, Fitted
+from trainer.model.classifier import Classifier
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

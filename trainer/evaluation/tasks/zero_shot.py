@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainer.data.prompts import prompts_for
-from trainer.evaluation.classifiers.classifier import Classifier
+from trainer.evaluation.labels import Labels
 from trainer.evaluation.scores import Scores, prefixed
 from trainer.evaluation.task import FrozenTask
 from trainer.evaluation.tasks.classification import Classification, Fitted
+from trainer.model.classifier import Classifier
 from trainer.model.prompts import Prompts
 
 if TYPE_CHECKING:
@@ -62,6 +63,15 @@ class ZeroShot(Classification, FrozenTask):
         own = classifier.scores(self.split.vectors(cache.model, images)[self.places])
         measure = prefixed({"zero_shot": self.labels.measure(own, self.targets)})
         return Scores(self.split.groups(self.places), measure, items=(Fitted(classifier, cache), own))
+
+    def of_all_classes(self, scores: Scores) -> tuple[Labels, Classifier]:
+        """The labels and the classifier of all the data set's classes, also where `scores` are of only some."""
+        fitted, dataset = scores.items[0], self.split.dataset
+        if not self.classes:
+            return self.labels, fitted.classifier
+        labels = Labels(dataset, multi_label_share=self.multi_label_share)
+        names = [dataset.classes[class_id][0] for class_id in labels.classes]
+        return labels, zero_shot_classifier(fitted.cache, labels.classes, names, self.templates)
 
 
 def zero_shot_classifier(cache: FeatureCache, classes: list[str], names: Sequence[str], prompts: Prompts) -> Classifier:
