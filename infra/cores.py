@@ -1,4 +1,4 @@
-"""How many cores this process may use. `os.cpu_count` gives the machine's, also inside a container or a Slurm job."""
+"""The cores and memory that this process may use. `os` gives the machine's, also inside a container or a Slurm job."""
 
 import math
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 CGROUP = Path("/sys/fs/cgroup")
 # Each holds a quota of CPU time and the period that it is for: in cgroup v2, and in cgroup v1.
 QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+MEMORY_FILES = ("memory.max", "memory/memory.limit_in_bytes")  # likewise
 
 
 def usable_cores() -> int:
@@ -18,3 +19,9 @@ def usable_cores() -> int:
             if quota.isdecimal():  # "max" and "-1" mean that there is no limit
                 return min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def usable_memory() -> int:
+    """The bytes of the machine's memory, or its container's limit if that is lower."""
+    limits = [(CGROUP / name).read_text().strip() for name in MEMORY_FILES if (CGROUP / name).is_file()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdecimal, limits))])

@@ -9,6 +9,10 @@ from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
 from trainer.training.shared_features import SharedFeatures
 
+# Two epochs that train an image tower from its second layer on. With SGD, rounding stays as small as it began.
+TOP_LAYER = {"model.freeze": "text", "model.frozen_image_layers": 1, "inputs.augment": "none", "optim.name": "sgd"}
+TOP_LAYER |= {"optim.lr": 0.1, "batch_size": 16, "steps": 6, "val.every": 3}
+
 
 def validate(world, config, caches):
     """What this rank encodes and finds: with no cache, with one that is `caches[rank]`, and with a bad shard."""
@@ -49,3 +53,20 @@ def train_from_cca(world, config, cache):
     model.image.register_forward_hook(lambda _, __, out: encoded.append(len(out)))
     run_worker(job, torch.device("cpu"), world, lambda: False, model=model)
     return {"encoded for cca": encoded}
+
+
+def train_top_layers(world, config, cache, device="cpu"):
+    """A whole run. Gives its weights, and how many pictures and texts this rank's frozen layers ran on."""
+    os.environ["UNIRECO_CACHE"] = str(cache)
+    with world.sync_failures():
+        job = Job(config)
+    if world.rank == 0:
+        job.begin()
+    model, pictures, texts = job.model_at(0), [], []
+    encoder = model.image.encoder
+    first = encoder.blocks[0] if hasattr(encoder, "blocks") else model.image.layers()[0]
+    first.register_forward_hook(lambda _, __, out: pictures.append(len(out)))
+    model.text.encoder.register_forward_hook(lambda *_: texts.append(model.training))
+    run_worker(job, torch.device(device), world, lambda: False, model=model)
+    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    return {"weights": weights, "pictures": sum(pictures), "steps through the text tower": sum(texts)}

@@ -27,3 +27,11 @@ def test_cores_and_loaders_follow_the_affinity_and_the_container_s_limit(files, 
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)), raising=False)
     assert cores.usable_cores() == expected
     assert default_loaders(torch.device("cuda")) == expected - 1
+
+
+def test_memory_follows_the_container_s_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(cores, "CGROUP", tmp_path)
+    machine = cores.usable_memory()
+    for limit, expected in (("max", machine), (2 * machine, machine), (2**20, 2**20)):
+        (tmp_path / "memory.max").write_text(f"{limit}\n")
+        assert cores.usable_memory() == expected

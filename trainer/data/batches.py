@@ -11,7 +11,7 @@ from torch import Tensor
 
 from infra.devices import to_device
 from trainer.data.augment import AUGMENTATIONS
-from trainer.data.pictures import Pictures, decode
+from trainer.data.pictures import Pictures, decode, picture_name
 from trainer.data.triplets import Triplets
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.tokens import Tokens
@@ -25,6 +25,9 @@ class MicroBatch(NamedTuple):
     pixels: Tensor  # uint8 [n, 1 or 3, size, size]
     draws: Tensor  # [n, parameters of the augmentation]
     tokens: Tokens
+    picture_names: Sequence[str] = ()
+    texts: Sequence[str] = ()
+    text_features: Tensor | None = None  # if they are at hand, the text tower does not run
 
 
 class FeatureMicroBatch(NamedTuple):
@@ -70,6 +73,8 @@ class HostBatch(NamedTuple):
 
     pictures: Pictures
     rest: Packed  # the labels, the draws, and then each micro-batch's tokens
+    picture_names: list[str]
+    texts: list[str]
     micro_batch: int
 
     def to(self, device: torch.device) -> Batch:
@@ -77,9 +82,12 @@ class HostBatch(NamedTuple):
         labels, draws, *flat = self.rest.to(device)
         each = len(Tokens._fields)
         tokens = [Tokens(*flat[start : start + each]) for start in range(0, len(flat), each)]
-        return Batch(
-            list(map(MicroBatch, pixels.split(self.micro_batch), draws.split(self.micro_batch), tokens)), labels
-        )
+        parts = (slice(start, start + self.micro_batch) for start in range(0, len(labels), self.micro_batch))
+        micro_batches = [
+            MicroBatch(pixels[part], draws[part], own, self.picture_names[part], self.texts[part])
+            for part, own in zip(parts, tokens, strict=True)
+        ]
+        return Batch(micro_batches, labels)
 
 
 class RawBatches:
@@ -110,4 +118,5 @@ class RawBatches:
         rest = [torch.tensor([triplet.label for triplet in triplets]), torch.from_numpy(draws)]
         for start in range(0, len(texts), size):
             rest += self.tokenize(texts[start : start + size], self.few_shapes)
-        return HostBatch(pictures, Packed.of(rest), size)
+        names = [picture_name(mix.members[each.member].dataset, each.row, each.image) for each in triplets]
+        return HostBatch(pictures, Packed.of(rest), names, texts, size)

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from infra.devices import to_device
+from pipeline.dataset.reader import DataSet
 from trainer.model.devices import autocast
 from trainer.model.preprocess import Box, Placement, Preprocess, stack
 
@@ -101,6 +102,11 @@ def decode(
     if device.type != "cuda" or preprocess.interpolation not in FILTERS:
         return stack(list(map(partial(_square, preprocess), jpegs, croppers)))
     return _join(list(map(partial(_cut, preprocess), jpegs, croppers)), preprocess)
+
+
+def picture_name(dataset: DataSet, row: int, image: int) -> str:
+    """What tells a stored picture from all others of a run, without reading it."""
+    return f"{dataset.fingerprint}/{row}/{image}"
 
 
 def _open(jpeg: bytes) -> Image.Image:

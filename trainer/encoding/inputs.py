@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.dataset.reader import DataSet
 from trainer.data.loader import load, load_in_threads
-from trainer.data.pictures import Pictures, decode
+from trainer.data.pictures import Pictures, decode, picture_name
 from trainer.encoding.keys import keys_of, picture_keys
 from trainer.model.encoder import Encoder, Side
 from trainer.model.preprocess import stack
@@ -95,8 +95,9 @@ class StoredImages(Inputs):
             loaded = load(batches, indices, loaders, device, batch_bytes=3 * batches.size * batches.preprocess.size**2)
         else:
             loaded = load_in_threads(batches, indices, loaders or 1, device)
+        names = ([picture_name(self.dataset, *pick) for pick in picks] for picks in self._batches(encoder))
         with closing(loaded):
-            yield from map(encoder.pixels, loaded)
+            yield from map(encoder.pixels, loaded, names)
 
 
 class ImageBatches:

@@ -28,6 +28,7 @@ from trainer.runs.results import FinalModel
 from trainer.runs.writer import BackgroundWriter
 from trainer.training.cached import CachedBatches, can_cache
 from trainer.training.distributed import World
+from trainer.training.frozen import cache_activations, with_text_features
 from trainer.training.head_init import ReplaceHeads, heads_of, init_heads_by_cca, set_heads
 from trainer.training.loop import Callback, TrainState, fit
 from trainer.training.micro_batch import choose_micro_batch
@@ -60,6 +61,8 @@ def run_worker(
         with world.sync_failures():
             start = job.saved_step()
             model = (model or job.model_at(start)).to(device)
+        cache_callbacks = cache_activations(model, config, job.mix)
+        stack.callback(setattr, model, "activations", None)
         head_callbacks = _solve_heads(job, model, world) if not start and config.model.head_init == "cca" else []
         with world.sync_failures():
             job.mix.take(start)  # late in a long epoch this takes seconds, which each loader would spend again
@@ -71,7 +74,7 @@ def run_worker(
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
             callbacks: list[Callback] = [Validation(job.validator, trainer, features)]
             callbacks += _callbacks(job, trainer, writer, start, on_line) if first else []
-            callbacks += head_callbacks + trainer.callbacks()
+            callbacks += head_callbacks + cache_callbacks + trainer.callbacks()
         fit(trainer.train_step, batches, TrainState(start, job.steps), callbacks, world, should_stop)
     if first and not job.keep_checkpoints:
         remove_saved(job.run.checkpoints)
@@ -121,11 +124,13 @@ def _batches(
     indices, device = range(start, job.steps), model.device
     if can_cache(config, job.mix):
         return load(CachedBatches(triplets, features), indices, 0, device)
-    batches = RawBatches(triplets, model, micro_batch, config.compile)
+    raw = RawBatches(triplets, model, micro_batch, config.compile)
     if (loaders := _loaders(config, device)) or device.type == "cuda":
         pixels = config.batch_size // config.workers * model.architecture.preprocess.size**2
-        return load(batches, indices, loaders, device, batch_bytes=3 * pixels)
-    return load_in_threads(batches, indices, 1, device)
+        batches = load(raw, indices, loaders, device, batch_bytes=3 * pixels)
+    else:
+        batches = load_in_threads(raw, indices, 1, device)
+    return with_text_features(batches, features, config, job.mix)
 
 
 def _loaders(config: Config, device: torch.device) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.formats.images import load_image
 from trainer.losses import normalize
+from trainer.model.activations import ActivationCache
 from trainer.model.architecture import Architecture, Defaults
 from trainer.model.devices import autocast
 from trainer.model.encoder import Encoder, Side, by_length
@@ -60,6 +61,7 @@ class DualEncoder(nn.Module):
         self.architecture, self.defaults = architecture, Defaults()
         self.precision = "fp32"  # of the methods that embed. A training step has its own.
         self.cosines_to_fp32: dict[tuple[Side, str], float] = {}  # by tower and precision, once measured
+        self.activations: ActivationCache | None = None  # a run sets it for as long as it trains
         self.tokenize = TextTokenizer(tokenizer, architecture.max_tokens)
         self.image = image.to(memory_format=torch.channels_last)
         self.text = text
@@ -81,9 +83,10 @@ class DualEncoder(nn.Module):
     def encoder(self) -> Encoder:
         return Encoder(self, self.precision)
 
-    def forward(self, pixels: Tensor, tokens: Tokens) -> ModelOutput:
-        """Embed N pictures, as pixels [N, 1 or 3, H, W] from 0 to 255, and their N texts."""
-        return self.forward_heads(self.image_features(pixels), self.text_features(tokens))
+    def forward(self, pixels: Tensor, texts: Tokens | Tensor) -> ModelOutput:
+        """Embed N pictures, as pixels [N, 1 or 3, H, W] from 0 to 255, and their N texts, as tokens or features."""
+        image_features = self.image_features(pixels)
+        return self.forward_heads(image_features, texts if isinstance(texts, Tensor) else self.text_features(texts))
 
     def forward_heads(self, image_features: Tensor, text_features: Tensor) -> ModelOutput:
         """The rest of `forward`, for features that are at hand. The heads compute in fp32, also under autocast."""
@@ -192,6 +195,10 @@ class DualEncoder(nn.Module):
         """The image tower's output [N, width], for pixels [N, 1 or 3, H, W] from 0 to 255."""
         layout = torch.contiguous_format if pixels.is_mps else torch.channels_last  # see GradCache on mps
         return self.image(((pixels - self.mean) / self.std).contiguous(memory_format=layout))
+
+    def reusing_activations(self, names: Sequence[str]) -> AbstractContextManager[None]:
+        """Around a pass over stored pictures, given by their `picture_name`, so that `activations` can serve it."""
+        return self.activations.standing_in(names) if self.activations and names else nullcontext()
 
     def text_features(self, tokens: Tokens) -> Tensor:
         """The text tower's pooled output [N, width], for the N texts that were tokenised."""

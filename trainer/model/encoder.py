@@ -36,6 +36,8 @@ class Towers(Protocol):
 
     def inference(self) -> AbstractContextManager[None]: ...
 
+    def reusing_activations(self, names: Sequence[str]) -> AbstractContextManager[None]: ...
+
     def image_features(self, pixels: Tensor) -> Tensor: ...
 
     def text_features(self, tokens: Tokens) -> Tensor: ...
@@ -57,10 +59,11 @@ class Encoder:
         self.model, self.precision, self.fastest = model, precision, fastest or fastest_precision(model.device)
         self.at_once = batch_sizes(model.architecture, model.device.type, batch_size)
 
-    def pixels(self, pixels: Tensor) -> Tensor:
-        """The features of squares at the model's size, given as uint8 [N, 1 or 3, size, size]."""
-        precision = self.precision_of("image")
-        return torch.cat([self._encode("image", some, precision) for some in pixels.split(self.at_once["image"])])
+    def pixels(self, pixels: Tensor, names: Sequence[str] = ()) -> Tensor:
+        """The features of squares at the model's size, as uint8 [N, 1 or 3, size, size]. Stored ones have `names`."""
+        precision, size = self.precision_of("image"), self.at_once["image"]
+        parts = (slice(start, start + size) for start in range(0, len(pixels), size))
+        return torch.cat([self._encode("image", pixels[part], precision, names[part]) for part in parts])
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         """The features of texts, batched in the order given. `by_length` gives the order that is quickest."""
@@ -91,16 +94,17 @@ class Encoder:
             known[side, self.fastest] = float(torch.cosine_similarity(fast, exact).min())
         return known[side, self.fastest]
 
-    def _encode(self, side: Side, batch: Any, precision: str) -> Tensor:
+    def _encode(self, side: Side, batch: Any, precision: str, names: Sequence[str] = ()) -> Tensor:
         model, device = self.model, self.model.device
 
-        def features(some: Any) -> Tensor:
-            if side == "image":
-                return model.image_features(some.to(device)).float().cpu()
-            return model.text_features(model.tokenize(some).to(device)).float().cpu()
+        def features(start: int, end: int) -> Tensor:
+            if side == "text":
+                return model.text_features(model.tokenize(batch[start:end]).to(device)).float().cpu()
+            with model.reusing_activations(names[start:end]):
+                return model.image_features(batch[start:end].to(device)).float().cpu()
 
         with model.inference(), reliable_kernels(), autocast(device, DTYPES[precision]):
-            return _halving(features, batch)
+            return _halving(features, 0, len(batch))
 
 
 def batch_sizes(architecture: Architecture, device_type: str, images: int | None = None) -> dict[str, int]:
@@ -119,17 +123,17 @@ def by_length(texts: Sequence[str]) -> tuple[list[str], list[int]]:
     return distinct, [places[text] for text in texts]
 
 
-def _halving(encode: Callable[[Any], Tensor], items: Any) -> Tensor:
-    """`encode(items)`, in halves for as long as the GPU runs out of memory, as it may beside a model in training."""
+def _halving(encode: Callable[[int, int], Tensor], start: int, end: int) -> Tensor:
+    """`encode(start, end)`, in halves while the GPU runs out of memory, as it may beside a model in training."""
     try:
-        return encode(items)
+        return encode(start, end)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
     # Outside the handler, whose traceback would keep the failed batch's tensors.
-    if not (half := len(items) // 2):
+    if (middle := (start + end) // 2) == start:
         raise Failure("The GPU has too little free memory to encode one sample. End what else uses it.")
-    return torch.cat([_halving(encode, items[:half]), _halving(encode, items[half:])])
+    return torch.cat([_halving(encode, start, middle), _halving(encode, middle, end)])
 
 
 def _probe_pixels(size: int) -> Tensor:

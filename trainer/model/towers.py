@@ -69,13 +69,18 @@ class TransformersEncoder(nn.Module):
         # What AutoModel.from_config calls, once it has decided against the model's own code.
         return cls(pretrained.model_class(config)._from_config(config, dtype=torch.float32))
 
-    def lower_layers(self, count: int) -> Iterator[nn.Parameter]:
-        key, config = f"model.frozen_{self.kind}_layers", self.encoder.config
+    def layers(self) -> nn.ModuleList | None:
+        """The encoder's stack of layers or stages, if it has a plain one."""
+        config = self.encoder.config
         depth = len(config.depths) if hasattr(config, "depths") else getattr(config, "num_hidden_layers", 0)
         stacks = (module for module in self.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
-        if not (layers := next(stacks, None)):
+        return next(stacks, None)
+
+    def lower_layers(self, count: int) -> Iterator[nn.Parameter]:
+        key = f"model.frozen_{self.kind}_layers"
+        if not (layers := self.layers()):
             raise UserError(f"This {self.kind} encoder has no plain stack of layers. Set {key} to 0.")
-        _check_count(key, count, depth)
+        _check_count(key, count, len(layers))
         # All that is registered before the first layer is the embeddings.
         first = next(layers.parameters())
         for parameter in self.parameters():

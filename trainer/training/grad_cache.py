@@ -112,8 +112,8 @@ class GradCache:
             # Otherwise the second count of packed rows would compile the text tower again.
             torch._dynamo.maybe_mark_dynamic(part.tokens.source, 0)
         pixels = self.augment(part.pixels, part.draws)
-        with autocast(pixels.device, self.dtype):
-            output = self.forward(pixels, part.tokens)
+        with autocast(pixels.device, self.dtype), self.model.reusing_activations(part.picture_names):
+            output = self.forward(pixels, part.tokens if part.text_features is None else part.text_features)
         return torch.stack(output, dim=1)
 
     def _seed(self, step: int, part: int) -> None:

@@ -60,7 +60,7 @@ def choose_micro_batch(model: DualEncoder, triplets: Triplets, config: Config, i
     return min(world.all_gather_values(sizes[first]))
 
 
-def _free_memory(device: torch.device) -> float:
+def free_memory(device: torch.device) -> float:
     """The bytes that this process can still take. A sweep's trial may have only a share of the card."""
     free, total = torch.cuda.mem_get_info(device)
     share = torch.cuda.get_per_process_memory_fraction() * total
@@ -85,7 +85,7 @@ class _Probe:
         elif workers > 1:
             copies += 1
         torch.cuda.empty_cache()
-        self.reserved = int(SPARE_SHARE * _free_memory(model.device))
+        self.reserved = int(SPARE_SHARE * free_memory(model.device))
         self.reserved += int(copies * sum(parameter.nbytes for parameter in self.grad_cache.parameters))
 
     def fits(self, size: int) -> bool:

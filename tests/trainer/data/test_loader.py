@@ -49,8 +49,12 @@ def test_processes_and_threads_make_the_same_batches(tiny_config):
     batches, indices = batches_of(tiny_config({"inputs.augment": "convirt"}, micro_batch=3)), range(4, 9)
     here = list(load(batches, indices, 0, CPU))
     assert [len(part.pixels) for part in here[0].micro_batches] == [3, 3, 2]
-    torch.testing.assert_close(list(load(batches, indices, 2, CPU)), here, atol=0, rtol=0)
-    torch.testing.assert_close(list(load_in_threads(batches, indices, 1, CPU)), here, atol=0, rtol=0)
+    for loaded in (load(batches, indices, 2, CPU), load_in_threads(batches, indices, 1, CPU)):
+        for batch, expected in zip(loaded, here, strict=True):
+            assert torch.equal(batch.labels, expected.labels)
+            for part, same in zip(batch.micro_batches, expected.micro_batches, strict=True):
+                torch.testing.assert_close(part[:3], same[:3], atol=0, rtol=0)
+                assert (part.picture_names, part.texts) == (same.picture_names, same.texts)
 
 
 def test_many_micro_batches_take_few_file_descriptors(tiny_config, monkeypatch):

@@ -91,7 +91,8 @@ def test_every_sentence_is_drawn_of_a_note_that_the_encoder_cannot_hold(table, j
     seen = {model.tokenize.tokenizer.decode(ids.tolist()) for tokens in batches for ids in tokens.ids}
     assert " ".join(sorted(seen)) == NOTE
     cached = CachedBatches(triplets, FeatureCache(model, keep=False, precision="fp32"))
-    assert {*cached.numbers(0)[1].tolist(), *cached.numbers(1)[1].tolist()} == {cached.text_number[t] for t in seen}
+    drawn = {*cached.numbers(0)[1].tolist(), *cached.numbers(1)[1].tolist()}
+    assert drawn == {cached.all_texts.numbers[text] for text in seen}
 
 
 def test_a_number_is_not_a_name(table, job, tmp_path):

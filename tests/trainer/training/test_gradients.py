@@ -74,6 +74,7 @@ def two_ranks(plain, tiny_config, diverging, run, tmp_path_factory):
     validated = tiny_config(), [tmp_path_factory.mktemp("node") for _ in range(2)]
     frozen = {"model.freeze": "both", "inputs.augment": "none", "model.head_init": "cca", "val.data": [], "steps": 1}
     frozen = tiny_config(frozen, out=tmp_path_factory.mktemp("frozen")), tmp_path_factory.mktemp("node")
+    top = plain("infonce", sharing.TOP_LAYER, out=tmp_path_factory.mktemp("top")), tmp_path_factory.mktemp("node")
     return on_two_ranks(
         each_of,
         tmp_path_factory.mktemp("ranks"),
@@ -81,6 +82,7 @@ def two_ranks(plain, tiny_config, diverging, run, tmp_path_factory):
         (sharded.on_each_rank, plain(shard_weights=True), attempts, run("damaged", True)),
         (overlap, plain(micro_batch=2)),
         (sharing.train_from_cca, *frozen),
+        (sharing.train_top_layers, *top),
     )
 
 
@@ -156,6 +158,16 @@ def test_two_ranks_share_validation_and_find_what_one_does(two_ranks, tiny_confi
 @pytest.mark.slow
 def test_two_ranks_share_the_encoding_that_cca_and_a_cached_run_need(two_ranks):
     assert [results["encoded for cca"] for results in two_ranks] == [[32], [16]]
+
+
+@pytest.mark.slow
+def test_two_ranks_train_the_weights_of_one_on_cached_activations(two_ranks, plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path))
+    alone = sharing.train_top_layers(World(), plain("infonce", sharing.TOP_LAYER, out=tmp_path / "run"), tmp_path)
+    for results in two_ranks:
+        assert_close(results["weights"], alone["weights"], atol=1e-5, rtol=1e-4)
+        assert results["pictures"] < alone["pictures"]
+        assert results["steps through the text tower"] == 0
 
 
 @pytest.mark.slow
