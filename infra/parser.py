@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
         The docstring's Args are the help. What has no default is positional, unless it is keyword-only. By type:
         `bool` is `--flag` or `--flag false`; `Literal` gives choices; `list[T]` takes several words, and
         `list[list[T]]` may be given again; a `dict` also takes `--flag.KEY VALUE`; `Annotated[T, "DIR"]` names the
-        value in the help.
+        value in the help. A last positional of the type `T | list[T]` takes all the words that are left.
 
         Args:
             declared: The dataclass or function.
@@ -233,9 +233,11 @@ class Parser(argparse.ArgumentParser):
             (name, place), lacking = self._last_names, len(wanted) - len(words)
             if lacking < len(names := self._given[name]):
                 self._given[name], words[place:place] = names[:-lacking], names[-lacking:]
-        if len(words) > len(wanted):
-            self.error(f"There is one argument too many: {words[len(wanted)]!r}")
         self._given |= {flag.name: word for flag, word in zip(wanted, words, strict=False)}
+        if len(words) > len(wanted):
+            if not (wanted and wanted[-1].item):
+                self.error(f"There is one argument too many: {words[len(wanted)]!r}")
+            self._given[wanted[-1].name] = words[len(wanted) - 1 :]
         missing = [
             f"{_metavar(flag)}" if flag.positional else f"--{name}"
             for name, flag in self._flags.items()

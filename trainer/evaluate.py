@@ -7,14 +7,14 @@ from functools import partial
 from typing import Annotated, Any
 
 from infra import cli, flags, home
-from infra.errors import unknown
+from infra.errors import UserError, unknown
 from infra.parser import Parser
 from pipeline.dataset.reader import DataSet
 from trainer.config.encoding import COMMON_FLAGS, BackboneOptions, EncodingOptions
 from trainer.evaluation.task import Split, Task, Views
 from trainer.evaluation.tasks import TASKS
 
-COMMON = ("split", "by", "out")
+COMMON = ("split", "by", "against", "out")
 RARE_OPTIONS = {
     "uncertain",
     "min_positives",
@@ -36,11 +36,12 @@ Place = str | os.PathLike[str]
 def evaluate(
     task: str,
     model: Place,
-    dataset: Place,
+    dataset: Place | list[Place],
     *,
     split: str = "test",
     views: Views = "first",
     by: Annotated[str | None, "COLUMN"] = None,
+    against: Annotated[Place | None, "OTHER"] = None,
     as_published: bool = False,
     out: Place | None = None,
     **options: Any,
@@ -51,10 +52,11 @@ def evaluate(
         task: What to score.
         model: A model folder, or anything that model.init takes. For probe, finetune, precision and similarity, also
             a timm name for a bare backbone.
-        dataset: A folder that `unireco shard` wrote.
+        dataset: A folder that `unireco shard` wrote. Several get a row each, and their mean.
         split: train, val, test or all.
         views: Score a sample by its first image, or by the mean of all its images.
         by: Also score each value of this kept column, with its gap to the commonest value.
+        against: Also score this model on the same samples, and give MODEL's gap to it with a paired interval.
         as_published: Score the split whole, by the benchmark's own hit rule, to compare with papers. Otherwise the
             samples that the model has trained on are left out.
         out: The folder for the results. Default: one in UNIRECO_HOME/evaluations.
@@ -78,15 +80,21 @@ def evaluate(
     if as_published and "as_published" in [option.name for option in fields(TASKS[task])]:
         options["as_published"] = True
     make_job: Callable[[Split], Task] = partial(TASKS[task], **options)
-    job = make_job(Split.of(DataSet(dataset), split, views=views))
+    places = dataset if isinstance(dataset, list | tuple) else [dataset]
+    if not places:
+        raise UserError("Give at least one data set.")
+    jobs = [make_job(Split.of(DataSet(place), split, views=views)) for place in places]
 
-    from trainer.encoding.workers import ModelHandle
-    from trainer.evaluation.command import run_evaluation, without_leaks
-    from trainer.evaluation.subgroups import Subgroups
+    from trainer.evaluation.command import Entrant, Evaluation, Models, without_leaks
+    from trainer.evaluation.several import run_several
 
-    handle = ModelHandle(model, how, backbone)
-    job, leaks = without_leaks(job, make_job, handle.name, as_published)
-    return run_evaluation(task, job, handle, leaks, Subgroups(job, by) if by else None, location)
+    models, evaluations = Models(model, against, how, backbone), []
+    for whole in jobs:
+        own, other = models.handles(whole.split.dataset)
+        job, leaks = without_leaks(whole, make_job, own.name, other and other.name, as_published)
+        rival = Entrant(make_job(job.split), other) if other else None
+        evaluations.append(Evaluation(task, Entrant(job, own), rival, leaks, by))
+    return run_several(evaluations, location) if len(evaluations) > 1 else evaluations[0].run(location)
 
 
 def add_flags(parser: Parser) -> None:

@@ -2,24 +2,30 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from infra import console, home, upgrade
 from infra.commands import spelled
 from infra.storage import Location
 from infra.stored_folder import is_incidental
 from infra.tracking import mirror
+from pipeline.dataset.reader import DataSet
+from trainer.config.encoding import EncodingOptions
 from trainer.data.folds import Fold
 from trainer.data.preview import is_grey, warn_if_enlarged
 from trainer.encoding.features import FeatureCache
 from trainer.encoding.workers import ModelHandle
 from trainer.evaluation.classifiers.stored import CLASSIFIER, ClassifierOrigin, save_classifier
-from trainer.evaluation.folder import PREDICTIONS, REPORT, EvaluationFolder
+from trainer.evaluation.folder import PRECISIONS, PREDICTIONS, REPORT, EvaluationFolder
 from trainer.evaluation.identity import digest, identity_of
 from trainer.evaluation.intervals import RESAMPLES
 from trainer.evaluation.leaks import find_leaks, training_sets
+from trainer.evaluation.reports.changes import Change, change_sections
 from trainer.evaluation.reports.page import render_report
 from trainer.evaluation.reports.summary import Summary
+from trainer.evaluation.saved_work import SavedWork
+from trainer.evaluation.scores import Scores
 from trainer.evaluation.subgroups import Subgroups
 from trainer.evaluation.task import Split, Task, Unsupported
 from trainer.evaluation.tasks import TASKS
@@ -28,13 +34,18 @@ from trainer.model.backbone import is_backbone
 from trainer.runs import lineage
 from trainer.runs.folder import RunFolder
 
+MODELS = ("other", "model")  # what a report calls the model of --against, and MODEL
+
 
 def without_leaks(
-    job: Task, make_job: Callable[[Split], Task], model: str, as_published: bool
+    job: Task, make_job: Callable[[Split], Task], model: str, against: str | None, as_published: bool
 ) -> tuple[Task, dict[str, Any]]:
-    """The task for those of its samples that the model has not met, and what results.json says of the others."""
+    """The task for those of its samples that neither model has met, and what results.json says of the others."""
     scored = job.split.part(job.places)
     sets = training_sets(lineage.of_model(model), [scored.dataset])
+    if against:
+        theirs = training_sets(lineage.of_model(against), [scored.dataset])
+        sets |= {f"{name} (for the other model)": each for name, each in theirs.items()}
     is_on_record = bool(sets)
     fingerprints = [each.fingerprint for each in sets.values() if each is not None and not isinstance(each, Fold)]
     if isinstance(job, Transfer) and scored.dataset.fingerprint not in fingerprints:
@@ -64,85 +75,148 @@ def without_leaks(
     )
 
 
-def run_evaluation(
-    task: str, job: Task, handle: ModelHandle, leaks: dict[str, Any], subgroups: Subgroups | None, out: Location | None
-) -> dict[str, Any]:
-    """Score the handle's model, or show the scores that the folder already holds. Returns what results.json holds.
+class Models:
+    """MODEL, and the model of --against if there is one. Each is loaded once, however many data sets it is scored on.
 
-    `leaks` is from `without_leaks`.
+    Args:
+        model, against: As the user named them.
+        options: Where and how they run.
+        backbone: The BackboneOptions that were given. They are for whichever of the two is a bare backbone.
     """
-    model, dataset, split = handle.name, job.split.dataset, job.split.name
-    if is_backbone(model):
-        _drop_texts(job)
-        if is_grey(dataset):  # a crop would cut off a film's lung bases or apices
-            handle.backbone = {"resize": "squash"} | (handle.backbone or {})
-    job.use_prompts(handle.model.defaults.prompts)
-    protocol = _protocol(task, handle, job) | ({"by": subgroups.column} if subgroups else {})
-    identity = identity_of(task, job, handle, subgroups)
-    if leaks["as_published"]:
-        protocol["as_published"] = identity["as_published"] = True
-    label = f"{dataset.name}-{split}-{task}-{digest(identity)[:8]}"
-    folder = EvaluationFolder(out or home.home() / "evaluations" / label, identity, protocol)
-    warnings = job.warnings()
-    for warning in warnings:  # before the work, which may take hours
-        console.warn(warning)
-    warn_if_enlarged(dataset, handle.model.architecture.preprocess.size)
 
-    with folder.claim_results(any_precision=handle.options.precision == "auto") as stored:
-        if stored and upgrade.is_old(stored):
-            _show_old(folder.location, stored)
-            return stored
-        results: dict[str, Any] = {"format": upgrade.FORMAT, "model": model, "dataset": str(dataset.location)}
-        results = (stored or results) | leaks
-        if not stored:
-            title = None if handle.executor.in_this_process else f"Encoding {dataset.name}"
-            with handle.running(title, dataset.location) as cache:
-                results = _compute(job, subgroups, cache, folder, results, warnings, handle.backbone or {})
+    def __init__(self, model: object, against: object, options: EncodingOptions, backbone: dict[str, Any]) -> None:
+        self.options, self.backbone = options, backbone
+        self.names = [str(model), str(against)] if against else [str(model)]
+        self._handles: dict[tuple[str, bool], ModelHandle] = {}
 
-    Summary.of(job, results).print()
-    if run := RunFolder.of_model(Location(model)):
-        earlier = "" if Location(model) == run.model else f"{Location(model).name}/"
-        prefix = f"{earlier}{dataset.name}/{split}/{task}"
-        metrics = {f"{prefix}/{name}": value for name, value in results["metrics"].items()}
-        mirror.add_to_run(run.record["id"], metrics, folder.shareable(), f"evaluations/{label}")
-    _say_where(folder.location, model, was_complete=bool(stored))
-    return results
+    def handles(self, dataset: DataSet) -> tuple[ModelHandle, ModelHandle | None]:
+        own, *other = (self._handle(name, dataset) for name in self.names)
+        return own, other[0] if other else None
+
+    def _handle(self, name: str, dataset: DataSet) -> ModelHandle:
+        is_bare = is_backbone(name)
+        backbone = self.backbone if is_bare or not any(map(is_backbone, self.names)) else {}
+        if is_whole := is_bare and is_grey(dataset):  # a crop would cut off a film's lung bases or apices
+            backbone = {"resize": "squash"} | backbone
+        return self._handles.setdefault((name, is_whole), ModelHandle(name, self.options, backbone))
 
 
-def _compute(
-    job: Task,
-    subgroups: Subgroups | None,
-    cache: FeatureCache,
-    folder: EvaluationFolder,
-    results: dict[str, Any],
-    warnings: list[str],
-    bare: dict[str, Any],
-) -> dict[str, Any]:
-    """Run the task, write its files, and return `results` with the scores added."""
-    scores = job.run(cache, folder.saved_work)
-    predictions = job.predictions(cache, scores)
-    results = results | {
-        "metrics": scores.metrics(),
-        "intervals": scores.intervals(job.sample_sizes()),
-        **folder.record,
-    }
-    results |= {"chance_levels": job.chance(), "positives": job.positives(), **scores.details, **predictions.details}
-    if subgroups:
-        results["subgroups"] = subgroups.score(scores)
+class Entrant(NamedTuple):
+    """A model with its own copy of the task, which takes its prompts."""
 
-    folder.begin(folder.record)
-    predictions.write_csv(folder.location / PREDICTIONS)
-    for name, content in predictions.files.items():
-        (folder.location / name).write_bytes(content)
-    if predictions.classifier:
+    job: Task
+    handle: ModelHandle
+
+    def score(self, saved: SavedWork) -> Scores:
+        with self.running() as cache:
+            return self.job.run(cache, saved)
+
+    def running(self) -> AbstractContextManager[FeatureCache]:
+        dataset = self.job.split.dataset
+        title = None if self.handle.executor.in_this_process else f"Encoding {dataset.name}"
+        return self.handle.running(title, dataset.location)
+
+
+class Evaluation:
+    """One task on one data set. Making it loads the models, and writes nothing.
+
+    Args:
+        task: The task's name.
+        own: The model.
+        other: With --against, the model that it is compared with, on the same samples.
+        leaks: What `without_leaks` gave.
+        by: The column of --by.
+    """
+
+    def __init__(self, task: str, own: Entrant, other: Entrant | None, leaks: dict[str, Any], by: str | None) -> None:
+        self.task, self.own, self.other, self.leaks = task, own, other, leaks
+        self.subgroups = Subgroups(own.job, by) if by else None
+        entrants = [own, other] if other else [own]
+        bare = [is_backbone(each.handle.name) for each in entrants]
+        for (job, _), is_bare in zip(entrants, bare, strict=True):
+            # Both must answer the same queries. A classifier has none, and so may read its own model's embedding.
+            if is_bare or (any(bare) and not isinstance(job, Transfer)):
+                _drop_texts(job)
+        for job, handle in entrants:
+            job.use_prompts(handle.model.defaults.prompts)
+
+        self.protocol = _protocol(task, *own) | ({"by": by} if by else {})
+        self.identity = identity_of(task, *own, self.subgroups)
+        if leaks["as_published"]:
+            self.protocol["as_published"] = self.identity["as_published"] = True
+        if other:
+            protocol, identity = _protocol(task, *other), identity_of(task, *other, None)
+            self.protocol["against"] = {
+                key: value for key, value in protocol.items() if value != self.protocol.get(key)
+            }
+            self.identity["against"] = digest(identity | dict.fromkeys(PRECISIONS))
+        split = own.job.split
+        self.label = f"{split.dataset.name}-{split.name}-{task}-{digest(self.identity)[:8]}"
+
+    def run(self, out: Location | None, *, show: bool = True) -> dict[str, Any]:
+        """Score the model, unless the folder already holds the scores. Returns what results.json holds."""
+        job, handle = self.own
         dataset = job.split.dataset
-        size, model = dataset.manifest["settings"]["size"], results["identity"]["model"]
-        origin = ClassifierOrigin(model, bare, job.split.views, size, dataset.dicom)
-        save_classifier(folder.location, predictions.classifier, origin)
-    report = render_report(Summary.of(job, results), warnings, results, predictions, job.split.dataset)
-    (folder.location / REPORT).write_text(report)
-    folder.finish(results)
-    return results
+        folder = EvaluationFolder(out or default_folder(self.label), self.identity, self.protocol)
+        for warning in job.warnings():  # before the work, which may take hours
+            console.warn(warning)
+        warn_if_enlarged(dataset, handle.model.architecture.preprocess.size)
+
+        with folder.claim_results(any_precision=handle.options.precision == "auto") as stored:
+            if stored and upgrade.is_old(stored):
+                _show_old(folder.location, stored)
+                return stored
+            results = stored | self.leaks if stored else self._compute(folder)
+
+        if show:
+            Summary.of(job, results).print()
+        if run := RunFolder.of_model(model := Location(handle.name)):
+            earlier = "" if model == run.model else f"{model.name}/"
+            prefix = f"{earlier}{dataset.name}/{job.split.name}/{self.task}"
+            metrics = {f"{prefix}/{name}": value for name, value in results["metrics"].items()}
+            mirror.add_to_run(run.record["id"], metrics, folder.shareable(), f"evaluations/{self.label}")
+        if show:
+            _say_where(folder.location, handle.name, was_complete=bool(stored))
+        return results
+
+    def _compute(self, folder: EvaluationFolder) -> dict[str, Any]:
+        """Run the task, and write its files."""
+        job, handle = self.own
+        dataset = job.split.dataset
+        theirs = self.other.score(folder.other_saved_work) if self.other else None
+        with self.own.running() as cache:
+            scores = job.run(cache, folder.saved_work)
+            predictions = job.predictions(cache, scores)
+        results = {"format": upgrade.FORMAT, "model": handle.name, "dataset": str(dataset.location), **self.leaks}
+        results |= {"metrics": scores.metrics(), "intervals": scores.intervals(job.sample_sizes()), **folder.record}
+        results |= {"chance_levels": job.chance(), "positives": job.positives()} | scores.details | predictions.details
+        if self.subgroups:
+            results["subgroups"] = self.subgroups.score(scores)
+        if self.other and theirs:
+            gaps = scores.gaps(theirs.measure, job.sample_sizes())
+            results["against"] = {
+                "model": self.other.handle.name,
+                "metrics": theirs.metrics(),
+                "gaps": {name: gap._asdict() for name, gap in gaps.items()},
+            }
+            predictions.sections[:0] = change_sections(Change(dataset.name, job, theirs, scores, gaps), MODELS)
+
+        folder.begin(folder.record)
+        predictions.write_csv(folder.location / PREDICTIONS)
+        for name, content in predictions.files.items():
+            (folder.location / name).write_bytes(content)
+        if predictions.classifier:
+            size, bare = dataset.manifest["settings"]["size"], handle.backbone or {}
+            origin = ClassifierOrigin(handle.fingerprint, bare, job.split.views, size, dataset.dicom)
+            save_classifier(folder.location, predictions.classifier, origin)
+        report = render_report(Summary.of(job, results), job.warnings(), results, predictions, dataset)
+        (folder.location / REPORT).write_text(report)
+        folder.finish(results)
+        return results
+
+
+def default_folder(label: str) -> Location:
+    return home.home() / "evaluations" / label
 
 
 def _show_old(folder: Location, results: dict[str, Any]) -> None:
@@ -155,13 +229,13 @@ def _drop_texts(job: Task) -> None:
     if not job.takes_backbone:
         *others, last = (name for name, kind in TASKS.items() if kind.takes_backbone)
         raise Unsupported(
-            "This task needs a text encoder, and MODEL names a bare image backbone. "
+            "This task needs a text encoder, and a timm name is a bare image backbone. "
             f"Give a model folder, or choose {', '.join(others)} or {last}."
         )
     job.drop_texts()
 
 
-def _protocol(task: str, handle: ModelHandle, job: Task) -> dict[str, Any]:
+def _protocol(task: str, job: Task, handle: ModelHandle) -> dict[str, Any]:
     model, precision = handle.model, handle.options.precision
     protocol = {
         "task": task,

@@ -13,6 +13,7 @@ from trainer.evaluation.saved_work import SavedWork
 
 RESULTS, PREDICTIONS, REPORT, HISTOGRAMS = "results.json", "predictions.csv", "report.html", "similarity.png"
 BEGUN, CHECKPOINTS = "unfinished.json", "unfinished"
+PRECISIONS = ("precision", "text_precision")  # the keys of an identity that the hardware may decide
 SHAREABLE = (RESULTS, HISTOGRAMS)  # the files that hold no sample's id, text or picture, and so may go to MLflow
 
 
@@ -33,6 +34,7 @@ class EvaluationFolder(StoredFolder):
         super().__init__(location)
         self.record = {"identity": identity, "protocol": protocol}
         self.saved_work = SavedWork(location / CHECKPOINTS, lambda: self.begin(self.record))
+        self.other_saved_work = SavedWork(location / CHECKPOINTS / "against", lambda: self.begin(self.record))
 
     def upgraded(self, record: Record) -> Record:
         return upgrade.evaluation(record)
@@ -51,7 +53,7 @@ class EvaluationFolder(StoredFolder):
             if stored and upgrade.is_old(stored):
                 self._accept_old(stored)
             elif stored:
-                ignored = dict.fromkeys(["precision", "text_precision"] if any_precision else [])
+                ignored = dict.fromkeys(PRECISIONS if any_precision else [])
                 self.require_same(stored["identity"] | ignored, self.record["identity"] | ignored)
             yield stored if self.is_finished() else None
 
@@ -63,7 +65,8 @@ class EvaluationFolder(StoredFolder):
         return [self.location / name for name in SHAREABLE if (self.location / name).is_file()]
 
     def _accept_old(self, stored: Mapping[str, Any]) -> None:
-        self.require_same(stored["identity"], upgrade.old_evaluation_identity(self.record["protocol"]))
+        asked = upgrade.old_evaluation_identity(self.record["protocol"])
+        self.require_same(stored["identity"], asked | {"against": self.record["identity"].get("against")})
         if not self.is_finished():
             self._remove_saved_work()  # it was trained by other rules
         elif column := stored["identity"]["by"]:
@@ -73,4 +76,4 @@ class EvaluationFolder(StoredFolder):
             )
 
     def _remove_saved_work(self) -> None:
-        remove_own(self.location / CHECKPOINTS, r"labels_.*\.safetensors")
+        remove_own(self.location / CHECKPOINTS, r"(against/)?labels_.*\.safetensors")

@@ -114,6 +114,13 @@ def of_cosine(value: float, variance: float, groups: float) -> ScoreInterval:
     return ScoreInterval(value, variance, max(value - reach, -100.0), min(value + reach, 100.0))
 
 
+def of_mean(terms: Sequence[Sequence[float]]) -> list[float]:
+    """The mean of independent figures and its interval (Zou and Donner 2008). Each is a value, and its low and high."""
+    values, lows, highs = np.array(terms).T
+    mean = float(values.mean())
+    return [mean, mean - math.dist(values, lows) / len(terms), mean + math.dist(values, highs) / len(terms)]
+
+
 def of_gap(one: ScoreInterval, other: ScoreInterval, variance: float) -> list[float]:
     """The interval of `one` less `other`, made from their own (Newcombe 1998). `variance` is that of the gap.
 

@@ -10,7 +10,7 @@ from infra.page import Html
 from trainer.evaluation.intervals import Gap
 from trainer.evaluation.reports.cards import mistake_card
 from trainer.evaluation.reports.predictions import Mistake
-from trainer.evaluation.reports.verdict import signed, signed_range
+from trainer.evaluation.reports.verdict import gap_cells
 from trainer.evaluation.scores import Scores
 from trainer.evaluation.task import Task
 from trainer.evaluation.tasks.classification import Classification
@@ -37,13 +37,12 @@ def change_sections(change: Change, names: tuple[str, str]) -> list[Html]:
 
 
 def _classes(change: Change, task: Classification, names: tuple[str, str]) -> list[Html]:
-    before, after, main = change.before.metrics(), change.after.metrics(), task.names[-1]
+    before, after, main = change.before.metrics(), change.after.metrics(), task.means[-1]
     gaps = {name: change.gaps[f"{main}/{name}"] for name in task.counted if f"{main}/{name}" in change.gaps}
 
     def row(name: str) -> list[object]:
-        gap, metric = gaps[name], f"{main}/{name}"
-        figures = [before[metric], after[metric], signed(gap.value), signed_range(gap.low, gap.high)]
-        return [name, task.counts[name], *figures]
+        metric = f"{main}/{name}"
+        return [name, task.counts[name], before[metric], after[metric], *gap_cells(gaps[name]._asdict())]
 
     sections = []
     for verb, sign in (("gained", 1), ("lost", -1)):

@@ -11,14 +11,7 @@ SIDE, LEFT, TOP, BOTTOM = 100, 24, 5, 24  # the plotting square and its margins,
 MOST_POINTS = 300
 BINS = 10
 WIDTH, HEIGHT, MARGIN = 360, 170, 34  # of a chart of curves
-COLOURS = (
-    "#3b76c4",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-)  # after Okabe and Ito, for colour blindness
+COLOURS = ("#3b76c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 SAMPLES_IN_A_BIN, POSITIVES_IN_A_BIN = 30, 4  # on average; with fewer, the curve is noise
 
 

@@ -6,20 +6,18 @@ from typing import Any
 
 from infra import page
 from infra.page import Html
-from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from trainer.evaluation.reports.cards import PRIVATE, mistake_card
 from trainer.evaluation.reports.predictions import Predictions
-from trainer.evaluation.reports.summary import Summary
+from trainer.evaluation.reports.summary import Summary, short_name
 
 
 def render_report(
     summary: Summary, warnings: list[str], results: dict[str, Any], predictions: Predictions, dataset: DataSet
 ) -> str:
     """The whole page. Every text in it is escaped."""
-    model = "/".join(Location(results["model"]).uri.split("/")[-2:]) if "/" in results["model"] else results["model"]
     body = [
-        page.note(f"{summary.scope}. The model is {model}."),
+        page.note(f"{summary.scope}. The model is {short_name(results['model'])}."),
         page.note(PRIVATE),
         *(page.tag("p", warning, class_="warning") for warning in warnings),
         _metrics(summary.header, summary.short_rows),

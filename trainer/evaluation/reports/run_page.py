@@ -10,15 +10,7 @@ from infra.page import Html
 from trainer.evaluation.reports import charts
 from trainer.evaluation.reports.cards import PRIVATE
 from trainer.evaluation.reports.changes import change_sections
-from trainer.evaluation.reports.verdict import (
-    BLIND,
-    Record,
-    metric_name,
-    outcome_lines,
-    signed,
-    signed_range,
-    watch_line,
-)
+from trainer.evaluation.reports.verdict import BLIND, Record, gap_cells, metric_name, outcome_lines, watch_line
 from trainer.evaluation.tasks.retrieval import Retrieval
 
 if TYPE_CHECKING:
@@ -63,9 +55,7 @@ def render_run_report(
         curves: Steps with their scores on val, by name. The chosen candidate's and the best are drawn.
         notes: Sentences to go below the verdict.
     """
-    body = (
-        _verdict(verdict.record) if verdict else [page.tag("p", "No held-out samples could be scored for a verdict.")]
-    )
+    body = _verdict(verdict.record) if verdict else [page.tag("p", "No held-out samples could give a verdict.")]
     body += [page.tag("p", note) for note in notes]
     if verdict and (watched := verdict.record["watch"]):
         body += [page.tag("h2", "Watched data sets"), *(page.tag("p", watch_line(each)) for each in watched)]
@@ -88,10 +78,9 @@ def render_run_report(
 
 def _verdict(record: Record) -> list[Html]:
     answer, *figures = outcome_lines(record)
+    paragraphs = [page.tag("p", line) for line in (page.tag("b", answer), *figures)]
     return [
-        page.tag(
-            "div", page.tag("p", page.tag("b", answer)), *(page.tag("p", line) for line in figures), class_="lead"
-        ),
+        page.tag("div", *paragraphs, class_="lead"),
         _parts(record["parts"]),
         page.note(
             f"Scores are in percent, and chance is {BLIND}. An interval is paired, and shows the luck of the scored "
@@ -106,7 +95,7 @@ def _parts(parts: Sequence[Record]) -> Html:
         row = [f"{part['data']} ({part['split']}), {metric_name(part['metric'])}", part["samples"]]
         row += [part[key]["score"] for key in ("chance", "start", "trained") if part[key]]
         if gain := part["gain"]:
-            row += [signed(gain["value"]), signed_range(gain["low"], gain["high"])]
+            row += gap_cells(gain)
         rows.append(row)
     figures = ["start", "trained", "gain", "95% interval"] if has_start else ["trained"]
     return page.table(["data set", "samples", "chance", *figures], rows, figures_from=1)

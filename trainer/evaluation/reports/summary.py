@@ -6,10 +6,13 @@ from typing import Any, NamedTuple, Self
 from infra import console
 from infra.wording import plural
 from trainer.evaluation.folder import RESULTS
-from trainer.evaluation.task import Task
+from trainer.evaluation.reports.verdict import by_sign, gap_cells, in_points
+from trainer.evaluation.task import FrozenTask, Task
+from trainer.evaluation.tasks.classification import Classification
 
 MOST_LINES = 60
 TOO_FEW = "too few"
+AGAINST = ["other", "gap", "95% interval"]
 
 
 class SubgroupTable(NamedTuple):
@@ -51,20 +54,23 @@ class Summary:
             [
                 name,
                 value,
-                _interval(results["intervals"][name]),
+                format_interval(results["intervals"][name]),
                 chance.get(name, ""),
                 format_count(positives.get(name)),
             ]
             for name, value in results["metrics"].items()
         ]
         short = rows = [row[: len(header)] for row in rows]
+        if against := results.get("against"):
+            header += AGAINST
+            short = rows = [[*row, *against_cells(against, row[0])] for row in rows]
         if len(short) > MOST_LINES:
             short = [row for row in short if row[0] not in left_out]
         if len(short) > MOST_LINES:
             short = [row for row in short if row[0].count("/") < 2]
 
         scope = f"{protocol['samples']:,} samples in {protocol['groups']:,} groups"
-        notes = [*_leak_notes(results), *task.notes(results)]
+        notes = [*_against_notes(task, results), *leak_notes(results), *task.notes(results)]
         if several := int((split.image_counts()[task.places] > 1).sum()):
             scope += ", each by the mean of its images" if split.views == "all" else ", each by its first image"
             if split.views == "first":
@@ -85,27 +91,60 @@ class Summary:
             console.table(self.subgroups.header, self.subgroups.rows)
 
 
-def _leak_notes(results: dict[str, Any]) -> list[str]:
+def main_metrics(task: Task, results: dict[str, Any]) -> list[str]:
+    """The few metrics that stand for the whole task."""
+    if isinstance(task, Classification):
+        return task.means
+    return task.names[-1:] if isinstance(task, FrozenTask) else list(results["metrics"])
+
+
+def against_cells(against: dict[str, Any], metric: str) -> list[Any]:
+    """A metric's cells under AGAINST. `against` is that key of results.json."""
+    if metric not in against["gaps"]:
+        return [""] * len(AGAINST)
+    return [against["metrics"][metric], *gap_cells(against["gaps"][metric])]
+
+
+def gap_note(metric: str, gap: dict[str, float]) -> str:
+    standing = by_sign(gap, "higher than", "not measurably apart from", "lower than")
+    return f"In {metric}, the model is {standing} the other: {in_points(gap)}."
+
+
+def _against_notes(task: Task, results: dict[str, Any]) -> list[str]:
+    if not (against := results.get("against")):
+        return []
+    notes = [f"The other model is {short_name(against['model'])}, on the same samples. A gap's interval is paired."]
+    gaps = against["gaps"]
+    return notes + [gap_note(name, gaps[name]) for name in main_metrics(task, results) if name in gaps]
+
+
+def short_name(model: str) -> str:
+    """A hub name, or the last two parts of a path."""
+    return "/".join(model.split("/")[-2:])
+
+
+def leak_notes(results: dict[str, Any]) -> list[str]:
     """What was done about the samples that the model has trained on."""
     sets = " and ".join(name for name, count in (results["trained_on"] or {}).items() if count)
-    notes = []
+    notes, who = [], "one of the models" if "against" in results else "the model"
     if results.get("as_published"):
         notes.append("These scores are as published: of the whole split, by the benchmark's own hit rule.")
     if results["leaked"]:
         notes.append(
-            f"The scores leave out {plural(results['leaked'], 'more sample')} whose picture or patient the model has "
+            f"The scores leave out {plural(results['leaked'], 'more sample')} whose picture or patient {who} has "
             f"met in the train split of {sets}. --as_published leaves nothing out."
         )
     elif sets:
         notes.append(
-            f"The model has met some of what is scored here in the train split of {sets}, which raises the scores."
+            f"{who.capitalize()} has met some of what is scored here in the train split of {sets}, which raises the "
+            "scores."
         )
     return notes
 
 
 def _subgroup_table(column: str, reference: str, rows: list[dict[str, Any]]) -> SubgroupTable:
     def figure(row: dict[str, Any], kind: str) -> list[Any]:
-        return ["", ""] if row[kind] is None else [row[kind], _interval(row[f"{kind}_interval"])]
+        return ["", ""] if row[kind] is None else [row[kind], format_interval(row[f"{kind}_interval"])]
 
     cells = [
         [
@@ -125,7 +164,7 @@ def _subgroup_table(column: str, reference: str, rows: list[dict[str, Any]]) -> 
     return SubgroupTable(caption, header, cells)
 
 
-def _interval(ends: list[float] | None) -> str:
+def format_interval(ends: list[float] | None) -> str:
     return "{:.1f} to {:.1f}".format(*ends) if ends else TOO_FEW
 
 

@@ -27,12 +27,12 @@ def outcome_lines(verdict: Record) -> list[str]:
         answer = "beats chance" if lead["low"] > 0 else "does not measurably beat chance"
         return [
             f"The model {answer}. No start could be scored untrained, so it is compared with {BLIND}.",
-            f"{figure}, against {chance:.1f} for that guess: {_points(lead)}.",
+            f"{figure}, against {chance:.1f} for that guess: {in_points(lead)}.",
         ]
-    answer = _by_sign(gain, "helped", "did not measurably help", "made the model worse")
+    answer = by_sign(gain, "helped", "did not measurably help", "made the model worse")
     lines = [
         f"Training {answer}.",
-        f"{figure}, against {start['score']:.1f} for {start['name']} untrained: {_points(gain)}.",
+        f"{figure}, against {start['score']:.1f} for {start['name']} untrained: {in_points(gain)}.",
     ]
     if gain["value"] > lead["value"] and lead["low"] <= 0:
         lines.append(f"A gain counts only above what {BLIND} scores, which is {chance:.1f} here.")
@@ -44,8 +44,8 @@ def watch_line(watched: Record) -> str:
     metric = f"{metric_name(watched['metric'])} on {plural(watched['samples'], watched['split'] + ' sample')}"
     if start is None:
         return f"On {name}, the {metric} is {score:.1f}, and chance is {watched['chance']['score']:.1f}."
-    answer = _by_sign(watched["gain"], "gained", "did not measurably change", "lost")
-    change = f"went from {start['score']:.1f} to {score:.1f}: {_points(watched['gain'])}"
+    answer = by_sign(watched["gain"], "gained", "did not measurably change", "lost")
+    change = f"went from {start['score']:.1f} to {score:.1f}: {in_points(watched['gain'])}"
     return f"On {name}, which is watched, the model {answer}. Its {metric} {change}."
 
 
@@ -53,20 +53,23 @@ def metric_name(metric: str) -> str:
     return METRICS.get(metric, metric)
 
 
-def signed(points: float) -> str:
+def _signed(points: float) -> str:
     """Such as +1.5. What would round to zero gets another digit, since a verdict may turn on its sign."""
     return f"{points:+.2f}" if 0 < abs(points) < 0.05 else f"{points + 0.0:+.1f}"
 
 
-def signed_range(low: float, high: float) -> str:
-    return f"{signed(low)} to {signed(high)}"
+def gap_cells(gap: Record) -> list[str]:
+    """A gap and its interval, for a table."""
+    return [_signed(gap["value"]), f"{_signed(gap['low'])} to {_signed(gap['high'])}"]
 
 
-def _points(gap: Record) -> str:
-    return f"{signed(gap['value'])} points (95% interval {signed_range(gap['low'], gap['high'])})"
+def in_points(gap: Record) -> str:
+    """Such as "+1.5 points (95% interval +0.2 to +2.8)"."""
+    return "{} points (95% interval {})".format(*gap_cells(gap))
 
 
-def _by_sign(gap: Record, above: str, around: str, below: str) -> str:
+def by_sign(gap: Record, above: str, around: str, below: str) -> str:
+    """The words for a gap whose interval lies above zero, around it or below it."""
     if gap["low"] > 0:
         return above
     return below if gap["high"] < 0 else around
