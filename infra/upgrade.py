@@ -44,7 +44,13 @@ TRAINING_KEYS: Record = {
 }
 
 # The settings of a data set, and those that only one source has. A setting that is absent and not listed is unset.
-DATA_SET_KEYS: Record = {"encoding": "utf-8", "stratify": False, "find_patients": False, "find_attributes": False}
+DATA_SET_KEYS: Record = {
+    "encoding": "utf-8",
+    "stratify": False,
+    "find_patients": False,
+    "find_attributes": False,
+    "find_exports": False,
+}
 SOURCE_KEYS: dict[str, Record] = {"webdataset": {"label_separators": "|;"}}
 
 # The keys of a model's config.json. Those under "blueprint" are left out of its fingerprint while they have this value.

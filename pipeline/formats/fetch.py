@@ -14,8 +14,10 @@ from typing import Any, BinaryIO, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from infra.cluster.spill import Spilled
 from infra.errors import STORAGE_FAULTS, StorageError, UserError
 from infra.storage import Location
+from pipeline.formats.base64_text import from_base64
 from pipeline.formats.images import read_file
 from pipeline.formats.limits import BadImage, check_file_size
 from pipeline.formats.record import Cell, ImageRef, Span
@@ -134,6 +136,8 @@ def fetch(images: Iterable[ImageRef]) -> Iterator[tuple[ImageRef, bytes | BadIma
 
 def _read_directly(image: ImageRef) -> bytes | BadImage:
     try:
+        if isinstance(image.part, Spilled):
+            return from_base64(image.part.load())
         if isinstance(image.part, Span):
             check_file_size(image.part.size)
             return read_span(image.uri, image.part.offset, image.part.size)

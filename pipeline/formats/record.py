@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from infra.cluster.spill import Spilled
+
 # Reasons that are the user's or the source's choice and no fault of the data. --max_rejected does not count them.
 NOT_DOWNLOADED = "not in this partial copy"
 OTHER_VIEW = "no image of the chosen views"
@@ -37,12 +39,12 @@ class Cell(NamedTuple):
 
 
 class ImageRef(NamedTuple):
-    """An image: the file at `uri`, or a part of it."""
+    """An image: the file at `uri`, or a part of it. A table's base64 text is Spilled."""
 
     name: str
     uri: str
     view: str | None = None
-    part: Span | Cell | None = None
+    part: Span | Cell | Spilled | None = None
 
 
 class Reading(NamedTuple):
@@ -142,4 +144,4 @@ class Contents:
     meanings: dict[str, str] = field(default_factory=dict)
     attributes: Sequence[str] = ()  # if there are any, every class's id is ATTRIBUTE=VALUE
     filed_by_class: bool = False  # each record's class is its folder, so a file in two folders has both
-    dicom_patients: bool = True  # whether a record with no group takes the patient in its DICOM header
+    dicom_patients: bool = True  # whether a record with no group takes its DICOM patient or Roboflow original

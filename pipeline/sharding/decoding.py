@@ -23,7 +23,7 @@ from infra.upgrade import FORMAT
 from pipeline.dataset.manifest import SPLITS
 from pipeline.dataset.reader import EXTRA
 from pipeline.dataset.signatures import content_of, group_key, hashed_patient
-from pipeline.formats import tars
+from pipeline.formats import roboflow, tars
 from pipeline.formats.fetch import any_remote, fetch, read_ahead, version_of
 from pipeline.formats.record import Cell, Rejection
 from pipeline.formats.signatures import source_crc32
@@ -76,7 +76,7 @@ class Decoder:
         classes: The data set's.
         respelled: Its spelling of each class id that some record spells otherwise.
         excluded: The keys of the groups to leave out.
-        dicom_patients: Whether a record with no group takes its DICOM header's patient.
+        dicom_patients: Whether a record with no group takes its DICOM header's patient, or its Roboflow original.
     """
 
     folder: Location
@@ -98,7 +98,9 @@ class Decoder:
         facts = json.loads(table.schema.metadata[b"batch"])
         rejections = [(position, Rejection(*fields)) for position, fields in facts["rejections"]]
         parts = self.spill.scatter({0: table.replace_schema_metadata()} | ({1: rejections} if rejections else {}))
-        has_groups = pc.any(pc.not_equal(table["group"], table["id"])).as_py() or False
+        # Roboflow's copies are no patients, so pictures with no group may be appended to them.
+        are_alone = pc.or_(pc.equal(table["group"], table["id"]), pc.ends_with(table["group"], roboflow.SUFFIX))
+        has_groups = not pc.all(are_alone, min_count=0).as_py()
         return DecodedBatch(parts[0], len(table), parts.get(1), facts["known"], has_groups, earlier is not None)
 
     def _decode(self, name: str, entries: list[Entry]) -> pa.Table:
@@ -131,8 +133,9 @@ class Decoder:
         """A sample's row of SAMPLES, but for where its members lie. None if the data set already holds it."""
         record, pictures = sample.record, list(sample.images.values())
         patient = next((picture.facts.patient for picture in pictures if picture.facts.patient), None)
-        if patient and self.dicom_patients and not record.group:
-            record.group = hashed_patient(patient)
+        if self.dicom_patients and not record.group:
+            copies = roboflow.group_of_copies(record.images[0].name, record.classes or ())
+            record.group = hashed_patient(patient) if patient else copies
             if rejection := excluded(record, self.excluded):
                 return rejection
         signatures = [picture.signature for picture in pictures]

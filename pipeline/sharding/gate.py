@@ -35,7 +35,7 @@ def screen(record: Record, settings: Settings) -> Rejection | None:
     except UnicodeEncodeError:
         return Rejection(ascii(record.id).strip("'"), "unreadable text", "it holds half of a surrogate pair")
     if record.document is None:
-        return _screen_texts(record, _tidy(record.texts), settings)
+        return _screen_texts(record, _tidy(record.texts, settings), settings)
     return None
 
 
@@ -76,7 +76,7 @@ def _convert(data: bytes | BadImage, settings: Settings) -> Picture | BadImage:
 def _read(record: Record, settings: Settings) -> Reading | Rejection:
     document = record.document
     if document is None:
-        texts = _tidy(record.texts)
+        texts = _tidy(record.texts, settings)
         return Reading(texts[0] if texts else "", texts)
 
     text = document.text
@@ -93,11 +93,13 @@ def _read(record: Record, settings: Settings) -> Reading | Rejection:
     if len(text) > MAX_TEXT_CHARACTERS:
         return _too_long(record, text)
     whole, texts = document.parse(text)
-    texts = _tidy(texts)
-    return _screen_texts(record, texts, settings) or Reading(whole.strip(), texts)
+    texts = _tidy(texts, settings)
+    return _screen_texts(record, texts, settings) or Reading("".join(_tidy([whole], settings)), texts)
 
 
-def _tidy(texts: list[str]) -> list[str]:
+def _tidy(texts: list[str], settings: Settings) -> list[str]:
+    if settings.find_exports:  # databases pad their fields with NUL
+        texts = [text.replace("\0", "") for text in texts]
     return [text.strip() for text in texts if text.strip()]
 
 

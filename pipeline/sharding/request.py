@@ -12,11 +12,11 @@ from pipeline.sharding.class_map import BUILT_IN, ClassMap, load_class_map
 from pipeline.sharding.output import DataSetFolder
 from pipeline.sharding.settings import Settings
 from pipeline.sources import make_source, source_class
-from pipeline.sources.base import Source
+from pipeline.sources.base import SOURCE_RULES, Source
 
 WHERE = ("images", "tables", "split_lists", "reports")  # options that belong to one input
 PIXELS = ("size", "dicom")  # settings that all of a data set's pictures share
-RULES = ("stratify", "find_patients", "find_attributes")  # settings with no flag, which a begun folder keeps
+RULES = ("stratify", *SOURCE_RULES)  # settings with no flag, which a begun folder keeps
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def make_request(
     class_map, others = given.pop("class_map", None), list(map(DataSet, given.pop("exclude_patients", ())))
     given["dicom"] = given.get("dicom") or stored.get("dicom") or source.default_dicom(origin)
     settings = Settings(**given | {key: stored[key] for key in RULES if key in stored})
-    source.find_patients, source.find_attributes = settings.find_patients, settings.find_attributes
+    source.follow(settings)
     marker = {"source": name, "input": origin.uri, **asdict(settings), **source.options()}
     marker["exclude_patients"] = [other.fingerprint for other in others] or None
     paths: dict[str, Any] = {"exclude_patients": [other.location.uri for other in others]} if others else {}

@@ -15,6 +15,7 @@ class Settings:
         stratify: Whether the first draw is by class, and holds out enough to judge.
         find_patients: Whether patients are also found in DICOM headers and under all their usual names.
         find_attributes: Whether several label columns may be attributes.
+        find_exports: Whether the ways of labelling tools and shops are known, and HTML and NUL leave the texts.
     """
 
     size: int = 256
@@ -26,6 +27,7 @@ class Settings:
     stratify: bool = True
     find_patients: bool = True
     find_attributes: bool = True
+    find_exports: bool = True
 
     def __post_init__(self) -> None:
         if self.size < 1:

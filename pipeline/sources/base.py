@@ -14,6 +14,7 @@ from pipeline.formats.record import Contents
 from pipeline.formats.text import UTF8, encoding_named
 
 FILES_IN_A_DRY_RUN = 2  # of each split
+SOURCE_RULES = ("find_patients", "find_attributes", "find_exports")
 
 PathOption = Annotated[Location | None, "PATH"]
 
@@ -30,7 +31,7 @@ class Source(ABC):
 
     NAME: ClassVar[str]  # the word after `unireco shard`; a module:Class needs none
     # As in the data set's Settings. They have no type, so that they are no fields and no flags.
-    find_patients = find_attributes = True
+    find_patients = find_attributes = find_exports = True
 
     encoding: Annotated[str, "NAME"] = UTF8
 
@@ -48,6 +49,11 @@ class Source(ABC):
                 setattr(self, each.name, names[0] if len(names) == 1 and str in get_args(kind) else names)
             elif (choices := _choices(kind)) and value not in choices:
                 raise unknown(f"--{each.name}", value, choices)
+
+    def follow(self, other: object) -> None:
+        """Take the SOURCE_RULES of the data set's Settings, or of another source."""
+        for rule in SOURCE_RULES:
+            setattr(self, rule, getattr(other, rule))
 
     @abstractmethod
     def read(self, origin: Location) -> Contents:

@@ -13,13 +13,14 @@ from infra.storage import Location
 from infra.wording import counted
 from pipeline.formats.dicom import HEAD_BYTES, is_dicom
 from pipeline.formats.fetch import read_ahead
+from pipeline.formats.names import name_key
 from pipeline.formats.record import NO_SPLIT, Contents, ImageRef, Record, Rejection
 from pipeline.formats.tables import open_table
 from pipeline.formats.text import UTF8
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.class_names import ClassNames, names_by_id
 from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
-from pipeline.sources.folder import imagenet
+from pipeline.sources.folder import imagenet, roboflow
 from pipeline.sources.folder.layout import (
     Layout,
     are_parts,
@@ -50,7 +51,7 @@ CURES = {
 
 @dataclass
 class Folder(Source):
-    """Images in [SPLIT/][CLASS/]NAME, with captions in NAME.txt, or described by a metadata.csv, .jsonl or .parquet.
+    """Images in [SPLIT/][CLASS/]NAME, with captions in NAME.txt, or with a metadata file or _classes.csv.
 
     Args:
         folders: What the folders' names are. Unset, they are classes, unless they look like shards or patients.
@@ -101,8 +102,12 @@ class Folder(Source):
         if not metadata and (self.text_column or self.label_column or self.keep_columns):
             raise not_found("metadata file with a file_name column", root, "For any other table, use `table`.")
         used = set(images)
+        may_be_listed = self.find_exports and not (metadata or self.sidecars) and self.folders in (None, "classes")
+        listed = roboflow.read_classes(root, names if may_be_listed else [], self.encoding)
         if metadata:
             contents = self._read_metadata(root, metadata, images, layout, used)
+        elif listed.files:
+            contents = self._read_listed(root, listed, images, layout, used)
         else:
             contents = self._read_folders(root, names, images, layout, used)
         if self.split_lists:
@@ -119,6 +124,10 @@ class Folder(Source):
         folders = sorted(set(filter(None, layout.labels.values())))
         meaning, notes = self._meaning(folders, bool(sidecars), is_download=bool(matching(names, r"\d+_stats\.json")))
         labels = {name: layout.labels[dirname(name)] if meaning != "nothing" else None for name in images}
+        if self.find_exports and meaning == "classes":
+            unlabelled = [name for name in folders if name_key(name) in roboflow.NOT_LABELLED]
+            labels = {name: None if label in unlabelled else label for name, label in labels.items()}
+            notes += [f"{name}/ is no class: labelling tools keep unlabelled images there." for name in unlabelled]
         if sidecars:
             notes.append(f"Captions: {counted(sidecars.values(), 'file')}.")
 
@@ -153,6 +162,19 @@ class Folder(Source):
             unused=named.unused,
             meanings={FOLDER_NAMES: meaning} if folders else {},
             filed_by_class=meaning == "classes",
+        )
+
+    def _read_listed(
+        self, root: Location, listed: roboflow.ListedClasses, images: list[str], layout: Layout, used: set
+    ) -> Contents:
+        """Classes from Roboflow's tables, which are added to `used`."""
+        used.update(listed.files)
+        records = [_bare_record(root, name, layout) for name in dict.fromkeys([*images, *listed.of_image])]
+        for record in records:
+            record.classes = listed.of_image.get(record.id)
+        named = self._name_classes(root, listed.ids, used)
+        return Contents(
+            records, named.classes, notes=[f"Classes: {counted(listed.files, 'file')}."], unused=named.unused
         )
 
     def _meaning(self, folders: list[str], has_captions: bool, is_download: bool) -> tuple[str, list[str]]:
@@ -193,8 +215,8 @@ class Folder(Source):
         if self.sidecars:
             raise UserError(f"{root / next(iter(tables))} gives the texts, so there is no use for --sidecars. Drop it.")
         table = Table(self.encoding, None, next(iter(tables.values())), self.text_column, self.label_column)
-        table.keep_columns, table.find_patients = self.keep_columns, self.find_patients
-        table.find_attributes = self.find_attributes
+        table.keep_columns = self.keep_columns
+        table.follow(self)
         contents = TableReading(table, root).read({name: layout.splits.get(dirname(name)) for name in tables})
         used.update(tables)
 

@@ -24,6 +24,7 @@ USUAL_NAMES = {
     "image": [
         *("image", "images", "image_path", "img_path", "filepath", "filename", "image_name", "img", "path", "file"),
         *("image_paths", "file_names", "image_file", "image_index", "image_id"),
+        *("captioning", "image_src", "image_url", "image_base64"),
     ],
     "text": ["caption", "captions", "text", "texts", "report", "clinical_notes", "description", "title", "sentence"],
     "label": ["label", "labels", "class", "classes", "category", "finding", "finding_labels", "diagnosis"],
@@ -51,6 +52,8 @@ def numbers_given(given: Mapping[str, Sequence[str] | None]) -> list[str]:
 
 def choose_columns(table: TableFile, given: Mapping[str, Sequence[str] | None], find_patients: bool) -> Roles:
     """The columns of each role: those that are `given`, by name or by number from 0, or for None the usual ones."""
+    if not any(map(fold, table.columns)):
+        raise UserError(f"{table.file} is empty: it has no header and no rows. Export it again.")
     roles = {}
     for role, names in given.items():
         if names:
@@ -67,6 +70,11 @@ def choose_columns(table: TableFile, given: Mapping[str, Sequence[str] | None], 
         else:
             roles[role] = []
     return roles
+
+
+def may_hold_html(column: str) -> bool:
+    """Whether a column of texts is named as a shop's descriptions are. In any other, a tag is text."""
+    return bool(re.search("html|description|^body", fold(column)))
 
 
 def is_report(columns: Sequence[str], were_given: bool) -> bool:

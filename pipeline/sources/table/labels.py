@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from infra.errors import UserError
 from pipeline.formats.attributes import attribute_named, class_of
+from pipeline.formats.names import name_key
 from pipeline.formats.tables import NotText, Row, as_text, fold, whole_number
 from pipeline.formats.tables.base import listed
 from pipeline.sources.table.values import as_list, composed, cut_labels, labels_in, unbracketed
@@ -24,7 +25,9 @@ ANSWERS = WORDS | {
 }
 VECTOR = "a vector of 0 and 1; give each class a column and name them all in --label_column, or list the classes' names"
 # A column of such a name holds classes, and is not itself the name of one.
-GENERIC_HEADER = re.compile(r".*(label|class|categor|target|answer|result|truth).*|finding|diagnosis|value|y|gt|\d+")
+GENERIC_HEADER = re.compile(
+    r".*(label|class|categor|target|answer|result|truth).*|choices?|finding|diagnosis|value|y|gt|\d+"
+)
 LISTS_SHARE = 0.25  # a column in which more of the filled cells list several labels is no attribute
 
 
@@ -57,7 +60,7 @@ class LabelReader:
 
     def __init__(self, separators: str, ignored: Collection[str], several: bool) -> None:
         self.separators, self.several = separators, several
-        self.ignored = {whole_number(composed(label.strip())).casefold() for label in ignored}
+        self.ignored = {whole_number(name_key(label)) for label in ignored}
         self.findings: dict[str, str] = {}
         self.attributes: dict[str, str] = {}
         self._answers = ANSWERS
@@ -147,7 +150,7 @@ class LabelReader:
 
     def keeps(self, label: str) -> bool:
         """Whether a label is neither blank nor ignored."""
-        return bool(label) and label.casefold() not in self.ignored
+        return bool(key := name_key(label)) and key not in self.ignored
 
     def read(self, row: Row, columns: Mapping[str, Sequence[str] | None]) -> tuple[list[str] | None, list[str] | None]:
         """A row's classes, or None if it is not labelled, and its uncertain classes, or None if it cannot have any.

@@ -13,7 +13,7 @@ import numpy as np
 from infra.cluster.spill import Scattered, Spill, Spilled, Workspace, gather
 from infra.errors import UserError
 from infra.storage import Location
-from pipeline.formats.record import Contents, Record
+from pipeline.formats.record import Contents
 from pipeline.formats.stream import Placed, RecordStream, scatter_by_id
 from pipeline.formats.tables import open_table
 from pipeline.sources.files import Select
@@ -21,6 +21,7 @@ from pipeline.sources.finder import ImageFinder, PathCheck, names_in, relative_p
 from pipeline.sources.kept_columns import KeptColumns, require_kept
 from pipeline.sources.split_names import split_of_file
 from pipeline.sources.table import columns
+from pipeline.sources.table.exports import LABEL_STUDIO, Export, recognise
 from pipeline.sources.table.labels import LabelReader
 from pipeline.sources.table.merge import merge, name_embedded
 from pipeline.sources.table.options import TableOptions
@@ -59,6 +60,7 @@ class TableReading:
         self.source, self.root, self.most = source, root, most
         self.given = {role: _as_names(getattr(source, f"{role}_column")) for role in columns.USUAL_NAMES}
         self.counts: list[int] = []
+        self.tools: set[str | None] = set()  # that wrote the tables
         self.workspace = workspace or Workspace()
         self.used: list[Spilled] = []  # hashes of the names of the images
         self.finders: dict[Location, ImageFinder] = {}
@@ -75,10 +77,14 @@ class TableReading:
         pieces = self._cut(readers)
 
         # What a label column means is decided once, so that it cannot differ between train.csv and test.csv.
-        labels = LabelReader(source.label_separators, source.ignore_labels or [], len(self.given["label"] or []) > 1)
+        several = any(len(own or []) > 1 for own in (self.given["label"], *(each.roles["label"] for each in readers)))
+        # Label Studio writes several choices as JSON, so a comma is part of a name.
+        are_whole = self.tools == {LABEL_STUDIO} and source.label_separators == TableOptions.label_separators
+        labels = LabelReader("" if are_whole else source.label_separators, source.ignore_labels or [], several)
         finders = [self._finder(source.images or (self.root / name).parent) for name in tables]
         finders = self._locate(list(tables), finders, self._survey(pieces, finders, labels))
-        notes = [note for reader in readers for note in columns.describe(reader.table, reader.roles)]
+        notes = [f"Read as an export of {tool}." for tool in sorted(filter(None, self.tools))]
+        notes += [note for reader in readers for note in columns.describe(reader.table, reader.roles)]
         if any(reader.as_report for reader in readers):
             notes.append("The texts are the sentences of one report.")
         decided, names = labels.decide(), [name for reader in readers for name in reader.roles["label"]]
@@ -115,6 +121,7 @@ class TableReading:
 
     def unused_files(self, read: set[str], cures: Mapping[str, str | None]) -> list[str]:
         """Lines for the user on the files beside the tables and the images, other than those at the URIs `read`."""
+        read = read | {(finder.folder / name).uri for finder in self.finders.values() for name in finder.doubted}
         used = [*self.used, self.workspace.spill.put(_hashes(self.root, read))]
         (lines,) = self.workspace.map(partial(_unused_files, self.root, list(self.finders.values()), cures), [used])
         return lines
@@ -149,10 +156,16 @@ class TableReading:
         source = self.source
         expected, numbers = columns.expected_names(self.given), columns.numbers_given(self.given)
         table = open_table(self.root / name, expected, source.encoding, numbers=numbers, sheet=source.sheet)
+        export = recognise(table) if source.find_exports else Export(table, None, {})
+        self.tools.add(export.tool)
+        table, given = export.table, export.columns(self.given)
         kept = KeptColumns(table, source.keep_columns)
-        roles = columns.choose_columns(table, self.given, source.find_patients) | {"extra": kept.columns}
-        as_report = columns.is_report(roles["text"], were_given=bool(self.given["text"]))
-        return RowReader(table, roles, name, source.images or self.root, as_report, self.most, kept)
+        roles = columns.choose_columns(table, given, source.find_patients) | {"extra": kept.columns}
+        as_report = columns.is_report(roles["text"], were_given=bool(given["text"]))
+        reader = RowReader(table, roles, name, source.images or self.root, as_report, self.most, kept)
+        if source.find_exports:
+            reader.html.update(filter(columns.may_hold_html, roles["text"]))
+        return reader
 
     def _describe_search(self) -> list[str]:
         searched = [pair for finder in self.finders.values() for pair in finder.searched.items()]
@@ -207,9 +220,9 @@ def _make_records(
 ) -> tuple[Scattered, Spilled]:
     """Returns the pieces' records by id, and the hashes of their images' names."""
     placed: list[Placed] = []
+    used: set[str] = set()
     for table, reader, rows, _, start in pieces:
-        placed += enumerate(reader.records(rows, finders[table], labels, splits[table]), start)
-    used = {image.uri for _, record in placed if isinstance(record, Record) for image in record.images}
+        placed += enumerate(reader.records(rows, finders[table], labels, splits[table], used), start)
     return scatter_by_id(spill, placed, buckets), spill.put(_hashes(root, used))
 
 
@@ -224,8 +237,8 @@ def _unused_files(
     def list_names(select: Select) -> Iterator[str]:
         """Files are named from the root, or by their URIs if they lie outside it."""
         for finder in finders:
-            prefix = f"{finder.folder.uri}/".removeprefix(f"{root.uri}/")
-            yield from (prefix + name for name in finder.seen(partial(_with_prefix, select, prefix)))
+            top, folder = f"{root.uri}/", f"{finder.folder.uri}/"
+            yield from _renamed(finder.seen(partial(_select_from, select, folder, top)), folder, top)
         with suppress(UserError, UnicodeDecodeError):  # a folder that may be read but not listed
             yield from select(root.files(recursive=False) if root.is_remote else names_in(root.uri))
 
@@ -234,8 +247,14 @@ def _unused_files(
     return unused_among(list_names, hashes, cures)
 
 
-def _with_prefix(select: Select, prefix: str, names: Iterable[str]) -> Iterator[str]:
-    return (name.removeprefix(prefix) for name in select(prefix + name for name in names))
+def _select_from(select: Select, folder: str, top: str, names: Iterable[str]) -> Iterator[str]:
+    """`select` for names that start at `folder`, if it takes those that start at `top`."""
+    return _renamed(select(_renamed(names, folder, top)), top, folder)
+
+
+def _renamed(names: Iterable[str], old: str, new: str) -> Iterator[str]:
+    """Names that start at the folder `old`, as they are from `new`. A file outside its folder goes by its URI."""
+    return ((name if name.startswith("/") or "://" in name else old + name).removeprefix(new) for name in names)
 
 
 def _as_names(given: str | list[str] | None) -> list[str] | None:

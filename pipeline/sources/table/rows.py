@@ -9,7 +9,9 @@ from types import NoneType
 
 from infra.cluster.spill import Spill, Spilled
 from infra.storage import Location
+from pipeline.formats.base64_text import is_base64
 from pipeline.formats.limits import BadImage
+from pipeline.formats.markup import plain_text
 from pipeline.formats.record import Cell, Document, ImageRef, Record, Rejection
 from pipeline.formats.sentences import read_prose
 from pipeline.formats.tables import NotText, ParquetTable, Row, TableFile, as_text, whole_number
@@ -22,6 +24,7 @@ from pipeline.sources.table.labels import BadLabel, LabelReader, written
 from pipeline.sources.table.values import composed, paths_in, texts_in
 
 ROWS_TO_FIND_SPLITS = 200
+BASE64_ROWS_AT_ONCE = 64
 
 Labels = tuple[list[str] | None, list[str] | None]
 
@@ -40,6 +43,7 @@ class RowReader:
 
     Attributes:
         classes: The names of the classes that the table's schema numbers, by id.
+        html: The text columns that may hold HTML.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class RowReader:
         self.table, self.roles, self.name, self.root = table, roles, name, root
         self.as_report, self.most, self.kept = as_report, most, kept
         self.classes: dict[str, list[str]] = {}
+        self.html: set[str] = set()
         self.label_ids: dict[str, list[str] | None] = dict.fromkeys(roles["label"])
         self._read_labels: dict[tuple, Labels] = {}
         self.embedded: set[str] = set()
@@ -72,6 +77,7 @@ class RowReader:
     def cut(self, spill: Spill, size: int) -> list[tuple[Spilled, int]]:
         """Read the table once, and spill it in pieces of `size` rows. Returns at least one, each with its length."""
         rows = self._rows([column for columns in self.roles.values() for column in columns])
+        rows = self._without_base64(rows, spill)
         plain = map(tuple, map(self._without_bytes, rows) if self.embedded_lists else rows)  # which pickle faster
         pieces: list[tuple[Spilled, int]] = []
         while (piece := list(islice(plain, size))) or not pieces:
@@ -89,7 +95,7 @@ class RowReader:
                 counts[column][written(cells.get(column))] += 1
             try:
                 for column in files:
-                    paths += paths_in(cells.get(column))
+                    paths += [] if isinstance(cells.get(column), tuple) else paths_in(cells.get(column))
             except NotText:
                 continue
         return paths, counts
@@ -106,9 +112,12 @@ class RowReader:
         return [f"The column {column!r}, which names splits: --split_column takes it." for column in columns]
 
     def records(
-        self, piece: Spilled, finder: ImageFinder, labels: LabelReader, split: str | None
+        self, piece: Spilled, finder: ImageFinder, labels: LabelReader, split: str | None, named: set[str]
     ) -> Iterator[Record | Rejection]:
-        """A record or a rejection for each row of a piece. `split` is that of the rows that tell none."""
+        """A record or a rejection for each row of a piece. `split` is that of the rows that tell none.
+
+        The URIs of the images that the rows name are added to `named`.
+        """
         self._read_labels = {}
         for row in map(Row._make, piece.load()):
             where = f"{self.name}:{row.number}"
@@ -117,6 +126,7 @@ class RowReader:
                 continue
             try:
                 images = [image for column in self.roles["image"] for image in self._images(row, column, finder)]
+                named.update(getattr(image.part, "otherwise", None) or image.uri for image in images)
                 yield self._record(row, images, labels, row.split or split)
             except BadImage as fault:
                 yield Rejection(where, fault.reason, fault.detail)
@@ -127,6 +137,17 @@ class RowReader:
 
     def _rows(self, columns: list[str]) -> Iterator[Row]:
         return islice(self.table.rows(columns), self.most)
+
+    def _without_base64(self, rows: Iterator[Row], spill: Spill) -> Iterator[Row]:
+        """A cell of base64 becomes a tuple of its spilled images, so that no task holds all of a piece's."""
+        while some := list(islice(rows, BASE64_ROWS_AT_ONCE)):
+            cells = ((row, column, row.cells.get(column)) for row in some for column in self.roles["image"])
+            lists = ((row, column, cell if isinstance(cell, list) else [cell]) for row, column, cell in cells if cell)
+            if found := [(row, column, texts) for row, column, texts in lists if all(map(is_base64, texts))]:
+                spilled = iter(spill.scatter(dict(enumerate(text for *_, texts in found for text in texts))).values())
+                for row, column, texts in found:
+                    row.cells[column] = tuple(islice(spilled, len(texts)))
+            yield from some
 
     def _without_bytes(self, row: Row) -> Row:
         """Of a list of embedded images, only the length and the paths are needed."""
@@ -142,7 +163,11 @@ class RowReader:
             if split is None:
                 return Rejection(sample_id, "unknown split", f"row {row.number} names none of {', '.join(SPELLINGS)}")
         record = Record(sample_id, images, group=whole_number(composed(self._text(row, "group"))) or None, split=split)
-        texts = [text for column in self.roles["text"] for text in texts_in(row.cells.get(column))]
+        texts = [
+            plain_text(text) if column in self.html else text
+            for column in self.roles["text"]
+            for text in texts_in(row.cells.get(column))
+        ]
         if not self.as_report:
             record.texts = texts
         elif any(texts):
@@ -165,6 +190,9 @@ class RowReader:
 
     def _images(self, row: Row, column: str, finder: ImageFinder) -> list[ImageRef]:
         value = row.cells.get(column)
+        if isinstance(value, tuple):
+            uri = self.table.file.uri
+            return [ImageRef(self._name_in(row, item), uri, part=part) for item, part in enumerate(value)]
         if column not in self.embedded:
             return [self._named_from_root(finder.find(path)) for path in paths_in(value) if path]
         group = bisect_right(self.group_starts, row.number) - 1
@@ -173,9 +201,13 @@ class RowReader:
             path, otherwise = as_text(cell.get("path") if isinstance(cell, dict) else None), None
             with suppress(BadImage):  # the path only matters if the cell turns out to hold no bytes
                 otherwise = finder.find(path).uri
-            name = path or f"{self.name}:{row.number}" + (f".{item}" if item else "")
+            name = path or self._name_in(row, item)
             images.append(ImageRef(name, self.table.file.uri, part=Cell(column, *place, otherwise, item)))
         return images
+
+    def _name_in(self, row: Row, item: int | None) -> str:
+        """The name of an image that a row holds itself. `item` is its place in a list."""
+        return f"{self.name}:{row.number}.{item}" if item else f"{self.name}:{row.number}"
 
     def _named_from_root(self, image: ImageRef) -> ImageRef:
         top = f"{self.root.uri}/"

@@ -62,15 +62,15 @@ def texts_in(value: object) -> list[str]:
 
 def captions_of(facts: object) -> list[str]:
     """The captions in a JSON object that describes an image, such as img2dataset's."""
-    found = (
-        next(filter(None, map(facts.get, ("captions", "caption", "text"))), None) if isinstance(facts, dict) else None
-    )
+    if not isinstance(facts, dict):
+        return []
+    found = next(filter(None, map(facts.get, ("captions", "caption", "text"))), None)
     return [] if found is None else _texts_of(found)
 
 
 def labels_in(items: list) -> list[str]:
     """The labels in a cell's list. Raises NotText for an object with no label."""
-    return [composed(as_text(_under(item, LABEL_KEYS))) for item in items]
+    return [composed(as_text(_under(label, LABEL_KEYS))) for item in items for label in _chosen(item)]
 
 
 def cut_labels(text: str, separators: str) -> list[str]:
@@ -102,7 +102,16 @@ def _texts_of(item: Any) -> list[str]:
         return [text for inner in item for text in _texts_of(inner)]
     if isinstance(item, dict) and (speaker := item.get("from") or item.get("role")):
         return _texts_of(item.get("value", item.get("content"))) if speaker in ANSWERING else []
-    return [as_text(_under(item, TEXT_KEYS))]
+    text = _under(item, TEXT_KEYS)
+    return _texts_of(text) if isinstance(text, list) else [as_text(text)]
+
+
+def _chosen(item: Any) -> list:
+    """The labels of Label Studio's choices, or of its taxonomy, where each is a path. Any other item is one label."""
+    labels = _under(item, ("choices", "taxonomy"))
+    if labels is item or not isinstance(labels, list):
+        return [item]
+    return [" / ".join(map(as_text, label)) if isinstance(label, list) else label for label in labels]
 
 
 def _under(item: Any, keys: Sequence[str]) -> Any:

@@ -44,7 +44,8 @@ def as_the_release_left_it(out):
     manifest = json.loads((out / "manifest.json").read_text())
     newer = ("inputs", "own_splits", "meanings", "digests", "checksum", "has_groups", "paths", "findings")
     manifest = {key: value for key, value in manifest.items() if key not in newer} | {"format": 1}
-    del manifest["settings"]["stratify"], manifest["settings"]["find_patients"], manifest["settings"]["find_attributes"]
+    for rule in ("stratify", "find_patients", "find_attributes", "find_exports"):
+        del manifest["settings"][rule]
     for shard in manifest["shards"]:
         del shard["signatures"]
     shutil.rmtree(out / "signatures")

@@ -184,7 +184,7 @@ def test_two_candidates_are_a_rejection_that_names_both(raw, shard):
     assert list(samples(dataset)) == ["a.jpg"]
     first, second = (line["detail"] for line in rejections(dataset))
     assert "x/b.jpg or y/b.jpg" in first and "c.jpg or c.png" in second
-    assert dataset.manifest["unused"][0].startswith("6 images")
+    assert dataset.manifest["unused"][0].startswith("2 images")
 
 
 @pytest.mark.parametrize("cell", ["a.jpg;b.jpg", "a.jpg, b.jpg", "a.jpg b.jpg", "['a.jpg' 'b.jpg']", '["a", "b"]'])
