@@ -1,4 +1,4 @@
-"""Score each picture of a data set, a folder or a file for each class, into a CSV."""
+"""Classify each picture of a data set, a folder or a file, into a CSV."""
 
 from typing import Annotated, Any
 
@@ -23,13 +23,14 @@ def predict(
     maps: Annotated[str | None, "DIR"] = None,
     **options: Any,
 ) -> None:
-    """Write each picture's scores.
+    """Write each picture's probability for each class, the predicted class, and whether it is unlike the training data.
 
     Args:
         model: A model folder, or anything that model.init takes.
         input: A data set, a folder of pictures and DICOM files, or one such file.
         out: The CSV to write.
-        classes: The classes to score by their prompts. Default: those of the data set, or else the model's.
+        classes: Other classes, which get scores by their prompts and no probabilities. Default: the model's own, or
+            those of a data set that has others.
         prompts: photo, chest, chest-pairs, or a file with a template a line. Default: the model's own, or else
             those that suit the data set or the class names.
         classifier: Instead of classes and prompts, the --out of a zero-shot, probe or finetune evaluation of this

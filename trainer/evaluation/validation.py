@@ -15,6 +15,7 @@ from pipeline.dataset.reader import DataSet
 from trainer.config import Config, DataConfig, ValConfig
 from trainer.data.pinned import PinnedDataSets
 from trainer.encoding.features import FeatureCache
+from trainer.evaluation.classifiers.predictor import ValOutputs, ValScores
 from trainer.evaluation.labels import has_class
 from trainer.evaluation.leaks import TrainingSets, find_leaks, training_sets
 from trainer.evaluation.task import FrozenTask, Split, Unsupported
@@ -83,19 +84,25 @@ class Validator:
         tasks = [(name, task) for name, own in self.tasks.items() for task in own if isinstance(task, ZeroShot)]
         return [f"Validation on {name}: {note}" for name, task in tasks if (note := " ".join(task.omissions()))]
 
-    def score(self, features: FeatureCache) -> dict[str, float]:
+    def score(self, features: FeatureCache) -> ValScores:
         """The value of each of `names`, for the model of `features`."""
         scores: dict[str, float] = {}
-        means = []
+        means, outputs = [], {}
         for name, tasks in self.tasks.items():
-            images = tasks[0].split.encode(features)
+            split, images, zero_shot = tasks[0].split, tasks[0].split.encode(features), None
             own: dict[str, float] = {}
             for task in tasks:
-                metrics = task.score(features, images).metrics()
+                found = task.score(features, images)
+                metrics = found.metrics()
                 own |= {metric: metrics[metric] for metric in task.names}
+                if isinstance(task, ZeroShot):
+                    zero_shot = task.of_all_classes(found)
             scores |= {f"{name}/val/{metric}": value for metric, value in own.items()}
             means.append(fmean(own[metric] for metric in in_score(own)))
-        return {SCORE: fmean(means)} | scores if means else {}
+            outputs[name] = ValOutputs(split, images, split.vectors(features.model, images), zero_shot)
+        validated = ValScores({SCORE: fmean(means)} | scores if means else {})
+        validated.outputs = outputs
+        return validated
 
 
 class Validation(Callback):

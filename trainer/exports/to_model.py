@@ -16,7 +16,7 @@ def use(folder: str) -> str:
 
 
 def write(model: DualEncoder, folder: Path) -> None:
-    save_model(model, Location(folder))
+    save_model(model, Location(folder), predictor=model.predictor)
 
 
 def write_history(model: DualEncoder, name: str, folder: Path, usage: Usage = UNIRECO) -> None:

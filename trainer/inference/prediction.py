@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from infra.storage import Location
 from infra.wording import plural
 from pipeline.dataset.manifest import MANIFEST, SHARDS, UNFINISHED
 from pipeline.dataset.reader import DataSet
-from pipeline.formats.images import load_image, to_jpeg
+from pipeline.formats.images import load_image
 from trainer.config.encoding import EncodingOptions
 from trainer.data.preview import warn_if_enlarged
 from trainer.data.prompts import prompts_for
@@ -34,16 +34,15 @@ from trainer.inference.predictions_file import claim_predictions
 from trainer.model.backbone import is_backbone
 from trainer.model.classifier import Classifier
 from trainer.model.heat_maps import require_heat_maps
+from trainer.model.predictor import UNLIKE, Predictor, Rows
 from trainer.model.prompts import Prompts, prompts_for_names
 
 FILES_AT_ONCE = 256
 REASONS_SHOWN = 3
 
-Rows = list[list[object]]
-
 
 class Classes(NamedTuple):
-    """What to score: `names` by their `prompts`, or else the classes of the classifier in an evaluation's folder."""
+    """What to score: `names` by their `prompts`, or the classifier in an evaluation's folder. Default: the model's."""
 
     names: list[str] | None
     prompts: str | None
@@ -71,38 +70,67 @@ def write_predictions(
         options = options.local_by_default()
 
     handle = ModelHandle(model, options, origin.backbone if origin and is_backbone(model) else None)
-    if stored and origin:
-        _check_origin(handle, stored, origin, samples)
+    dicom = origin.dicom if origin else handle.model.architecture.preprocess.dicom
     if maps:
         require_heat_maps(handle.model.architecture)
     if samples:
         warn_if_enlarged(samples.dataset, handle.model.architecture.preprocess.size)
-    chosen = stored or _zero_shot(handle, classes.names, classes.prompts, samples.dataset if samples else None)
+    if stored and origin:
+        _check_origin(handle, stored, origin)
+        predictor = Predictor(stored, size=origin.size)  # it may have been fitted on other data than the model was
+    else:
+        predictor = _predictor(handle, classes, samples.dataset if samples else None)
+    chosen, fitted_views = predictor.classifier, origin.views if origin else "first"
+    if chosen.calibration and fitted_views != (samples.views if samples else "first"):
+        console.warn(
+            f"The classifier was calibrated with --views {fitted_views}, and this input is scored otherwise. "
+            "Its probabilities may be too high or too low."
+        )
     with ExitStack() as claims:
         if maps:
             weights = hashlib.sha256(chosen.weight.numpy().tobytes()).hexdigest()[:16] if stored else None
             settings = {"model": handle.fingerprint, "classes": chosen.classes, "prompts": classes.prompts}
             maps = claims.enter_context(claim_maps(maps, place, {**settings, "classifier": weights}))
-        header = chosen.columns() if samples else chosen.columns("error")
-        claims.enter_context(claim_predictions(file, header, chosen))
+        header = predictor.columns() if samples else predictor.columns("error")
+        claims.enter_context(claim_predictions(file, header, predictor))
         # The CSV takes its name last, so that a command that fails leaves an earlier one as it was.
         with file.writing() as unfinished:
-            rows = _score_samples(handle, chosen, samples) if samples else _score_files(handle, chosen, place, origin)
-            count = _write_scores(unfinished, header, rows, place)
+            if samples:
+                rows = _score_samples(handle, predictor, samples)
+            else:
+                rows = _score_files(handle, predictor, place, dicom)
+            count, unlike = _write_scores(unfinished, header, rows, place)
             if maps:
-                _draw_maps(maps, handle, chosen, samples, place, origin)
-    kind = "probabilities" if origin else "scores, which rise with a class but are not probabilities"
+                _draw_maps(maps, handle, predictor, samples, place, dicom)
+    kind = "probabilities" if chosen.calibration else "scores, which rise with a class but are not probabilities"
     console.say(f"Wrote {file}: {count:,} rows of {len(chosen.classes):,} {kind}.")
+    if predictor.outliers:
+        console.say(
+            f"Pictures unlike the model's training data: {unlike:,} of {count:,}, where about 1% is usual. "
+            f"The column {UNLIKE} marks them. They get no predicted class, and their scores cannot be trusted."
+        )
 
 
-def _write_scores(file: Path, header: list[str], batches: Iterator[Rows], place: Location) -> int:
-    """Returns the number of rows. Raises UserError if none has scores."""
-    count, errors = 0, Counter[str]()
+def _predictor(handle: ModelHandle, classes: Classes, dataset: DataSet | None) -> Predictor:
+    """The model's own, unless the user or the data set asks for other classes or prompts."""
+    own = handle.model.predictor
+    if own and own.classifier.classes and not (classes.names or classes.prompts):
+        if not dataset or dataset.classes.keys() <= set(own.classifier.classes):
+            return own
+        console.say(f"The model was calibrated on other classes than those of {dataset.name}, so it scores by prompts.")
+    classifier = _zero_shot(handle, classes.names, classes.prompts, dataset)
+    return replace(own, classifier=classifier) if own else Predictor(classifier)
+
+
+def _write_scores(file: Path, header: list[str], batches: Iterator[Rows], place: Location) -> tuple[int, int]:
+    """Returns the number of rows, and of those that are flagged as unlike. Raises UserError if none has scores."""
+    count, unlike, errors = 0, 0, Counter[str]()
     with file.open("w", encoding="utf-8", newline="") as text:
         write_rows(text, [header])
         for rows in batches:
             write_rows(text, rows)
             count += len(rows)
+            unlike += sum(row[header.index(UNLIKE)] is True for row in rows) if UNLIKE in header else 0
             errors.update(str(row[-1]).partition(":")[0] for row in rows if row[1] == "")
     if errors.total() == count:
         reasons = ", ".join(f"{reason} ({files:,})" for reason, files in errors.most_common(REASONS_SHOWN))
@@ -111,28 +139,20 @@ def _write_scores(file: Path, header: list[str], batches: Iterator[Rows], place:
         console.warn(
             f"{errors.total():,} of {count:,} files cannot be read. Their rows have no scores, and `error` says why."
         )
-    return count
+    return count, unlike
 
 
 def _draw_maps(
-    folder: Location,
-    handle: ModelHandle,
-    classifier: Classifier,
-    samples: Split | None,
-    place: Location,
-    origin: ClassifierOrigin | None,
+    folder: Location, handle: ModelHandle, predictor: Predictor, samples: Split | None, place: Location, dicom: str
 ) -> None:
     """In this process: for a sample's first image, or for each file that can be read."""
-    features = handle.features
+    features, classifier = handle.features, predictor.classifier
     if samples:
         read = map(samples.dataset.read, samples.rows)
         write_maps(folder, features, classifier, ((s.id, load_image(s.images[0])) for s in read), len(samples.rows))
         return
     root, names, total = _files(place)
-    decoding: dict[str, Any] = {"dicom": features.model.architecture.preprocess.dicom}
-    if origin:
-        decoding = {"size": origin.size, "dicom": origin.dicom}
-    batches = decode_batches(root, names, partial(load_image, **decoding), 1)
+    batches = decode_batches(root, names, partial(predictor.as_stored, dicom=dicom), 1)
     pictures = ((name, picture) for ((name, picture),) in batches if isinstance(picture, Image.Image))
     write_maps(folder, features, classifier, pictures, total)
 
@@ -153,18 +173,13 @@ def _check_files(place: Location, flags: dict[str, Any]) -> None:
         raise UserError(f"There is no picture or DICOM file below {place}.")
 
 
-def _check_origin(handle: ModelHandle, stored: Classifier, origin: ClassifierOrigin, samples: Split | None) -> None:
+def _check_origin(handle: ModelHandle, stored: Classifier, origin: ClassifierOrigin) -> None:
     """Give the model what the classifier was fitted with, and refuse another model."""
     if handle.fingerprint != origin.model:
         raise UserError(
             f"The classifier was fitted on another model than {handle.name}. Give the one in its results.json."
         )
     handle.image_weights = stored.tower
-    if origin.views != (samples.views if samples else "first"):
-        console.warn(
-            f"The classifier was calibrated with --views {origin.views}, and this input is scored otherwise. "
-            "Its probabilities may be too high or too low."
-        )
 
 
 def _zero_shot(
@@ -194,32 +209,34 @@ class _Scorer:
     """Sent to each worker. It scores the samples from one place on."""
 
     handle: ModelHandle
-    classifier: Classifier
+    predictor: Predictor
     samples: Split
 
-    def __call__(self, start: int) -> tuple[int, np.ndarray]:
-        part = self.samples.part(slice(start, start + ROWS_AT_ONCE))
-        return start, self.classifier.scores(part.embed(self.handle.features, self.classifier.space))
+    def __call__(self, start: int) -> tuple[int, Rows]:
+        part, features = self.samples.part(slice(start, start + ROWS_AT_ONCE)), self.handle.features
+        images = part.encode(features)
+        vectors = part.vectors(features.model, images, self.predictor.classifier.space)
+        if part.views == "all":  # the threshold for unlike pictures was set on first images
+            images = images[np.cumsum(part.image_counts()) - part.image_counts()]
+        return start, self.predictor.rows(part.column("id"), vectors, images)
 
 
-def _score_samples(handle: ModelHandle, classifier: Classifier, samples: Split) -> Iterator[Rows]:
+def _score_samples(handle: ModelHandle, predictor: Predictor, samples: Split) -> Iterator[Rows]:
     """In the data set's order. The batches are those of an evaluation of the same split, and so are the scores."""
     total, done, early = len(samples.rows), 0, {}
     with (
         handle.running(f"Scoring {total:,} samples", samples.dataset.location),
         console.progress("Scoring", total) as report,
     ):
-        for start, scores in handle.map(_Scorer(handle, classifier, samples), range(0, total, ROWS_AT_ONCE)):
-            early[start] = scores
+        for start, rows in handle.map(_Scorer(handle, predictor, samples), range(0, total, ROWS_AT_ONCE)):
+            early[start] = rows
             while done in early:
-                yield classifier.rows(samples.part(slice(done, done + ROWS_AT_ONCE)).column("id"), early.pop(done))
+                yield early.pop(done)
                 done += ROWS_AT_ONCE
                 report(min(done, total))
 
 
-def _score_files(
-    handle: ModelHandle, classifier: Classifier, place: Location, origin: ClassifierOrigin | None
-) -> Iterator[Rows]:
+def _score_files(handle: ModelHandle, predictor: Predictor, place: Location, dicom: str) -> Iterator[Rows]:
     """A file that cannot be read gets empty scores, and the reason."""
     preprocess = handle.model.architecture.preprocess
     root, names, total = _files(place)
@@ -227,19 +244,18 @@ def _score_files(
         console.say(f"Passing over {plural(others, 'file')}. Only pictures and DICOM files are scored.")
 
     def decode(data: bytes) -> Image.Image:
-        if origin:  # as its data set stored them, since the calibration holds for those pixels
-            data = to_jpeg(data, size=origin.size, dicom=origin.dicom)
-        return preprocess.square(load_image(data, dicom=preprocess.dicom))
+        return preprocess.square(predictor.as_stored(data, dicom))
 
-    blank, done = [""] * len(classifier.columns()[1:]), 0
+    blank, done = [""] * len(predictor.columns()[1:]), 0
     title = f"Scoring {plural(total, 'file')}"
     with handle.running(title) as features, console.progress("Scoring", total) as report:
         for batch in decode_batches(root, names, decode, FILES_AT_ONCE):
             read = {name: picture for name, picture in batch if isinstance(picture, Image.Image)}
             scored: Iterator[list[object]] = iter(())
             if read:
-                vectors = in_space(features.model, features.squares(list(read.values())), classifier.space)
-                scored = iter(classifier.rows(list(read), classifier.scores(vectors)))
+                images = features.squares(list(read.values()))
+                vectors = in_space(features.model, images, predictor.classifier.space)
+                scored = iter(predictor.rows(list(read), vectors, images))
             yield [[*next(scored), ""] if name in read else [name, *blank, why] for name, why in batch]
             done += len(batch)
             report(done)

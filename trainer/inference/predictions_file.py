@@ -1,7 +1,7 @@
 """Tells a CSV that `predict` wrote, which it may replace, from one that holds somebody's own work.
 
 A CSV has no place for a mark, so the file is known by its content. It has the expected header, its scores have all
-their digits, and its column `predicted` follows from them. A typed row or a corrected label breaks that, and so does
+their digits, and the predicted classes follow from them. A typed row or a corrected label breaks that, and so does
 saving the file from a spreadsheet.
 """
 
@@ -16,10 +16,11 @@ from infra.output_file import claim_file
 from infra.spreadsheet import write_rows
 from infra.storage import Location
 from trainer.model.classifier import GRID, Classifier
+from trainer.model.predictor import Predictor
 
 
 @contextmanager
-def claim_predictions(file: Location, header: list[str], classifier: Classifier) -> Iterator[None]:
+def claim_predictions(file: Location, header: list[str], predictor: Predictor) -> Iterator[None]:
     """Hold the file for the block. Raises UserError if it exists and is not what `predict` wrote under this header."""
     write_rows(first_line := io.StringIO(), [header])
 
@@ -29,7 +30,7 @@ def claim_predictions(file: Location, header: list[str], classifier: Classifier)
         with file.local_file() as path, path.open(encoding="utf-8", newline="") as text:
             rows = csv.reader(text, strict=True)
             try:
-                return len(next(rows)) == len(header) and _are_untouched(rows, len(header), classifier)
+                return len(next(rows)) == len(header) and _are_untouched(rows, len(header), predictor)
             except (ValueError, csv.Error):  # a word in place of a score, or text that is not UTF-8
                 return False
 
@@ -37,12 +38,11 @@ def claim_predictions(file: Location, header: list[str], classifier: Classifier)
         yield
 
 
-def _are_untouched(rows: Iterator[list[str]], width: int, classifier: Classifier) -> bool:
+def _are_untouched(rows: Iterator[list[str]], width: int, predictor: Predictor) -> bool:
     """Whether some classifier of these classes could have given these rows. It may be an earlier model's."""
-    count, is_calibrated = len(classifier.classes), classifier.calibration is not None
-    has_errors = width > len(classifier.columns())
+    classifier, calibration = predictor.classifier, predictor.classifier.calibration
+    count, has_errors = len(classifier.classes), width > len(predictor.columns())
     lowest_chosen, highest_other = np.full(count, np.inf), np.full(count, -np.inf)
-    names_likeliest = True
     for row in rows:
         if len(row) != width:
             return False
@@ -50,21 +50,36 @@ def _are_untouched(rows: Iterator[list[str]], width: int, classifier: Classifier
             if any(row[1:-1]):
                 return False
             continue
-        cells = row[1 : count + 1]
+        cells, tags = row[1 : count + 1], row[count + 1 :][: len(classifier.tags)]
         scores = np.array(cells, dtype=float)
-        if list(map(repr, scores.tolist())) != cells:
+        flag = row[count + 1 + len(tags)] if predictor.outliers else "False"
+        if list(map(repr, scores.tolist())) != cells or flag not in ("True", "False"):
             return False
-        if not is_calibrated:
+        if not calibration:
             if (scores * GRID % 1).any():
                 return False
             continue
-        named = f"|{row[count + 1]}|"
-        chosen = np.array([f"|{name}|" in named or named.startswith(f"|'{name}|") for name in classifier.classes])
-        if row[count + 1] not in (classifier.names_of(chosen), f"'{classifier.names_of(chosen)}"):
+        if flag == "True":
+            if any(tags):
+                return False
+            continue
+        chosen, likeliest = _named(tags, classifier), calibration.decide(scores[None])[0]
+        if any(cell not in (own, f"'{own}") for cell, own in zip(tags, classifier.tags_of(chosen), strict=True)):
             return False
-        names_likeliest &= bool((chosen == (scores == scores.max())).all() and abs(scores.sum() - 1) < 1e-9)
-        np.minimum(lowest_chosen, scores, out=lowest_chosen, where=chosen)
-        np.maximum(highest_other, scores, out=highest_other, where=~chosen)
-    if classifier.calibration and classifier.calibration.thresholds is not None:
-        return bool((highest_other < lowest_chosen).all())  # each class has some threshold
-    return names_likeliest
+        has_threshold = np.ones(count, bool)
+        for group in calibration.exclusive_groups:
+            if (chosen[group] != likeliest[group]).any() or abs(scores[group].sum() - 1) > 1e-9:
+                return False
+            has_threshold[group] = False
+        np.minimum(lowest_chosen, scores, out=lowest_chosen, where=has_threshold & chosen)
+        np.maximum(highest_other, scores, out=highest_other, where=has_threshold & ~chosen)
+    return bool((highest_other < lowest_chosen).all())  # some threshold explains each class
+
+
+def _named(tags: list[str], classifier: Classifier) -> np.ndarray:
+    """Whether each class is named in a row's cells of predicted classes."""
+    chosen = np.zeros(len(classifier.classes), bool)
+    for cell, words in zip(tags, classifier.tags.values(), strict=True):
+        for at, word in words.items():
+            chosen[at] = f"|{word}|" in f"|{cell}|" or f"|{cell}|".startswith(f"|'{word}|")
+    return chosen

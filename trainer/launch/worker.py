@@ -14,6 +14,7 @@ from trainer.data.batches import Batch, RawBatches
 from trainer.data.loader import default_loaders, load, load_in_threads
 from trainer.data.triplets import Triplets
 from trainer.encoding.features import FeatureCache
+from trainer.evaluation.classifiers.predictor import fit_predictor, training_features
 from trainer.evaluation.validation import Validation
 from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
@@ -73,7 +74,8 @@ def run_worker(
             batches = stack.enter_context(closing(_batches(job, features, triplets, micro_batch, start)))
             writer = stack.enter_context(closing(BackgroundWriter(job.run, lease)))
             callbacks: list[Callback] = [Validation(job.validator, trainer, features)]
-            callbacks += _callbacks(job, trainer, writer, start, on_line) if first else []
+            reference = training_features(job.mix, features) if can_cache(config, job.mix) else None
+            callbacks += _callbacks(job, trainer, writer, start, on_line, reference) if first else []
             callbacks += head_callbacks + cache_callbacks + trainer.callbacks()
         fit(trainer.train_step, batches, TrainState(start, job.steps), callbacks, world, should_stop)
     if first and not job.keep_checkpoints:
@@ -154,12 +156,18 @@ def _write_card(job: Job, model: DualEncoder, folder: Location, step: int, score
 
 
 def _callbacks(
-    job: Job, trainer: Trainer, writer: BackgroundWriter, start: int, on_line: Callable[[Line], None]
+    job: Job,
+    trainer: Trainer,
+    writer: BackgroundWriter,
+    start: int,
+    on_line: Callable[[Line], None],
+    reference: torch.Tensor | None,
 ) -> list[Callback]:
-    """Those that write the run folder, which only rank 0 does."""
+    """Those that write the run folder, which only rank 0 does. `reference` is as in `fit_predictor`."""
     config, model = job.config, trainer.model
     card = partial(_write_card, job, model)
     logger = Logger(trainer, writer, start, on_line)
     best = BestModel(trainer, config.val.metric, writer, card, partial(_validate_saved, job, model.device))
     checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)
-    return [best, logger, checkpointer, FinalModel(trainer, best, writer, card, sum(job.validator.leaked.values()))]
+    leaked, predictor = sum(job.validator.leaked.values()), partial(fit_predictor, job.mix, reference)
+    return [best, logger, checkpointer, FinalModel(trainer, best, writer, card, leaked, predictor)]

@@ -1,30 +1,35 @@
 """The dual encoder: two towers, and a head on each that projects into one space."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from infra import console
 from infra.errors import UserError
-from infra.storage import Location
 from pipeline.formats.images import load_image
 from trainer.losses import normalize
 from trainer.model.activations import ActivationCache
 from trainer.model.architecture import Architecture, Defaults
+from trainer.model.classifier import Classifier
 from trainer.model.devices import autocast
 from trainer.model.encoder import Encoder, Side, by_length
+from trainer.model.given_pictures import PATHS, as_picture, list_of_pictures, refuse_table
 from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
 from trainer.model.pooling import POOLINGS
+from trainer.model.predictor import Predictor
 from trainer.model.preprocess import stack
 from trainer.model.prompts import Prompts, prompts_for_names
 from trainer.model.tokens import TextTokenizer, Tokens
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class ModelOutput(NamedTuple):
@@ -35,7 +40,7 @@ class ModelOutput(NamedTuple):
 
 
 class DualEncoder(nn.Module):
-    """An image tower and a text tower, each with a head. Users call `embed_images` and `embed_texts`.
+    """An image tower and a text tower, each with a head. Users call `predict`, `embed_images` and `embed_texts`.
 
     "Features" are a tower's output, and "embeddings" its head's. `load_model` and `build_model` make one.
 
@@ -59,6 +64,8 @@ class DualEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.architecture, self.defaults = architecture, Defaults()
+        self.predictor: Predictor | None = None  # as its folder holds it, and so only for the weights that were read
+        self.source = ""  # what `load_model` was given
         self.precision = "fp32"  # of the methods that embed. A training step has its own.
         self.cosines_to_fp32: dict[tuple[Side, str], float] = {}  # by tower and precision, once measured
         self.activations: ActivationCache | None = None  # a run sets it for as long as it trains
@@ -106,11 +113,7 @@ class DualEncoder(nn.Module):
         Raises:
             ValueError: A file is missing, or is not a picture.
         """
-        _refuse_table(images)
-        is_one_array = isinstance(images, np.ndarray) and images.dtype.kind in "uif" and _is_one_picture(images)
-        if is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image):
-            images = [images]
-        return self.project(self.image_head, self.features_of_images(list(images)))
+        return self.project(self.image_head, self.features_of_images(list_of_pictures(images)))
 
     def embed_texts(self, texts: Iterable[str]) -> Tensor:
         """Embed texts, in the same space as pictures.
@@ -121,7 +124,7 @@ class DualEncoder(nn.Module):
         Returns:
             Unit vectors, [texts, dim], float32 on the CPU.
         """
-        _refuse_table(texts)
+        refuse_table(texts)
         return self.project(self.text_head, self.features_of_texts([texts] if isinstance(texts, str) else list(texts)))
 
     def classify(
@@ -138,14 +141,41 @@ class DualEncoder(nn.Module):
         Raises:
             ValueError: An image cannot be read, a name is empty, or a template has no {}.
         """
-        if classes is None:
-            classes = list(self.defaults.classes.values())
-        names = [classes] if isinstance(classes, str) else list(classes)
-        if not names or not all(name.strip() for name in names):
-            raise UserError(f"classes is {names!r}. Give a name for each class, such as ['dog', 'cat'].")
-        templates = prompts_for_names(names, self.defaults.prompts) if prompts is None else Prompts.of(prompts)
-        weights = templates.class_weights(names, self.embed_texts)
+        weights = self._zero_shot(classes, prompts).weight
         return (self.embed_images(images).double() @ weights.T).float()
+
+    def predict(
+        self, images: Iterable[Any], classes: Sequence[str] | None = None, prompts: str | Sequence[str] | None = None
+    ) -> "pd.DataFrame":
+        """The table that `unireco predict` writes, with a row for each picture.
+
+        Args:
+            images: As in `embed_images`. A pandas Series gives the table its index.
+            classes, prompts: As in `classify`. With either, or for a model that no run has calibrated, the table has
+                the scores of `classify` in place of probabilities, and nothing is predicted.
+
+        Returns:
+            `id`, which is the picture's path or else its position; each class's probability; `predicted`, or
+            `predicted_NAME` for each attribute; and `unlike_training`, which marks the pictures that get no prediction.
+
+        Raises:
+            ValueError: An image cannot be read, or neither the model nor `classes` names a class.
+        """
+        import pandas as pd
+
+        predictor, pictures, rows = self.predictor, list_of_pictures(images), []
+        if not (predictor and predictor.classifier.classes) or classes is not None or prompts is not None:
+            classifier = self._zero_shot(classes, prompts)
+            predictor = replace(predictor, classifier=classifier) if predictor else Predictor(classifier)
+        ids = [str(picture) if isinstance(picture, PATHS) else at for at, picture in enumerate(pictures)]
+        size, dicom = self.encoder.at_once["image"], self.architecture.preprocess.dicom
+        with console.progress("Predicting", len(pictures)) as report:
+            for start in range(0, len(pictures), size):
+                some = [predictor.as_stored(as_picture(picture), dicom) for picture in pictures[start : start + size]]
+                features = self.features_of_images(some)
+                rows += predictor.rows(ids[start : start + size], self.project(self.image_head, features), features)
+                report(len(rows))
+        return pd.DataFrame(rows, images.index if isinstance(images, pd.Series) else None, predictor.columns())
 
     def heat_map(self, image: Any, phrase: str) -> Tensor:
         """Where a phrase applies: [height, width] of the upright image, float32 on the CPU, from 0 to 1.
@@ -219,17 +249,18 @@ class DualEncoder(nn.Module):
                 module.eval()
         return self
 
+    def _zero_shot(self, classes: Sequence[str] | None, prompts: str | Sequence[str] | None) -> Classifier:
+        if classes is None:
+            ids, names = list(self.defaults.classes), list(self.defaults.classes.values())
+        else:
+            ids = names = [classes] if isinstance(classes, str) else list(classes)
+        if not names or not all(name.strip() for name in names):
+            raise UserError(f"classes is {names!r}. Give a name for each class, such as ['dog', 'cat'].")
+        templates = prompts_for_names(names, self.defaults.prompts) if prompts is None else Prompts.of(prompts)
+        return Classifier(ids, "embedding", templates.class_weights(names, self.embed_texts), torch.zeros(len(ids)))
+
     def _decode(self, image: Any) -> Image.Image:
-        if isinstance(image, np.ndarray):
-            if image.dtype != np.uint8 or image.shape[2:] not in ((), (3,), (4,)) or image.ndim < 2:
-                raise UserError(
-                    f"An array of {image.dtype} {list(image.shape)} is no picture. "
-                    "Give uint8 [height, width] or [height, width, 3]."
-                )
-            image = Image.fromarray(image)
-        if not isinstance(image, str | bytes | os.PathLike | Location | Image.Image):
-            raise UserError(f"A {type(image).__name__} is no picture. Give a path, bytes, a Pillow image or an array.")
-        return load_image(image, dicom=self.architecture.preprocess.dicom)
+        return load_image(as_picture(image), dicom=self.architecture.preprocess.dicom)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -245,17 +276,6 @@ class DualEncoder(nn.Module):
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
-
-
-def _refuse_table(given: object) -> None:
-    """Iterating over a DataFrame gives its column names, which would be taken for paths or embedded as texts."""
-    if hasattr(given, "columns") or hasattr(given, "column_names"):
-        raise UserError(f"A {type(given).__name__} is a whole table. Give one of its columns, as in frame['image'].")
-
-
-def _is_one_picture(array: np.ndarray) -> bool:
-    """As against a stack of them: [N, height, width] of grey ones, or [N, height, width, 3]."""
-    return array.ndim < 3 or (array.ndim == 3 and array.shape[2] in (3, 4))
 
 
 def _head(kind: str, width: int, dim: int, hidden: int | None) -> nn.Module:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -18,9 +18,11 @@ from infra.stored_folder import StoredFolder
 from trainer.model import checks, hub, lora, towers
 from trainer.model.architecture import Architecture, Defaults
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.predictor import Predictor
 from trainer.model.tensors import read_tensors, snapshot, write_tensors
 
 CONFIG, WEIGHTS, TOKENIZER, CARD = "config.json", "model.safetensors", "tokenizer.json", "README.md"
+PREDICTOR = "predictor.safetensors"
 TOKENIZER_SUM = "tokenizer_sha256"  # kept in config.json, since the tokenizers library refuses a key of ours
 
 
@@ -39,6 +41,7 @@ class StoredModel(NamedTuple):
     architecture: Architecture
     defaults: Defaults
     tokenizer_sha256: str | None
+    predictor: dict[str, Any] | None
 
 
 def read_model(folder: Location, trust_code: bool = False) -> DualEncoder:
@@ -46,7 +49,7 @@ def read_model(folder: Location, trust_code: bool = False) -> DualEncoder:
 
     Unless `trust_code` is set, this runs none of the folder's code, unpickles nothing and needs no network.
     """
-    architecture, defaults, tokenizer_sha256 = read_config(folder, trust_code)
+    architecture, defaults, tokenizer_sha256, predictor = read_config(folder, trust_code)
     weights = read_tensors(folder / WEIGHTS)
     tokenizer = _read_tokenizer(folder / TOKENIZER, tokenizer_sha256)
     is_own_code = "python" in (architecture.image.library, architecture.text.library)
@@ -63,6 +66,7 @@ def read_model(folder: Location, trust_code: bool = False) -> DualEncoder:
             weights = lora.merged(weights, model)
     load_weights(model, weights, folder)
     model.defaults = defaults
+    model.predictor = _read_predictor(folder, predictor, model) if predictor else None
     return model.eval()
 
 
@@ -78,6 +82,7 @@ def save_model(
     *,
     merge: bool = True,
     defaults: Defaults | None = None,
+    predictor: Predictor | None = None,
 ) -> None:
     """Write a model folder. config.json comes last, and marks it whole.
 
@@ -87,6 +92,7 @@ def save_model(
         weights: A `snapshot` of the model's state dict, to write in place of its present one.
         merge: Add LoRA's adapters to their matrices. A checkpoint keeps them apart, to carry on exactly.
         defaults: The temperature and bias that go with `weights`, in place of the model's.
+        predictor: What was fitted to these very weights. The model's own is not written, since they may have changed.
     """
     weights = snapshot(model.state_dict()) if weights is None else weights
     stored = ModelFolder(folder)
@@ -95,6 +101,9 @@ def save_model(
     tokenizer = model.tokenize.tokenizer.to_str().encode()
     (folder / TOKENIZER).write_bytes(tokenizer)
     record = {"blueprint": asdict(model.architecture), "defaults": asdict(defaults or model.defaults)}
+    if predictor:
+        record["predictor"], tensors = predictor.state()
+        write_tensors(folder / PREDICTOR, snapshot(tensors))
     stored.finish(record | {TOKENIZER_SUM: hashlib.sha256(tokenizer).hexdigest()})
 
 
@@ -127,7 +136,18 @@ def read_config(folder: Location, trust_code: bool) -> StoredModel:
             f"{folder} needs to import {' and '.join(code)}. If you trust that code, pass trust_code=True to "
             "load_model or --trust_code to a command. For model.init, name it as model.image or model.text."
         )
-    return StoredModel(architecture, defaults, stored.get(TOKENIZER_SUM))
+    return StoredModel(architecture, defaults, stored.get(TOKENIZER_SUM), stored.get("predictor"))
+
+
+def _read_predictor(folder: Location, record: dict[str, Any], model: DualEncoder) -> Predictor:
+    tensors = read_tensors(folder / PREDICTOR)
+    try:
+        predictor = Predictor.restore(record, tensors)
+        (row,) = predictor.rows([""], torch.zeros(1, model.architecture.dim), torch.zeros(1, model.image_width))
+        dict(zip(predictor.columns(), row, strict=True))
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise Damaged(folder / CONFIG, f'its "predictor" does not fit the model: {error}') from None
+    return predictor
 
 
 @contextmanager

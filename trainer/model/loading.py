@@ -10,6 +10,7 @@ from infra.devices import choose_device
 from infra.errors import UserError, unknown
 from infra.storage import Location
 from trainer.config.encoding import BackboneOptions
+from trainer.config.groups import absolute_if_there
 from trainer.model.backbone import Backbone, is_backbone
 from trainer.model.build import open_model
 from trainer.model.devices import DTYPES
@@ -24,7 +25,7 @@ def load_model(
     trust_code: bool = False,
     precision: str = "fp32",
 ) -> DualEncoder:
-    """Load a model, ready for `embed_images` and `embed_texts`.
+    """Load a model, ready for `predict`, `embed_images` and `embed_texts`.
 
     Unless `trust_code` is set, this runs none of the model's code. A folder of ours needs no network.
 
@@ -46,8 +47,9 @@ def load_model(
     """
     if precision not in ("auto", *DTYPES):
         raise unknown("precision", precision, ["auto", *DTYPES])
-    model = open_any(folder if isinstance(folder, str) else str(Location(folder)), trust_code, {})
-    model.precision = precision
+    name = folder if isinstance(folder, str) else str(Location(folder))
+    model = open_any(name, trust_code, {})
+    model.source, model.precision = absolute_if_there(name), precision
     return model.to(choose_device() if device == "auto" else device)
 
 

@@ -21,7 +21,8 @@ from trainer.config.yaml_text import parse_yaml
 RECIPE_SIGNS = ("model.init", "model.image", "model.text", "loss.name")
 # Each file of a model folder or a checkpoint. safetensors writes to .tmpXXXXXX first, which a kill leaves behind.
 SAVED_FILES = (
-    r"(config|tokenizer|checkpoint|best|lineage)\.json|(model|training)\.safetensors|README\.md|\.tmp[0-9A-Za-z]{6}"
+    r"(config|tokenizer|checkpoint|best|lineage)\.json|(model|training|predictor)\.safetensors|README\.md"
+    r"|\.tmp[0-9A-Za-z]{6}"
 )
 
 

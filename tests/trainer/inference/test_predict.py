@@ -10,7 +10,6 @@ import layouts
 import numpy as np
 import pytest
 import tiny
-import torch
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from infra.errors import UserError
@@ -67,7 +66,7 @@ def test_a_split_gets_the_scores_of_its_evaluation(run, evaluated, films, monkey
     monkeypatch.setattr(prediction, "ROWS_AT_ONCE", 10)
     _, metrics = evaluated("zero-shot", films, "--prompts", "chest-pairs")
     rows = run(films, "--split", "test", "--prompts", "chest-pairs", "--local")
-    assert list(rows[0]) == ["id", *sorted(DataSet(films).classes)]
+    assert list(rows[0]) == ["id", *sorted(DataSet(films).classes), "unlike_training"]
     assert [row["id"] for row in rows] == DataSet(films).index["id"].take(DataSet(films).rows("test")).to_pylist()
     for name in ("Edema", "Cardiomegaly"):
         assert auc(rows, films, name) == pytest.approx(metrics[f"zero_shot/auc/{name}"], abs=1e-9)
@@ -121,15 +120,14 @@ def test_a_folder_gets_a_row_for_each_picture_and_says_why_one_cannot_be_read(ru
 
     rows = {row["id"]: row for row in run(raw, "--classes", "red", "id", "@blue", "--precision", "fp32")}
     assert list(rows) == ["'-1.png", "'=SUM(A1).png", "caf\\xe9.png", "deep/IM0001", "deep/a,b.png", "deep/cut.png"]
-    assert list(rows["deep/cut.png"].values())[1:4] == [""] * 3 and "not an image" in rows["deep/cut.png"]["error"]
+    assert list(rows["deep/cut.png"].values())[1:5] == [""] * 4 and "not an image" in rows["deep/cut.png"]["error"]
     assert "UTF-8" in rows["caf\\xe9.png"]["error"]
     scored = [
         [float(row[name]) for name in ("red", "id (class)", "'@blue")] for row in rows.values() if not row["error"]
     ]
     files = [raw / name for name in (*good[:2], "deep/IM0001", good[2])]
-    torch.testing.assert_close(
-        torch.tensor(scored), load_model(trained / "model").classify(files, ["red", "id", "@blue"])
-    )
+    expected = load_model(trained / "model").predict(files, ["red", "id", "@blue"]).iloc[:, 1:4]
+    np.testing.assert_allclose(scored, expected, atol=1e-5)
     said = capsys.readouterr()
     assert "2 of 6 files cannot be read" in said.err and "Passing over 2 file" in said.out
 
