@@ -17,13 +17,13 @@ MARKER = "zqxmarker"
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """A table whose every text begins and ends with the marker. Some are too long for the model."""
+    """A table whose every report begins and ends with the marker. Some are too long for the model."""
     raw, rows = tmp_path_factory.mktemp("reports"), []
     for number in range(48):
         colour, split = list(tiny.COLOURS)[number % 4], ("train", "train", "val", "test")[number // 12]
         tiny.draw(colour, "square", number).save(raw / f"{number}.png")
         rows.append((f"{number}.png", f"{MARKER} {f'a {colour} bar ' * (number % 9)}{MARKER}", colour, split))
-    layouts.write(raw, {"t.csv": layouts.as_csv(("image", "text", "label", "split"), *rows)})
+    layouts.write(raw, {"t.csv": layouts.as_csv(("image", "findings", "label", "split"), *rows)})
     make_dataset("table", raw / "t.csv", raw / "set", local=True, val=0, test=0, quiet=True)
     return raw
 

@@ -15,7 +15,7 @@ def embed(model: str, dataset: str, out: str, *, split: str = "all", views: View
     Args:
         model: A model folder, or anything that model.init takes.
         dataset: A folder that `unireco shard` wrote.
-        out: A new folder for the embeddings. The same command carries on in it, also after an append.
+        out: A new folder for the embeddings. The same command carries on in it, and brings it up to date.
         split: train, val, test or all.
         views: Embed a sample's first image, or take the mean of all its images.
         options: The fields of EncodingOptions.

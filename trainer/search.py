@@ -1,14 +1,13 @@
 """Find the samples of a data set whose pictures are nearest to a text or an image."""
 
+from itertools import chain
 from typing import Annotated, Any
 
 from infra import cli, home
 from infra.errors import UserError
 from infra.parser import Parser
-from infra.storage import Location
-from pipeline.dataset.reader import DataSet
 from trainer.config.encoding import COMMON_FLAGS, EncodingOptions
-from trainer.evaluation.task import Split, Views
+from trainer.evaluation.task import Views
 
 
 def search(
@@ -18,6 +17,7 @@ def search(
     text: str | None = None,
     image: str | None = None,
     top: int = 10,
+    where: Annotated[list[list[str]] | None, "COLUMN=VALUE"] = None,
     split: str = "all",
     views: Views = "first",
     out: Annotated[str | None, "PAGE.html"] = None,
@@ -26,7 +26,7 @@ def search(
     top_maps: int = 10,
     **options: Any,
 ) -> None:
-    """List the nearest samples. Standard output gets only the hits, for piping.
+    """List the nearest samples, with their columns and texts. Standard output gets only the hits, for piping.
 
     Args:
         model: A model folder, or anything that model.init takes.
@@ -34,6 +34,8 @@ def search(
         text: The words to look for.
         image: Instead of --text, a picture or a DICOM file to look for.
         top: How many samples to list.
+        where: Only samples with these values of a kept column, an attribute or class. Several values of one column
+            are alternatives.
         split: train, val, test or all.
         views: Compare with a sample's first image, or with the mean of all its images.
         out: Also write the pictures to this self-contained page.
@@ -52,14 +54,23 @@ def search(
         raise UserError(f"--top_maps must be at least 0, not {top_maps}.")
     if hubness and text is None:
         raise UserError("--hubness corrects a search by --text. Leave it out with --image.")
-    file, how = home.output(out) if out else None, EncodingOptions(**options).local_by_default()
-    samples = Split.of(DataSet(dataset), split, views=views)
+    file, values = home.output(out) if out else None, _values_by_column(where or [])
 
-    from trainer.encoding.workers import ModelHandle
     from trainer.inference.nearest import Page, SearchQuery, search_samples
+    from trainer.inference.searcher import Searcher
 
-    stored, results = Location(embeddings) if embeddings else None, Page(file, top_maps) if file else None
-    search_samples(ModelHandle(model, how), samples, SearchQuery(text, image, hubness), top, stored, results)
+    searcher = Searcher(model, dataset, split=split, views=views, embeddings=embeddings, preload=False, **options)
+    search_samples(searcher, SearchQuery(text, image, top, values, hubness), Page(file, top_maps) if file else None)
+
+
+def _values_by_column(where: list[list[str]]) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    for condition in chain.from_iterable(where):
+        column, equals, value = condition.partition("=")
+        if not (column and equals):
+            raise UserError(f"--where takes COLUMN=VALUE, such as colour=Blue, and not {condition!r}.")
+        values.setdefault(column.strip(), []).append(value)
+    return values
 
 
 def add_flags(parser: Parser) -> None:

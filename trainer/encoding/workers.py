@@ -34,7 +34,7 @@ class ModelHandle:
     """A model by its name. It is loaded when first used, and each worker gets the handle without the weights.
 
     Args:
-        name: MODEL, as the user gave it.
+        name: MODEL, as the user gave it, or a model that `load_model` gave.
         options: Where and how it runs.
         backbone: The BackboneOptions that were given, if MODEL may be a bare backbone.
 
@@ -43,6 +43,8 @@ class ModelHandle:
     """
 
     def __init__(self, name: object, options: EncodingOptions, backbone: dict[str, Any] | None = None) -> None:
+        if isinstance(name, DualEncoder):
+            self.model, name = name, name.source
         self.name = str(ModelConfig(init=str(name)).init)  # an absolute path, since workers start elsewhere
         self.options, self.executor, self.backbone = options, options.executor(), backbone
         self.image_weights: dict[str, Tensor] = {}

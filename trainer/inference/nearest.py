@@ -1,11 +1,10 @@
-"""The samples nearest to a query, as a list and as a page. The data set's features are computed once, and cached."""
+"""What `unireco search` shows of a search: a line for each hit, and a page."""
 
 import io
 import sys
 from contextlib import nullcontext, redirect_stdout
 from typing import NamedTuple
 
-import torch
 from PIL import Image
 
 from infra import console, page
@@ -13,26 +12,25 @@ from infra.output_file import claim_page
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image, to_jpeg
-from trainer.data.preview import warn_if_enlarged
+from trainer.data.prompts import is_chest
 from trainer.encoding.features import FeatureCache
-from trainer.encoding.workers import ModelHandle
-from trainer.evaluation.hubness import Hubness
 from trainer.evaluation.task import Split
-from trainer.inference.embeddings import stored_embeddings
+from trainer.inference.columns import Where
 from trainer.inference.overlays import overlay
-from trainer.model.classifier import require_finite
+from trainer.inference.searcher import OWN_COLUMNS, Hits, Searcher
 from trainer.model.heat_maps import has_heat_maps
 
 THUMBNAIL, MOST_VIEWS = 256, 3
-SAMPLES_AT_ONCE = 2**16  # whose features are in memory
 TITLE = "Nearest to "
 
 
 class SearchQuery(NamedTuple):
-    """A text or the file of a picture. With `hubness`, a text's scores are corrected for it."""
+    """The arguments of `Searcher.search`. `image` names a file."""
 
     text: str | None
     image: str | None
+    top: int
+    where: Where
     hubness: bool
 
 
@@ -43,93 +41,71 @@ class Page(NamedTuple):
     maps: int
 
 
-class Hit(NamedTuple):
-    row: int
-    id: str
-    score: float  # the cosine, less any correction for hubness
-
-
-def search_samples(
-    handle: ModelHandle, samples: Split, query: SearchQuery, top: int, embeddings: Location | None, results: Page | None
-) -> None:
-    """Print the `top` nearest samples. Standard output gets only the hits, for piping."""
-    hubs = Hubness(samples.dataset) if query.hubness else None
-    # Decoded as the data set's own pictures were.
-    decoding = {key: samples.dataset.manifest["settings"][key] for key in ("size", "dicom")}
-    wanted = load_image(str(query.image), **decoding) if query.text is None else query.text
+def search_samples(searcher: Searcher, query: SearchQuery, results: Page | None) -> None:
+    """Print the nearest samples. Standard output gets only the hits, for piping."""
+    samples, wanted = searcher.samples, searcher.query(query.text, query.image)
     claim = claim_page(results.file, "an earlier search's page", sign=f"<title>{TITLE}") if results else nullcontext()
     with claim, redirect_stdout(sys.stderr):
-        warn_if_enlarged(samples.dataset, handle.model.architecture.preprocess.size)
-        hits = _nearest(handle, samples, wanted, top, embeddings, hubs)
+        hits = searcher.hits(wanted, query.top, query.where, query.hubness)
+        if not hits.rows:
+            console.say(f"No sample of {samples} passes --where.")
         if results:
-            mapped = hits[: results.maps] if has_heat_maps(handle.model.architecture) else []
-            overlays = _overlays(handle.features, samples.dataset, mapped, query.text) if query.text else {}
-            name = query.text or Location(str(query.image)).name
-            results.file.write_text(_render(samples, hits, overlays, wanted, name, query.hubness))
+            features = searcher.handle.features
+            mapped = hits.rows[: results.maps] if has_heat_maps(features.model.architecture) else []
+            overlays = _overlays(features, samples.dataset, mapped, query.text) if query.text else {}
+            results.file.write_text(_render(samples, hits, overlays, wanted, query))
             console.say(f"Wrote {results.file}")
-    for hit in hits:
-        console.say(f"{hit.score:.3f}\t{hit.id}")
+    # Output that goes to no terminal may be a job's log, which Ray keeps, and that is no place for a medical report.
+    shows_texts = sys.stdout.isatty() or not _has_reports(samples.dataset, hits.rows)
+    for at, (name, score, texts) in enumerate(zip(*map(hits.columns.__getitem__, OWN_COLUMNS), strict=True)):
+        fields = [*_values(hits, at), *(texts if shows_texts else [])]
+        console.say("\t".join([f"{score:.3f}", name, *(" ".join(field.split()) for field in fields)]))
 
 
-def _nearest(
-    handle: ModelHandle,
-    samples: Split,
-    query: str | Image.Image,
-    top: int,
-    embeddings: Location | None,
-    hubs: Hubness | None,
-) -> list[Hit]:
-    """The best first. Equal scores are in the data set's order."""
-    with handle.running(None, samples.dataset.location) as features:
-        if embeddings:
-            parts = stored_embeddings(embeddings, handle.fingerprint, samples)
-        else:
-            starts = range(0, len(samples.rows), SAMPLES_AT_ONCE)
-            parts = (samples.part(slice(start, start + SAMPLES_AT_ONCE)).embed(features) for start in starts)
-        # In fp32, which for one input costs less than choosing a precision. A query is never stored.
-        model = features.model
-        wanted = model.embed_texts([query]) if isinstance(query, str) else model.embed_images([query])
-        bias = hubs.of_images(features) if hubs else lambda part: 0
-        scores = torch.cat([part @ wanted[0] - bias(part) for part in parts])
-    require_finite(scores[:, None])
-    scores, places = scores.sort(descending=True, stable=True)
-    rows = samples.rows[places[:top].numpy()]
-    ids = samples.dataset.take("id", rows).to_pylist()
-    return list(map(Hit, rows.tolist(), ids, scores[:top].tolist()))
+def _has_reports(dataset: DataSet, rows: list[int]) -> bool:
+    return any(dataset.read(row).is_report for row in rows) or is_chest(dataset)
 
 
-def _overlays(features: FeatureCache, dataset: DataSet, hits: list[Hit], text: str) -> dict[Hit, bytes]:
-    """For each hit, a JPEG of its picture under the text's heat map."""
+def _values(hits: Hits, at: int) -> list[str]:
+    """COLUMN=VALUE for each class, attribute and kept column that a hit has."""
+    return [f"{name}={values[at]}" for name, values in hits.columns.items() if name not in OWN_COLUMNS and values[at]]
+
+
+def _overlays(features: FeatureCache, dataset: DataSet, rows: list[int], text: str) -> dict[int, bytes]:
+    """For each of these samples, a JPEG of its picture under the text's heat map."""
     model, overlays = features.model, {}
     wanted, model.precision = model.embed_texts([text]), features.precision
-    with console.progress("Drawing heat maps", len(hits)) as report:
-        for hit in hits:
-            picture = load_image(dataset.read(hit.row).images[0])
-            overlays[hit] = overlay(picture, model.heat_maps(picture, wanted)[0], THUMBNAIL)
+    with console.progress("Drawing heat maps", len(rows)) as report:
+        for row in rows:
+            picture = load_image(dataset.read(row).images[0])
+            overlays[row] = overlay(picture, model.heat_maps(picture, wanted)[0], THUMBNAIL)
             report(len(overlays))
     return overlays
 
 
 def _render(
-    samples: Split, hits: list[Hit], overlays: dict[Hit, bytes], query: str | Image.Image, name: str, hubness: bool
+    samples: Split, hits: Hits, overlays: dict[int, bytes], wanted: str | Image.Image, query: SearchQuery
 ) -> str:
-    dataset, cards, measure = samples.dataset, [], "corrected cosine" if hubness else "cosine"
-    if isinstance(query, Image.Image):
+    dataset, cards, measure = samples.dataset, [], "corrected cosine" if query.hubness else "cosine"
+    name = query.text or Location(str(query.image)).name
+    if isinstance(wanted, Image.Image):
         shown = io.BytesIO()
-        load_image(query, size=THUMBNAIL).save(shown, "JPEG")
+        load_image(wanted, size=THUMBNAIL).save(shown, "JPEG")
         cards.append(page.card([page.picture(shown.getvalue(), name)], page.tag("p", page.tag("b", "The query"))))
-    dataset.prefetch([hit.row for hit in hits])
-    for rank, hit in enumerate(hits, 1):
-        sample = dataset.read(hit.row)
+    for at, row in enumerate(hits.rows):
+        sample = dataset.read(row)
         searched = sample.images[: MOST_VIEWS if samples.views == "all" else 1]
-        pictures = [page.picture(to_jpeg(jpeg, size=THUMBNAIL, dicom=dataset.dicom), hit.id) for jpeg in searched]
-        heading = page.tag("p", page.tag("b", f"{rank}."), f" {measure} {hit.score:.3f}")
-        names = ", ".join(dataset.classes[class_id][0] for class_id in sample.classes or [])
-        classes = [page.tag("p", page.tag("i", names))] if names else []
-        if hit in overlays:
-            pictures.insert(1, page.picture(overlays[hit], f"The heat map of {hit.id}"))
-        cards.append(page.card(pictures, heading, page.note(hit.id), *classes, *sample.texts))
-    scope = f"The nearest {len(hits):,} of {len(samples.rows):,} samples in {dataset.name} ({samples.name})."
-    legend = " A heat map is yellow where the words fit its picture best, even if they fit nowhere." if overlays else ""
-    note = page.note(f"{scope} Only their pictures were searched.{legend}")
-    return page.render(f"{TITLE}“{name}”", note, page.cards(cards))
+        pictures = [page.picture(to_jpeg(jpeg, size=THUMBNAIL, dicom=dataset.dicom), sample.id) for jpeg in searched]
+        if row in overlays:
+            pictures.insert(1, page.picture(overlays[row], f"The heat map of {sample.id}"))
+        heading = page.tag("p", page.tag("b", f"{at + 1}."), f" {measure} {hits.columns['score'][at]:.3f}")
+        values = [page.tag("p", page.tag("i", value)) for value in _values(hits, at)]
+        cards.append(page.card(pictures, heading, page.note(sample.id), *values, *sample.texts))
+    notes = [f"The nearest {len(hits.rows):,} of {len(samples.rows):,} samples in {dataset.name} ({samples.name})."]
+    if query.where:
+        conditions = (f"{column} is {' or '.join(values)}" for column, values in query.where.items())
+        notes.append(f"The hits are limited to those where {', and '.join(conditions)}.")
+    notes.append("Only their pictures were searched.")
+    if overlays:
+        notes.append("A heat map is yellow where the words fit its picture best, even if they fit nowhere.")
+    return page.render(f"{TITLE}“{name}”", page.note(" ".join(notes)), page.cards(cards))

@@ -30,7 +30,7 @@ def stamps(folder):
 def assert_holds(folder, model, dataset, split="all"):
     table, model, dataset = pq.read_table(folder), load_model(model), DataSet(dataset)
     samples = [dataset.read(row) for row in dataset.rows(split)]
-    assert table.column_names == ["id", "group", "split", "embedding", "model"]
+    assert table.column_names[:5] == ["id", "group", "split", "embedding", "model"]
     assert table["id"].to_pylist() == [sample.id for sample in samples]
     assert table["group"].to_pylist() == [sample.group for sample in samples]
     assert set(table["model"].to_pylist()) == {fingerprint(model)}

@@ -1,11 +1,14 @@
 import layouts
+import numpy as np
 import pytest
 import tiny
 
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
+from pipeline.formats.images import load_image
 from trainer import embed, load_model
 from trainer.encoding.inputs import ImageBatches
+from trainer.inference.searcher import Searcher
 from trainer.search import main
 
 
@@ -15,7 +18,7 @@ def search(trained, capsys):
         capsys.readouterr()
         main([str(word) for word in (trained / "model", dataset, *words, "--precision", "fp32")])
         lines = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
-        return {name: float(cosine) for cosine, name in lines}
+        return {name: float(cosine) for cosine, name, *_ in lines}
 
     return search
 
@@ -30,6 +33,45 @@ def test_a_text_lists_the_nearest_ids_and_nothing_else(search, trained, labelled
     assert list(hits) == list(expected)
     assert hits == pytest.approx(expected, abs=1e-3)
     assert all("/red/" in name for name in hits)
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    raw, rows = tmp_path_factory.mktemp("shop"), [("image", "id", "text", "shape", "colour", "Year", "score")]
+    for number in range(24):
+        shape, colour = tiny.SHAPES[number % 3], list(tiny.COLOURS)[number % 4]
+        tiny.draw(colour, shape, number).save(raw / f"{number}.png")
+        rows.append((f"{number}.png", f"{number:03}", f"a\t{shape}", shape, colour, [2020, ""][number // 12], "high"))
+    table = layouts.write(raw, {"t.csv": layouts.as_csv(*rows)}) / "t.csv"
+    columns = {"id_column": "id", "label_column": ["shape", "colour"], "keep_columns": ["Year", "score"]}
+    return make_dataset("table", table, raw / "set", shard_size=5, local=True, quiet=True, **columns)
+
+
+def test_a_filter_gives_exactly_the_best_of_the_samples_that_pass(trained, shop, monkeypatch):
+    searcher = Searcher(load_model(trained / "model"), shop, precision="fp32")
+    monkeypatch.delattr(ImageBatches, "__getitem__")
+    every = searcher.search("a red bar", top=99)
+    assert list(every) == ["id", "score", "texts", "shape", "colour", "Year", "score (column)"]
+    assert len(every) == 24 and every["score"].is_monotonic_decreasing
+    for where, passes in [
+        ({"colour": "green"}, every["colour"] == "green"),
+        ({"Colour": ["RED", "blue"], "year": 2020}, every["colour"].isin(["red", "blue"]) & (every["Year"] == "2020")),
+        ({"class": "shape=bar", "Year": None}, (every["shape"] == "bar") & every["Year"].isna()),
+        ({"class": "circle"}, every["shape"] == "circle"),
+        ({"colour": "pink"}, every["colour"] == "pink"),
+    ]:
+        assert searcher.search("a red bar", top=3, where=where)["id"].tolist() == every["id"][passes][:3].tolist()
+    picture = np.asarray(load_image(shop.read(7).images[0]))
+    assert searcher.search(image=picture, top=1)["id"].tolist() == [shop.read(7).id]
+    with pytest.raises(UserError, match=r"no column 'brand'.* shape, colour, class, Year"):
+        searcher.search("a bar", where={"brand": "ours"})
+
+
+def test_a_hit_s_line_has_its_columns_and_texts(trained, shop, capsys):
+    where = ["--where", "shape=bar", "Year=2020", "--where", "colour=red"]
+    main([str(trained / "model"), str(shop.location), "--text", "red", *where])
+    fields = capsys.readouterr().out.removesuffix("\n").split("\t")[1:]
+    assert fields == ["008", "shape=bar", "colour=red", "Year=2020", "score (column)=high", "a bar"]
 
 
 def test_hubness_lowers_each_picture_by_its_nearest_train_texts(search, trained, captioned, labelled, tmp_path):
@@ -113,6 +155,7 @@ def test_the_page_shows_users_text_as_text_and_replaces_only_its_own_kind(search
         ([], "either --text"),
         (["--text", "a", "--image", "a.jpg"], "either --text"),
         (["--text", " "], "is empty"),
+        (["--text", "a", "--where", "red"], "COLUMN=VALUE"),
         (["--text", "a", "--top", 0], "at least 1"),
         (["--text", "a", "--out", "hits.csv"], "must end in .html"),
         (["--image", "no-such.jpg"], "no such file"),
