@@ -8,7 +8,7 @@ from pipeline.formats.images import DICOM_RECIPES
 from pipeline.sharding.make import make_dataset
 from pipeline.sources import SOURCES, source_class
 
-COMMON = ("local", "val", "test", "append", "dry_run")
+COMMON = ("local", "val", "test", "append", "update", "dry_run")
 RARE_OPTIONS = {"encoding", "id_column", "label_separators", "ignore_labels", "split_lists", "sheet", "keep_columns"}
 # Elsewhere --views is first or all, and --tables is a pattern. Python and the stored settings have the fields' names.
 RENAMED = {"views": "view_position"}

@@ -56,7 +56,7 @@ def scan_dataset(dataset: DataSet) -> ScanResult:
     sizes = dataset.column("size")
 
     def scan(number: int) -> tuple[np.ndarray, Counter[int]] | None:
-        return _scan(dataset, shards[number], sizes[starts[number] : starts[number + 1]])
+        return _scan(dataset, number, sizes[starts[number] : starts[number + 1]])
 
     digests, words, broken = [], Counter[int](), []
     with console.progress("Checking", len(shards)) as report:
@@ -73,10 +73,11 @@ def scan_dataset(dataset: DataSet) -> ScanResult:
     return ScanResult(words, _twins(dataset, np.concatenate(digests)))
 
 
-def _scan(dataset: DataSet, shard: dict, sizes: np.ndarray) -> tuple[np.ndarray, Counter[int]] | None:
+def _scan(dataset: DataSet, number: int, sizes: np.ndarray) -> tuple[np.ndarray, Counter[int]] | None:
     """A digest of each image and a tally of the texts' lengths, or None if the shard is damaged."""
     checksum, digests, words = hashlib.sha256(), bytearray(), Counter[int]()
-    with open_stream(dataset.location / SHARDS / shard["name"]) as stream:
+    shard = dataset.manifest["shards"][number]
+    with open_stream(dataset.shard_file(number)) as stream:
         for size in sizes.tolist():
             data = stream.read(size)
             checksum.update(data)

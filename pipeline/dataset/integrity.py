@@ -12,8 +12,8 @@ from pipeline.dataset.manifest import (
     checksums_of,
     damaged,
     locate,
+    locate_signatures,
     read_manifest,
-    signatures_name,
 )
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.fetch import read_ahead
@@ -25,13 +25,13 @@ def verify_small_files(dataset: DataSet) -> None:
     checksums = {locate(folder, manifest, name): sha256 for name, sha256 in checksums_of(manifest).items()}
     for shard in manifest["shards"]:
         if "signatures" in shard:
-            checksums[folder / signatures_name(shard["name"])] = shard["signatures"]
+            checksums[locate_signatures(folder, shard)] = shard["signatures"]
     _verify(checksums)
 
 
 def verify_shards(dataset: DataSet) -> None:
     """Read every shard, and raise Damaged for the first that is not as it was written."""
-    _verify({dataset.location / SHARDS / shard["name"]: shard["sha256"] for shard in dataset.manifest["shards"]})
+    _verify({dataset.shard_file(number): shard["sha256"] for number, shard in enumerate(dataset.manifest["shards"])})
 
 
 def verify_own_tars(tars: Collection[Location]) -> None:

@@ -31,8 +31,8 @@ KEYS = {
 SHARD_KEYS = {"name": str, "split": str, "samples": int, "bytes": int, "sha256": str}
 
 
-def read_manifest(folder: Location) -> dict:
-    """The manifest of the data set in `folder`.
+def read_manifest(folder: Location, fingerprint: str | None = None) -> dict:
+    """The manifest of the data set in `folder` or, given its `fingerprint`, one that an update has replaced.
 
     Raises:
         UserError: The folder holds no data set, an unfinished one, or one of a later format.
@@ -47,6 +47,7 @@ def read_manifest(folder: Location) -> dict:
             )
         cause = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
         raise UserError(f"{folder} is not a data set: {cause}. Give the OUT of `{spelled('shard')} SOURCE INPUT OUT`.")
+    file = copy_of(folder, MANIFEST, fingerprint) if fingerprint else file
     manifest = read_record(file, KEYS, CURE)
     # These two matter for a manifest that has no checksum of its own.
     if not _is_consistent(manifest):
@@ -78,8 +79,19 @@ def signatures_name(shard: str) -> str:
 
 
 def copy_of(folder: Location, name: str, sha256: str) -> Location:
-    """Where an append keeps this version of a file before it replaces it."""
+    """Where an append or an update keeps this version of a file before it replaces it."""
     return folder / EARLIER / f"{sha256[:16]}-{name.rpartition('/')[2]}"
+
+
+def shard_copy(folder: Location, shard: dict) -> Location:
+    """Where an update keeps a shard before it cuts samples out. No search for *.tar finds it."""
+    return copy_of(folder, f"{shard['name']}.old", shard["sha256"])
+
+
+def locate_signatures(folder: Location, shard: dict) -> Location:
+    """As `locate`, for the signatures of one of the manifest's shards."""
+    name = signatures_name(shard["name"])
+    return copy if (copy := copy_of(folder, name, shard["signatures"])).is_file() else folder / name
 
 
 def locate(folder: Location, manifest: dict, name: str) -> Location:

@@ -17,10 +17,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from infra.errors import StorageError, UserError, unknown
+from infra.errors import Damaged, StorageError, UserError, unknown
 from infra.storage import Location
 from pipeline.dataset.index import Index, Tally, read_blocks
-from pipeline.dataset.manifest import INDEX, QUERIES, SHARDS, SPLITS, count_samples, damaged, locate, read_manifest
+from pipeline.dataset.manifest import (
+    INDEX,
+    MANIFEST,
+    QUERIES,
+    SHARDS,
+    SPLITS,
+    copy_of,
+    count_samples,
+    damaged,
+    locate,
+    read_manifest,
+    shard_copy,
+)
 from pipeline.dataset.shard_cache import shard_cache
 from pipeline.formats.attributes import by_attribute
 from pipeline.formats.tars import Sample, unpack
@@ -80,9 +92,7 @@ class DataSet:
     def __init__(self, path: str | os.PathLike[str] | Location) -> None:
         self.location = Location(path)
         self.name = self.location.name
-        self._adopt(read_manifest(self.location))
-        self._index_size = len(self), len(self._shard_splits)  # its rows and shards, which `as_of` leaves as they are
-        self._check_sizes()
+        self._open(read_manifest(self.location))
 
     def __repr__(self) -> str:
         return f"DataSet({self.location.uri!r})"
@@ -99,22 +109,34 @@ class DataSet:
 
     @property
     def fingerprints(self) -> list[str]:
-        """Its fingerprint before each append, oldest first, and then its own."""
+        """Its fingerprint before each append or update, oldest first, and then its own."""
         return [*(state["fingerprint"] for state in self.manifest.get("earlier", [])), self.fingerprint]
 
     def as_of(self, fingerprint: str) -> Self:
         """The data set as it was when it had this fingerprint, for a run that resumes and for the leak check.
 
         Raises:
-            UserError: It never had that fingerprint.
+            UserError: It never had that fingerprint, or what an update kept of that state has been deleted.
         """
         if self.fingerprint == fingerprint:
             return self
-        if not (manifest := _earlier(self.manifest, fingerprint)):
+        if fingerprint not in self.fingerprints:
             had = ", ".join(each[:12] for each in self.fingerprints)
             raise UserError(f"{self.location} never had the fingerprint {fingerprint[:12]}, only {had}.")
-        earlier = copy.copy(self)
-        earlier._adopt(manifest)
+        earlier, states = copy.copy(self), self.manifest["earlier"]
+        number = self.fingerprints.index(fingerprint)
+        # An append only adds to the end, so that a state is the start of the next one that an update has kept.
+        if kept := next((state["fingerprint"] for state in states[number:] if state.get("updated")), None):
+            if not copy_of(self.location, MANIFEST, kept).is_file():
+                raise UserError(
+                    f"{self.location} has been updated since it had the fingerprint {fingerprint[:12]}, and its "
+                    "folder earlier/ has been deleted. Restore that, or start a new run with another --out."
+                )
+            earlier._open(read_manifest(self.location, kept))
+            return earlier.as_of(fingerprint)
+        shards = self.manifest["shards"][: states[number]["shards"]]
+        cut = {"shards": shards, "samples": count_samples(shards), "earlier": states[:number]}
+        earlier._adopt(self.manifest | states[number] | cut)  # its `files` stay, and it reads the start of the index
         return earlier
 
     @property
@@ -196,12 +218,17 @@ class DataSet:
         """
         row = range(len(self))[row]  # a negative number counts from the end, and one too large is an IndexError
         number, offset, size, crc32 = self._index.locate(row)
-        data = self._read_range(number, offset, size)
-        if zlib.crc32(data) != crc32 and self.location.is_remote:
-            shard_cache().discard(self.manifest["shards"][number]["sha256"])
+        try:
+            data = self._read_range(number, offset, size)
+        except Damaged:
+            data = b""
+        if zlib.crc32(data) != crc32:
+            self._find_shards()  # an update may have moved this one since it was opened
+            if self.location.is_remote:
+                shard_cache().discard(self.manifest["shards"][number]["sha256"])
             data = self._read_range(number, offset, size)
         if zlib.crc32(data) != crc32:
-            raise damaged(self._shard(number), f"the sample at byte {offset:,} is not as it was written")
+            raise damaged(self.shard_file(number), f"the sample at byte {offset:,} is not as it was written")
         sample = unpack(data)
         return replace(sample, extra=self.index_rows(row, row + 1)[EXTRA][0].as_py()) if self.kept_columns else sample
 
@@ -209,7 +236,7 @@ class DataSet:
         """If the data set is remote, start to fetch the shards of these samples, in this order."""
         if self.location.is_remote:
             for number in dict.fromkeys((np.searchsorted(self._starts[:-1], rows, side="right") - 1).tolist()):
-                shard_cache().prefetch(self._shard(number), self.manifest["shards"][number]["sha256"])
+                shard_cache().prefetch(self.shard_file(number), self.manifest["shards"][number]["sha256"])
 
     def queries(self) -> list[Query]:
         """The queries, if this is a retrieval benchmark, and otherwise none."""
@@ -239,15 +266,28 @@ class DataSet:
             raise damaged(file, "its checksum is not the manifest's")
         return data
 
+    def shard_file(self, number: int) -> Location:
+        """Where the shard with this number is as this manifest knows it, even if an update has cut it since."""
+        return self._moved.get(number) or self.location / f"{SHARDS}/{self.manifest['shards'][number]['name']}"
+
+    def _open(self, manifest: dict) -> None:
+        self._adopt(manifest)
+        self._index_size = len(self), len(self._shard_splits)  # its rows and shards, also if `as_of` shows fewer
+        self._find_shards()
+
     def _adopt(self, manifest: dict) -> None:
         self.manifest = manifest
         self.fingerprint: str = manifest["fingerprint"]
-        self.classes: dict[str, list[str]] = manifest["classes"]
+        retired = set(manifest.get("retired", ()))
+        self.classes: dict[str, list[str]] = {
+            key: own for key, own in manifest["classes"].items() if key not in retired
+        }
         self.attributes = by_attribute(manifest.get("attributes", []), self.classes)
         self.dicom: str = manifest["settings"]["dicom"]
         self._starts = np.cumsum([0, *(shard["samples"] for shard in manifest["shards"])])
         self._shard_splits = np.array([shard["split"] for shard in manifest["shards"]])
         self._opened: Index | None = None
+        vars(self).pop("kept_columns", None)  # it is cached, and may be another state's
         self._columns: dict[str, np.ndarray] = {}
 
     @property
@@ -260,11 +300,8 @@ class DataSet:
             self._opened = Index(self.location, *self._index_file, *self._index_size)
         return self._opened
 
-    def _shard(self, number: int) -> Location:
-        return self.location / f"{SHARDS}/{self.manifest['shards'][number]['name']}"
-
     def _read_range(self, number: int, offset: int, size: int) -> bytes:
-        shard = self._shard(number)
+        shard = self.shard_file(number)
         try:
             if shard.is_remote:
                 return shard_cache().read(shard, self.manifest["shards"][number]["sha256"], offset, size)
@@ -275,22 +312,15 @@ class DataSet:
         except OSError as error:
             raise StorageError(f"Could not read {shard}: {error}.") from error
 
-    def _check_sizes(self) -> None:
-        sizes = (self.location / SHARDS).files(recursive=False)
+    def _find_shards(self) -> None:
+        """Check each shard's size. One that an update has cut is smaller, and is then read from its copy."""
+        sizes, moved = (self.location / SHARDS).files(recursive=False), {}
         for number, shard in enumerate(self.manifest["shards"]):
-            if shard["name"] not in sizes:
-                raise damaged(self._shard(number), "it is missing")
-            if sizes[shard["name"]] != shard["bytes"]:
-                raise damaged(self._shard(number), f"it has {sizes[shard['name']]:,} bytes, not {shard['bytes']:,}")
+            if (size := sizes.get(shard["name"])) != shard["bytes"]:
+                moved[number] = shard_copy(self.location, shard)
+                if not moved[number].is_file():
+                    cause = "it is missing" if size is None else f"it has {size:,} bytes, not {shard['bytes']:,}"
+                    raise damaged(self.location / SHARDS / shard["name"], cause)
+        self._moved: dict[int, Location] = moved
         if not (index := self._index_file[0]).is_file():
             raise damaged(index, "it is missing")
-
-
-def _earlier(manifest: dict, fingerprint: str) -> dict | None:
-    """The manifest cut back to an earlier state, if it had that one. Its `files` stay those of the latest."""
-    states = manifest.get("earlier", [])
-    for number, state in enumerate(states):
-        if state["fingerprint"] == fingerprint:
-            shards = manifest["shards"][: state["shards"]]
-            return manifest | state | {"shards": shards, "samples": count_samples(shards), "earlier": states[:number]}
-    return None

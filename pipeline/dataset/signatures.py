@@ -13,7 +13,7 @@ import numpy as np
 
 from infra import cache
 from infra.storage import Location
-from pipeline.dataset.manifest import damaged, signatures_name
+from pipeline.dataset.manifest import damaged, locate_signatures
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image
 from pipeline.formats.signatures import SIGNATURE, digest_of_bytes, signature_of
@@ -86,7 +86,7 @@ def read_signatures(dataset: DataSet, number: int) -> Signatures:
     shard = dataset.manifest["shards"][number]
     if "signatures" not in shard:
         return _worked_out(dataset, number)
-    file = dataset.location / signatures_name(shard["name"])
+    file = locate_signatures(dataset.location, shard)
     try:
         data = file.read_bytes()
     except FileNotFoundError:

@@ -77,6 +77,7 @@ class Decoder:
         respelled: Its spelling of each class id that some record spells otherwise.
         excluded: The keys of the groups to leave out.
         dicom_patients: Whether a record with no group takes its DICOM header's patient, or its Roboflow original.
+        updates: Whether a record that differs from the stored sample of its id is to replace it.
     """
 
     folder: Location
@@ -86,6 +87,7 @@ class Decoder:
     respelled: Mapping[str, str]
     excluded: frozenset[int]
     dicom_patients: bool
+    updates: bool
 
     def __call__(self, batch: RecordsToDecode) -> DecodedBatch:
         entries = batch.entries()
@@ -151,6 +153,8 @@ class Decoder:
             "burned_in": any(picture.facts.burned_in for picture in pictures),
             "lost_frames": any(picture.facts.lost_frames for picture in pictures),
         }
+        if self.updates and entry.namesakes:
+            return _correction(row, entry.namesakes[0], is_whole=len(pictures) == len(set(record.images)))
         return _beside_namesakes(row, entry.namesakes) if entry.namesakes else row
 
     def _members(self, row: dict, sample: gate.Admitted, numbers: Mapping[str, int]) -> bytes:
@@ -179,6 +183,7 @@ class Decoder:
                 uris.add(record.document.uri)
         versions = list(read_ahead(version_of, sorted(uris), remote=any_remote(uris)))
         settings = [FORMAT, asdict(self.settings), self.classes, hash(self.excluded), self.dicom_patients]
+        settings.append(self.updates)
         records = b"".join(entry.packed for entry in entries)
         return hashlib.sha256(json.dumps([settings, versions]).encode() + records).digest()
 
@@ -256,6 +261,14 @@ def _without_stored(entries: list[Entry]) -> list[Entry]:
         return any(namesake.was_made_from(own) for namesake in alike[entry.position])
 
     return [entry for entry in entries if entry.position not in alike or not is_stored(entry)]
+
+
+def _correction(row: dict, stored: Namesake, is_whole: bool) -> dict | None:
+    """The row in the place of the stored sample of its id. None if it is the same, or has lost a picture to a fault."""
+    if not stored.is_corrected_by(row) or (not is_whole and row["images"] < len(stored.pictures)):
+        return None
+    group = stored.id if row["group"] == row["id"] else row["group"]
+    return row | {"id": stored.id, "key": key_of(stored.id), "group": group, "split": stored.split}
 
 
 def _beside_namesakes(row: dict, namesakes: Sequence[Namesake]) -> dict | Rejection | None:

@@ -17,7 +17,7 @@ from pipeline.dataset.manifest import INDEX, REJECTED, UNFINISHED
 from pipeline.dataset.reader import DataSet
 from pipeline.dataset.signatures import group_key, read_signatures
 from pipeline.formats.record import EXCLUDED_PATIENT, Contents
-from pipeline.sharding import appending, output
+from pipeline.sharding import appending, output, updating
 from pipeline.sharding.checks import check_plan, count_reasons, too_many_rejected, warn_of_lookalikes
 from pipeline.sharding.copies import EXAMPLES, find_copies
 from pipeline.sharding.decoding import Decoded, Decoder, decode_all
@@ -45,6 +45,7 @@ class ShardingJob:
     folder: Location
     executor: Executor
     max_rejected: float
+    max_removed: float
     quiet: bool
     _is_ready: bool = field(default=False, init=False)
 
@@ -69,12 +70,16 @@ class ShardingJob:
                 self._confirm_complete(stored, Workspace(prepare, self.executor))
                 return False
 
+            if stored.dataset is not None:
+                updating.restore_shards(stored.dataset)
             workspace = Workspace(prepare, self.executor, besides=len(stored))
             if len(stored) > LARGE_DATA_SET:
                 workspace.spread()
             with self._open_to_any_settings(not begun):
                 contents = self._read(workspace, stored)
                 plan = self._plan(contents, workspace, stored)
+                if self.request.updates:
+                    updating.require_whole_source(plan, stored, self.max_removed)
                 queries = {} if stored.manifest else output.query_files(contents.queries, self.request.settings)
             prepare()
             return self._make(contents, plan, queries, workspace, stored)
@@ -100,11 +105,18 @@ class ShardingJob:
         writer = ShardWriter(self.folder, workspace.spill, classes, list(classes) != list(plan.classes)[: len(classes)])
         written = Written(workspace.run("Writing shards", writer, shuffled.shards, sizes))
 
-        inputs = stored.inputs | {self.request.origin.uri: plan.input}
+        # A new sample with a stored one's id is its correction.
+        removal = updating.Removal.of(stored, [*plan.missing, *written.ids()] if self.request.updates else [])
+        remaining = removal.cut_shards(stored, workspace)
+
+        origin = self._origin(contents, plan, stored)
         if stored.manifest:
-            self._describe_append(rejections, decoded.known, len(written), classes, stored)
+            self._describe_change(plan, rejections, decoded.known, len(written), len(removal), stored)
+            if new := [name for name in classes if name not in stored.classes]:
+                self._say(f"New classes ({len(new):,}): {first_few(new, 10)}")
             was_cut_short = stored.files[INDEX] != self.folder / INDEX
-            if not written.shards and inputs == stored.inputs and not was_cut_short:
+            is_same = all(origin[key] == stored.manifest.get(key) for key in ("inputs", "settings"))
+            if is_same and not written.shards and not len(removal) and not was_cut_short:
                 output.keep_only(self.folder, stored.shards)
                 output.clear_unfinished(self.folder)
                 return False
@@ -114,17 +126,25 @@ class ShardingJob:
         facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": classes}
         facts |= {"attributes": attributes} if attributes else {}
         facts |= {"unused": list(contents.unused)} if contents.unused else {}
-        facts |= {
-            "settings": stored.manifest.get("settings", self.request.marker),
-            "paths": stored.manifest.get("paths") or self.request.paths,
-            "inputs": inputs,
+        facts |= origin | {
             "own_splits": sorted(plan.own_splits),
             "has_groups": decoded.has_groups or stored.has_groups(),
             "meanings": stored.meanings | contents.meanings,
             "findings": _summed([stored.manifest.get("findings", {}), findings, *(s.findings for s in written.shards)]),
         }
-        output.finish(self.folder, stored, written, rejections, queries, facts)
+        output.finish(self.folder, stored, removal, remaining, written, rejections, queries, facts)
         return True
+
+    def _origin(self, contents: Contents, plan: ShardingPlan, stored: Stored) -> dict:
+        """What the manifest says of the source. An append adds to that, and an update replaces it."""
+        request, before = self.request, {} if self.request.updates else stored.manifest
+        unnamed = [name for name in stored.classes if name not in contents.classes]
+        return {
+            "settings": before.get("settings", request.marker),
+            "paths": before.get("paths") or request.paths,
+            "inputs": before.get("inputs", {}) | {request.origin.uri: plan.input},
+            "retired": unnamed if request.updates else before.get("retired", []),
+        }
 
     def _decode(self, contents: Contents, plan: ShardingPlan, workspace: Workspace, stored: Stored) -> Decoded:
         """The samples that are sound, and that the data set lacks."""
@@ -139,12 +159,18 @@ class ShardingJob:
             plan.respelled,
             self._excluded,
             dicom_patients=contents.dicom_patients and settings.find_patients,
+            updates=self.request.updates,
         )
         decoded = decode_all(plan.batches, decoder, workspace)
-        if decoded.count and (stored.manifest or contents.filed_by_class):
-            decoded = drop_repeats(decoded, stored.blocks, len(stored), contents.filed_by_class, workspace)
+        # In an update, each id is a sample, even if another has the same content.
+        if decoded.count and (contents.filed_by_class or (stored.manifest and not self.request.updates)):
+            decoded = drop_repeats(
+                decoded, stored.blocks, len(stored), plan.missing, contents.filed_by_class, workspace
+            )
         try:
-            appending.require_groups(decoded, stored)
+            # If most of a whole source is as it was stored, it still names its groups.
+            if not (self.request.updates and decoded.known > decoded.count):
+                appending.require_groups(decoded, stored)
         except UserError:
             output.clear_unfinished(self.folder)
             raise
@@ -181,7 +207,7 @@ class ShardingJob:
         """Refuse to call a data set complete if its input has changed."""
         before = stored.inputs.get(self.request.origin.uri)
         if not before or not any(each.exists() for each in self.request.source.inputs(self.request.origin)):
-            cure = "give --append for its new samples, or another OUT"
+            cure = "give --update, --append or another OUT"
             self._say(f"{self.folder} is already complete. If the input has changed since, {cure}.")
             return
         contents = self._read(workspace, stored)
@@ -192,7 +218,7 @@ class ShardingJob:
             change = "some of its samples differ" if now["samples"] == before["samples"] else change
             raise UserError(
                 f"{self.request.origin} has changed since it was sharded into {self.folder}: {change}. "
-                "Give --append to add its new samples, or another OUT to shard it afresh."
+                "Give --append to add its new samples, --update to correct and remove samples too, or another OUT."
             )
         self._say(
             f"{self.folder} is already complete. Its input has the same names, texts, labels and sizes of files. "
@@ -268,7 +294,7 @@ class ShardingJob:
         appending.require_same_meanings(contents, stored)
         with console.progress("Planning"):
             stored.spill(workspace)
-            plan = make_plan(contents, self.request.settings, self._excluded, workspace, stored)
+            plan = make_plan(contents, self.request.settings, self._excluded, workspace, stored, self.request.updates)
         with naming_unused(contents.unused):
             check_plan(
                 plan, self.request.origin, self.request.settings, self.max_rejected, appends=bool(stored.manifest)
@@ -291,18 +317,24 @@ class ShardingJob:
             with naming_unused(contents.unused):
                 raise UserError(f"{complaint} Each is listed in {listing}.")
 
-    def _describe_append(
-        self, rejections: Rejections, known: int, added: int, classes: Iterable[str], stored: Stored
+    def _describe_change(
+        self, plan: ShardingPlan, rejections: Rejections, known: int, written: int, cut: int, stored: Stored
     ) -> None:
+        """`known` records were stored already, `written` samples are in new shards, and `cut` have left old ones."""
+        if self.request.updates:
+            corrected = cut - len(plan.missing)
+            self._say(
+                f"Added {written - corrected:,}, corrected {corrected:,} and removed {len(plan.missing):,} samples; "
+                f"{len(stored) - cut:,} stay as they were."
+            )
+            return
         if changed := count_reasons(rejections)[STORED_OTHERWISE]:
             example = next(rejection.id for rejection in rejections if rejection.reason == STORED_OTHERWISE)
             console.warn(
                 f"The source now differs for {plural(changed, 'stored sample')}, such as {example}. "
-                "What is stored stays as it is."
+                "What is stored stays as it is, unless you give --update."
             )
-        self._say(f"Adding {added:,} samples to {len(stored):,}; {known:,} were there already.")
-        if new := [name for name in classes if name not in stored.classes]:
-            self._say(f"New classes ({len(new):,}): {first_few(new, 10)}")
+        self._say(f"Adding {written:,} samples to {len(stored):,}; {known:,} were there already.")
 
     def _say(self, line: str) -> None:
         if not self.quiet:

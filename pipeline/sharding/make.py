@@ -1,4 +1,4 @@
-"""Make a data set from a source, or append to one, as the flags of `unireco shard` say."""
+"""Make a data set from a source, or append to or update one, as the flags of `unireco shard` say."""
 
 import os
 from collections.abc import Sequence
@@ -37,6 +37,8 @@ def make_dataset(
     exclude_patients: Annotated[Sequence[str | os.PathLike[str] | Location] | None, "DATASET"] = None,
     class_map: Annotated[str | os.PathLike[str] | Location | None, "FILE"] = None,
     append: bool = False,
+    update: bool = False,
+    max_removed: float = 0.1,
     dry_run: bool = False,
     quiet: bool = False,
     **source_options: Any,
@@ -62,6 +64,9 @@ def make_dataset(
             chexpert, a model-written map onto those 14 findings.
         append: If OUT is a complete data set, add the input's new samples to it, with its settings unless others
             are given. No stored sample moves.
+        update: As --append, but INPUT is the whole source: also correct the samples that differ from it, and remove
+            those that it no longer has.
+        max_removed: Refuse an update that would remove more samples than this: a share up to 1, or a count.
         dry_run: Write nothing. Print the columns, splits and classes as they are understood, and three samples.
         quiet: Print only progress.
         source_options: The source's own flags.
@@ -71,12 +76,16 @@ def make_dataset(
 
     Raises:
         UserError: An argument or the input is wrong, too many samples are rejected, `out` holds something else, or
-            the input has changed since `out` was made from it and `append` is not set.
+            the input has changed since `out` was made from it and neither `append` nor `update` is set.
         Damaged: `out` holds this data set, complete, and one of its files is not as it was written.
         StorageError: The disk or the store failed. The same call carries on.
     """
     if not 0 <= max_rejected <= 1:
         raise UserError(f"--max_rejected is {max_rejected}. Give a share from 0 to 1.")
+    if not max_removed >= 0:
+        raise UserError(f"--max_removed is {max_removed}. Give a share from 0 to 1, or a number of samples.")
+    if append and update:
+        raise UserError("--update also adds the new samples. Give it or --append, and not both.")
     folder = home.output(out)
     given = {
         "size": size,
@@ -88,9 +97,9 @@ def make_dataset(
         "exclude_patients": exclude_patients,
         "class_map": class_map,
     }
-    request = make_request(source, Location(input), folder, append, given, source_options)
+    request = make_request(source, Location(input), folder, given, source_options, append, update)
     executor = cluster.make_executor(local, cpus_per_worker=1, gpus_per_worker=0)
-    job = ShardingJob(request, folder, executor, max_rejected, quiet)
+    job = ShardingJob(request, folder, executor, max_rejected, max_removed, quiet)
     if dry_run:
         job.try_out()
         return None

@@ -24,6 +24,8 @@ class Namesake(NamedTuple):
     classes: list[str] | None
     extra: str
     signatures: bytes
+    uncertain: list[str] | None
+    split: int
 
     @property
     def pictures(self) -> np.ndarray:
@@ -55,6 +57,15 @@ class Namesake(NamedTuple):
             and _cells(self.extra) == _cells(row["extra"])
         )
 
+    def is_corrected_by(self, row: dict) -> bool:
+        """Whether a row of SAMPLES that has this one's id differs from it in anything but the split."""
+        return (
+            (self.content, self.patient) != (row["content"], row["patient"])
+            or (self.classes and set(self.classes)) != (row["classes"] and set(row["classes"]))
+            or set(self.uncertain or ()) != set(row["uncertain"])
+            or _cells(self.extra) != _cells(row["extra"])
+        )
+
     def has_id(self, sample_id: str) -> bool:
         """Whether it has this id, or had it until `new_id` gave it another."""
         return whole_number(self.id) == whole_number(sample_id) or self.id.rpartition("#")[0] == sample_id
@@ -67,6 +78,17 @@ class Namesakes:
         self._samples: dict[str, dict[str, tuple]] = defaultdict(dict)
         for sample in samples:
             self._samples[plain_id(sample[0])][whole_number(sample[0])] = sample
+
+    def exactly(self, sample_id: str) -> Sequence[tuple]:
+        """As `of`, for an update, in which an id means one sample."""
+        found = self._samples.get(plain_id(sample_id), {}).get(whole_number(sample_id))
+        return [found] if found else []
+
+    def other_than(self, ids: Iterable[str], doubtful: Iterable[str]) -> list[str]:
+        """The ids of the samples that have none of `ids`, and are no namesakes of the `doubtful` ones."""
+        present, spared = set(map(whole_number, ids)), set(map(plain_id, doubtful))
+        others = (own for plain, own in self._samples.items() if plain not in spared)
+        return [sample[0] for own in others for name, sample in own.items() if name not in present]
 
     def of(self, sample_id: str) -> Sequence[tuple]:
         """The fields of each Namesake of this id."""

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from infra import upgrade
@@ -39,6 +40,7 @@ from pipeline.formats.images import BadImage, read_file, to_jpeg
 from pipeline.formats.record import QueryRecord, Rejection
 from pipeline.sharding.settings import Settings
 from pipeline.sharding.stored import Stored
+from pipeline.sharding.updating import Removal
 from pipeline.sharding.writing import Written
 
 QUERY_IMAGES = "queries"
@@ -46,7 +48,7 @@ SHARD_NAME = rf"({'|'.join(SPLITS)})-\d{{6,}}\.tar"
 SIGNATURES_NAME = rf"({'|'.join(SPLITS)})-\d{{6,}}\.bin"
 # What `decoding` leaves, and the receipts of the releases that wrote shards at once.
 RECEIPT_NAME = rf"batch-\d+-\d+\.(members|receipt)|{SHARD_NAME}\.json"
-REPLACED = (INDEX, DIGESTS, REJECTED, SIZES)  # by an append
+REPLACED = (INDEX, DIGESTS, REJECTED, SIZES)  # by an append or an update
 ROWS_A_ROW_GROUP = 2**14  # the driver holds a few copies of one while it writes the index
 
 
@@ -111,6 +113,8 @@ def query_files(queries: Iterable[QueryRecord], settings: Settings) -> dict[str,
 def finish(
     out: Location,
     stored: Stored,
+    removal: Removal,
+    remaining: Sequence[dict],
     written: Written,
     rejections: Iterable[Rejection],
     queries: dict[str, bytes],
@@ -124,22 +128,27 @@ def finish(
     Args:
         out: The data set's folder.
         stored: What it held before.
+        removal: The samples that an update has cut out of that.
+        remaining: What the manifest is to say of the stored shards.
         written: The new shards.
         rejections: All that the data set has.
         queries: What `query_files` gave.
         facts: The manifest's `rejected`, `reasons`, `classes`, `settings`, and what it records of the inputs.
+            Its `retired` are the classes to hide if no sample has them. They keep their numbers, which tars hold.
     """
     if stored.manifest:
         stored = _keep_copies(out, stored)
     for name, data in queries.items():
         (out / name).write_bytes(data)
-    _write_index(out, stored, written)
+    if len(removal):
+        (out / MANIFEST).copy_to(copy_of(out, MANIFEST, stored.manifest["fingerprint"]))
+    in_use = _write_index(out, stored, removal, written)
     write_rejections(out / REJECTED, rejections)
-    shards = [*stored.shards, *(shard.entry for shard in written.shards)]
+    shards = [*remaining, *(shard.entry for shard in written.shards)]
     (out / SIZES).write_json({shard["name"]: shard["samples"] for shard in shards})
     keep_only(out, shards)
 
-    kept = len(stored) + len(written)
+    kept = len(stored) - len(removal) + len(written)
     checksums = {name: sha256_of(out / name) for name in (*queries, INDEX, REJECTED, SIZES)}
     content = {
         "read": kept + facts["rejected"],
@@ -150,7 +159,9 @@ def finish(
         "digests": sha256_of(out / DIGESTS),
         "shards": shards,
     }
-    if earlier := _earlier(stored, written):
+    if retired := [name for name in content.pop("retired") if name not in in_use]:
+        content["retired"] = retired
+    if earlier := _earlier(stored, removal, written):
         content["earlier"] = earlier
     DataSetFolder(out).finish({"fingerprint": fingerprint_of(content), **content})
     clear_unfinished(out)
@@ -175,16 +186,17 @@ def clear_unfinished(out: Location) -> None:
     remove_own(out / UNFINISHED, rf"settings\.json|{re.escape(REJECTED)}|{RECEIPT_NAME}|{SPILL_NAME}")
 
 
-def _earlier(stored: Stored, written: Written) -> list[dict]:
+def _earlier(stored: Stored, removal: Removal, written: Written) -> list[dict]:
     """Each state that the data set has had, oldest first, for the runs that began on one."""
     states = stored.manifest.get("earlier", [])
+    if len(removal):  # its whole manifest is kept
+        return [*states, {"fingerprint": stored.manifest["fingerprint"], "updated": True}]
     if not stored.manifest or not written.shards:
         return states
-    fingerprint = stored.manifest["fingerprint"]
-    return [
-        *states,
-        {"fingerprint": fingerprint, "kept": len(stored), "shards": len(stored.shards), "classes": stored.classes},
-    ]
+    state = {
+        key: stored.manifest[key] for key in ("fingerprint", "kept", "classes", "retired") if key in stored.manifest
+    }
+    return [*states, state | {"shards": len(stored.shards)}]
 
 
 def _keep_copies(out: Location, stored: Stored) -> Stored:
@@ -196,8 +208,13 @@ def _keep_copies(out: Location, stored: Stored) -> Stored:
     return Stored(stored.dataset)
 
 
-def _write_index(out: Location, stored: Stored, written: Written) -> None:
-    """Write the index a row group at a time, and beside it a digest of each sample as its source gave it."""
+def _write_index(out: Location, stored: Stored, removal: Removal, written: Written) -> set[str]:
+    """Write the index a row group at a time, and beside it a digest of each sample as its source gave it.
+
+    Returns:
+        The classes that its samples have, or are uncertain of.
+    """
+    pieces, classes = chain(removal.cut_index(stored.index()), written.index(len(stored.shards))), set()
     kept = list(dict.fromkeys(chain(stored.kept_columns(), *(shard.kept_columns for shard in written.shards))))
     schema = INDEX_SCHEMA.append(pa.field(EXTRA, pa.struct(dict.fromkeys(kept, pa.string())))) if kept else INDEX_SCHEMA
     with (
@@ -206,9 +223,11 @@ def _write_index(out: Location, stored: Stored, written: Written) -> None:
         pq.ParquetWriter(index_file, schema, compression="zstd") as index,
         digests_file.open("wb") as digests,
     ):
-        for rows, own in _row_groups(chain(stored.index(), written.index(len(stored.shards))), schema):
+        for rows, own in _row_groups(pieces, schema):
             index.write_table(rows, ROWS_A_ROW_GROUP)
             digests.write(own.tobytes())
+            classes.update(*(pc.list_flatten(rows[name]).unique().to_pylist() for name in ("classes", "uncertain")))
+    return classes
 
 
 def _row_groups(

@@ -48,6 +48,7 @@ class ShardingPlan:
         respelled: The data set's spelling of each class id that some record spells otherwise.
         own_splits: The splits that the source has, or that an earlier input had.
         input: What the manifest records of the input, to tell later whether it has changed.
+        missing: In an update, the ids of the stored samples that the source no longer has.
     """
 
     batches: list[RecordsToDecode]
@@ -58,6 +59,7 @@ class ShardingPlan:
     respelled: dict[str, str]
     own_splits: set[str]
     input: dict
+    missing: list[str]
 
     def draw(self, settings: Settings, stored: Stored) -> Draw:
         """The draw of the splits that the source lacks."""
@@ -78,10 +80,11 @@ def make_plan(
     excluded: Container[int] = (),
     workspace: Workspace | None = None,
     stored: Stored | None = None,
+    updates: bool = False,
 ) -> ShardingPlan:
     """Screen the records, and cut the usable ones into batches. `excluded` are the keys of groups to leave out."""
     workspace, stored = workspace or Workspace(), stored or Stored()
-    counts, screened = _screen(contents, settings, excluded, workspace, stored)
+    counts, screened = _screen(contents, settings, excluded, workspace, stored, updates)
     size = min(shard_size(settings, counts.splits.total()), SHARD_SIZES[1])
     stretches = [plan for plan in enumerate(gather(each.entries for each in screened)) if plan[1]]
     batches = chain.from_iterable(workspace.map(partial(_cut, workspace.spill, size), stretches))
@@ -98,12 +101,13 @@ def make_plan(
         respelled,
         set(counts.splits) | stored.own_splits(),
         _describe(contents, counts),
+        sorted(chain.from_iterable(each.missing for each in screened)),
     )
 
 
 def describe_input(contents: Contents, settings: Settings, excluded: Container[int], workspace: Workspace) -> dict:
     """The `input` that a plan of these contents would have."""
-    return _describe(contents, _screen(contents, settings, excluded, workspace, Stored())[0])
+    return _describe(contents, _screen(contents, settings, excluded, workspace, Stored(), False)[0])
 
 
 def shard_size(settings: Settings, samples: int) -> int:
@@ -112,10 +116,15 @@ def shard_size(settings: Settings, samples: int) -> int:
 
 
 def _screen(
-    contents: Contents, settings: Settings, excluded: Container[int], workspace: Workspace, stored: Stored
+    contents: Contents,
+    settings: Settings,
+    excluded: Container[int],
+    workspace: Workspace,
+    stored: Stored,
+    updates: bool,
 ) -> tuple[InputCounts, list[Screened]]:
     stream = RecordStream.of(contents.records, workspace)
-    screen = Screen(workspace.spill, settings, excluded, workspace.rows_a_task(stream.count))
+    screen = Screen(workspace.spill, settings, excluded, workspace.rows_a_task(stream.count), updates)
     counts, screened = InputCounts(), []
     for own, result in stream.map(screen, *stored.by_id(workspace, len(stream.buckets))):
         counts.add(own)

@@ -5,7 +5,7 @@ one sample with both. All other repeats stay, and `copies` keeps them in one spl
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -27,13 +27,21 @@ Change = list[str] | str | None
 
 
 def drop_repeats(
-    decoded: Decoded, stored: Sequence[Block], stored_count: int, merge: bool, workspace: Workspace
+    decoded: Decoded,
+    stored: Sequence[Block],
+    stored_count: int,
+    gone: Collection[str],
+    merge: bool,
+    workspace: Workspace,
 ) -> Decoded:
-    """`decoded` without the samples that are `stored`. With `merge`, a file in several class folders is one sample."""
+    """`decoded` without the samples that are `stored`, unless under their own id or one that is `gone`.
+
+    With `merge`, a file in several class folders is one sample.
+    """
     spill, buckets = workspace.spill, workspace.buckets(decoded.count)
     blocks = [*enumerate(decoded.blocks), *((STORED, block) for block in stored)]
     by_content = gather(workspace.map(partial(_scatter, spill, buckets), blocks))
-    find = partial(_find, spill, merge, most_sharing(decoded.count + stored_count))
+    find = partial(_find, spill, set(gone), merge, most_sharing(decoded.count + stored_count))
     changes = gather(workspace.map(find, [parts for parts in by_content if parts]), len(decoded.blocks))
     if not any(changes):
         return decoded
@@ -58,13 +66,14 @@ def _scatter(spill: Spill, buckets: int, plan: tuple[int, Block]) -> Scattered:
     return spill.scatter(by_bucket(table, table["content"].to_numpy() % buckets))
 
 
-def _find(spill: Spill, merge: bool, most: int, parts: list[Spilled]) -> Scattered:
+def _find(spill: Spill, gone: set[str], merge: bool, most: int, parts: list[Spilled]) -> Scattered:
     """The changes for one bucket of contents, by block."""
     table = load(parts)
     _, inverse, counts = np.unique(table["content"].to_numpy(), return_inverse=True, return_counts=True)
     alike = defaultdict(list)
     for sample in table.filter(pa.array(((counts > 1) & (counts <= 2 * most))[inverse])).to_pylist():
-        alike[sample["content"]].append(sample)
+        if sample["block"] != STORED or sample["id"] not in gone:
+            alike[sample["content"]].append(sample)
     changes = (change for samples in alike.values() for change in _changes(samples, merge, most))
     return spill.scatter_rows((sample["block"], (sample["row"], change)) for sample, change in changes)
 
@@ -78,7 +87,7 @@ def _changes(samples: list[dict], merge: bool, most: int) -> Iterator[tuple[dict
     for sample in samples:
         if sample["block"] == STORED:
             continue
-        if any(_holds(each, sample) for each in stored):
+        if any(_holds(each, sample) for each in stored if each["id"] != sample["id"]):
             yield sample, None
         elif merge and sample["classes"]:
             files[sample["file"], sample["split"]].append(sample)

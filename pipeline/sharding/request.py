@@ -27,7 +27,9 @@ class Request:
         others: The data sets of --exclude_patients.
         marker: All the settings, as the data set stores them.
         paths: Where the class map and the other data sets are, for an append to find them.
+        append: Whether a complete data set may be added to, as it is by an update too.
         extends: Whether INPUT is, or was, appended to a complete data set.
+        updates: Whether a complete data set is to be made to match INPUT.
     """
 
     source: Source
@@ -39,6 +41,7 @@ class Request:
     paths: dict
     append: bool
     extends: bool
+    updates: bool
 
     def compared_with(self, stored: dict) -> dict:
         """What must equal the `stored` settings, if this is to go on in their folder."""
@@ -51,7 +54,13 @@ class Request:
 
 
 def make_request(
-    name: str, origin: Location, folder: Location, append: bool, given: dict[str, Any], options: dict[str, Any]
+    name: str,
+    origin: Location,
+    folder: Location,
+    given: dict[str, Any],
+    options: dict[str, Any],
+    append: bool,
+    update: bool,
 ) -> Request:
     """`given` are the shared arguments, with None for those that are unset, and `options` the source's own."""
     given = {key: value for key, value in given.items() if value is not None}
@@ -60,13 +69,13 @@ def make_request(
     manifest = read_manifest(folder) if place.is_finished() else {}
     inputs = manifest.get("inputs", {})
     was_appended = origin.uri in inputs and ("earlier" in manifest or len(inputs) > 1)
-    extends = bool(manifest) and (append or was_appended)
+    extends = bool(manifest) and (append or update or was_appended)
     if extends:
         given = _stored_arguments(manifest, given) | given
         if stored["source"] == name:
             own = source_class(name).stored_options(manifest)
-            is_first_input = origin.uri == stored["input"]
-            options = {key: value for key, value in own.items() if is_first_input or key not in WHERE} | options
+            is_whole = update or origin.uri == stored["input"]
+            options = {key: value for key, value in own.items() if is_whole or key not in WHERE} | options
 
     source = make_source(name, options)
     class_map, others = given.pop("class_map", None), list(map(DataSet, given.pop("exclude_patients", ())))
@@ -80,7 +89,9 @@ def make_request(
     if mapping:
         marker["class_map"] = mapping.name
         paths["class_map"] = mapping.name if mapping.is_built_in else Location(class_map).uri
-    return Request(source, origin, settings, mapping, others, marker, paths, append, extends)
+    return Request(
+        source, origin, settings, mapping, others, marker, paths, append or update, extends, update and extends
+    )
 
 
 def _stored_arguments(manifest: dict, given: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,16 @@ from infra.cluster.spill import Scattered, Spill, Spilled, rows_in
 from pipeline.dataset.signatures import group_key
 from pipeline.formats.fetch import local_size
 from pipeline.formats.names import name_key
-from pipeline.formats.record import EXCLUDED_PATIENT, Cell, Record, Rejection, Span, record_of
+from pipeline.formats.record import (
+    BY_CHOICE,
+    EXCLUDED_PATIENT,
+    NOT_DOWNLOADED,
+    Cell,
+    Record,
+    Rejection,
+    Span,
+    record_of,
+)
 from pipeline.formats.stream import Placed
 from pipeline.formats.tables import whole_number
 from pipeline.sharding import gate
@@ -20,6 +29,8 @@ from pipeline.sharding.namesakes import Namesake, Namesakes
 from pipeline.sharding.settings import Settings
 
 STORED_OTHERWISE = "differs from the stored sample"
+# An update removes a sample that is rejected for one of these. After any other rejection, the stored sample stays.
+UNWANTED = BY_CHOICE - {NOT_DOWNLOADED} | {"no text or class"}
 
 
 def key_of(sample_id: str) -> str:
@@ -93,11 +104,13 @@ class Screened(NamedTuple):
         entries: Each one's position and its `Entry.packed`, by position.
         rejections: By position.
         earlier: Those of the data set's rejections that still stand, by line.
+        missing: In an update, the ids of the stored samples that the source no longer has.
     """
 
     entries: Scattered
     rejections: Scattered
     earlier: Scattered
+    missing: list[str]
 
 
 @dataclass(frozen=True)
@@ -122,12 +135,14 @@ class Screen:
     settings: Settings
     excluded: Container[int]
     rows_a_task: int
+    updates: bool
 
     def __call__(
         self, records: list[Placed], stored: list[Spilled], rejected: list[Spilled]
     ) -> tuple[InputCounts, Screened]:
         """`stored` and `rejected` are this bucket's share of the data set that is appended to."""
         known = Namesakes(rows_in(stored))
+        namesakes_of = known.exactly if self.updates else known.of
         counts, entries, rejections = InputCounts(read=len(records)), [], []
         ids: set[str] = set()
         for position, record in records:
@@ -138,7 +153,7 @@ class Screen:
                 rejections.append((position, record))
                 continue
             ids.add(record.id)
-            digest, namesakes = _digest(record), known.of(record.id) if stored else ()
+            digest, namesakes = _digest(record), namesakes_of(record.id) if stored else ()
             counts.digest += digest ^ int(key_of(record.id), 16)
             counts.splits[record.split or "train"] += 1
             counts.namesakes += bool(namesakes)
@@ -153,7 +168,12 @@ class Screen:
         # What the input holds is judged afresh. A stored sample's lost image, and another input's rejections, stand.
         judged = {whole_number(record.id) for _, record in records} if rejected else set()
         earlier = (each for each in rows_in(rejected) if each[1].image or whole_number(each[1].id) not in judged)
-        return counts, Screened(self._by_position(entries), self._by_position(rejections), self._by_position(earlier))
+        missing = []
+        if self.updates:
+            earlier = (each for each in earlier if each[1].image and each[1].id in ids)
+            missing = known.other_than(ids, (each.id for _, each in rejections if each.reason not in UNWANTED))
+        scattered = self._by_position(entries), self._by_position(rejections), self._by_position(earlier)
+        return counts, Screened(*scattered, missing)
 
     def _fault(self, record: Record, ids: Container[str]) -> Rejection | None:
         if rejection := gate.screen(record, self.settings) or excluded(record, self.excluded):

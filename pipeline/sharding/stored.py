@@ -83,7 +83,7 @@ class Stored:
     def by_id(self, workspace: Workspace, buckets: int) -> tuple[list[list[Spilled]], list[list[Spilled]]]:
         """The fields of each sample's Namesake, and its (line, rejection), both in buckets by id."""
         samples = gather(workspace.map(partial(_scatter_by_id, workspace.spill, buckets), self.blocks), buckets)
-        rejections, scattered = enumerate(self._rejections()), []
+        rejections, scattered = enumerate(self.rejections()), []
         while some := list(islice(rejections, workspace.rows_a_task(0))):
             scattered.append(
                 workspace.spill.scatter_rows((bucket_of(plain_id(one[1].id), buckets), one) for one in some)
@@ -107,7 +107,8 @@ class Stored:
                 yield pa.table(batch), _digests(self.files, start, len(batch))
                 start += len(batch)
 
-    def _rejections(self) -> Iterator[Rejection]:
+    def rejections(self) -> Iterator[Rejection]:
+        """What was left out of it."""
         if REJECTED not in self.files:
             return
         with open_stream(self.files[REJECTED]) as lines:
@@ -122,7 +123,7 @@ def _read_shard(spill: Spill, dataset: DataSet, files: dict[str, Location], numb
     """One shard's samples, with those columns of SAMPLES that tell a new sample from them."""
     rows, (samples, pictures) = dataset.shard_rows(number), read_signatures(dataset, number)
     index = dataset.index_rows(rows.start, rows.stop).to_pydict()
-    columns = {name: index[name] for name in ("id", "group", "classes", "images")} | {
+    columns = {name: index[name] for name in ("id", "group", "classes", "uncertain", "images")} | {
         "split": list(map(SPLITS.index, index["split"])),
         EXTRA: list(map(json.dumps, index.get(EXTRA, [{}] * len(rows)))),
         "digest": _digests(files, rows.start, len(rows)),

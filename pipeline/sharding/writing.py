@@ -51,6 +51,9 @@ class Written:
     def __len__(self) -> int:
         return sum(shard.entry["samples"] for shard in self.shards)
 
+    def ids(self) -> Iterator[str]:
+        return (name for table, _ in self.index(0) for name in table["id"].to_pylist())
+
     def index(self, first: int) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Each shard's rows of the index and their digests, if the first is shard number `first`."""
         for number, shard in enumerate(self.shards, first):
