@@ -7,7 +7,9 @@
 The input is one CSV file, with a caption, a label and a patient for each 64×64 JPEG file. All the files are one
 picture, which is taken for a placeholder. With --no_pictures, no picture is opened, each has a signature of its own and
 the tars stay empty; all else is done, from reading the table to finding copies and writing the manifest.
-Each size runs in a new process. Memory is the kernel's peak resident size.
+Each size runs in a new process. A process's peak is its resident size, which varies by several megabytes between runs.
+So the driver's growth is taken from its allocations: the peak that tracemalloc sees, which has NumPy's arrays, plus the
+peak of Arrow's pool. With --local the driver also runs the tasks, so nothing is traced.
 """
 
 import argparse
@@ -18,6 +20,7 @@ import os
 import re
 import tempfile
 import time
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
@@ -25,6 +28,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from infra import cluster, console
@@ -44,6 +48,7 @@ WARM_UP = 1000
 class Measured(NamedTuple):
     seconds: float
     planning_seconds: float
+    allocated_bytes: float
     driver_bytes: float
     worker_bytes: float
     spill_bytes: float
@@ -104,9 +109,12 @@ def measure(count: int, local: bool, no_pictures: bool) -> Measured:
             stack.enter_context(cluster.connect())
         for root, samples in zip(roots, (WARM_UP, count), strict=True):
             table, start = write_input(root, samples), time.perf_counter()
+            if root == roots[-1] and not local:  # after the warm-up, so that imports do not count
+                tracemalloc.start()
             assert len(make_dataset("table", table, root / "out", local=local)) == samples
         seconds = time.perf_counter() - start
-        return Measured(seconds, seen["planned"] - start, peak_bytes()[0], seen["worker"], seen["spill"])
+        allocated = tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory()
+        return Measured(seconds, seen["planned"] - start, allocated, peak_bytes()[0], seen["worker"], seen["spill"])
 
 
 def peak_bytes() -> tuple[int, int]:
@@ -133,7 +141,8 @@ def main() -> None:
 
 
 def report(counts: list[int], local: bool, no_pictures: bool) -> None:
-    header = ["samples", "seconds", "before decoding", "driver's peak, MB", "largest other process, MB", "spill, MB"]
+    sizes = ["driver's allocations", "driver's peak", "largest other process", "spill"]
+    header = ["samples", "seconds", "before decoding", *(f"{size}, MB" for size in sizes)]
     results = []
     for count in counts:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -141,7 +150,9 @@ def report(counts: list[int], local: bool, no_pictures: bool) -> None:
         console.table(header, [[f"{count:,}", *result[:2], *(size / 1e6 for size in result[2:])]])
     (few, many), (small, large) = counts, results
     console.say(f"{many / few:g} times the samples took {large.seconds / small.seconds:.1f} times as long.")
-    console.say(f"The driver grew by {(large.driver_bytes - small.driver_bytes) / (many - few):.1f} bytes a sample.")
+    if not local:
+        growth = (large.allocated_bytes - small.allocated_bytes) / (many - few)
+        console.say(f"The driver's allocations grew by {growth:.1f} bytes a sample.")
 
 
 if __name__ == "__main__":

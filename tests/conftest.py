@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -36,14 +37,23 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Ray's tests are the slow ones, so one process starts on them at once. The other takes the rest, file by file."""
-    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+    """The tests that start Ray or servers are the slow ones, so one process starts on them at once.
+
+    It starts each server once, and as late as it can. The other process takes the rest, file by file.
+    """
+    items.sort(key=lambda item: (not (item.get_closest_marker("ray") or has_servers(item)), has_servers(item)))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.stem))
+        is_first = item.get_closest_marker("ray") or has_servers(item)
+        item.add_marker(pytest.mark.xdist_group("ray" if is_first else item.path.stem))
         if "cuda" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
-        if item.path.parent == Path(__file__).parent / "cluster":  # they start servers
+        if has_servers(item):
             item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or each collection, as after running out of memory, walks the libraries' objects for half a second
+
+
+def has_servers(item):
+    return item.path.parent == Path(__file__).parent / "cluster"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Two training processes, without Ray."""
 
+import gc
 import pickle
 from datetime import timedelta
 
@@ -26,6 +27,7 @@ def each_of(world, *calls):
 
 
 def _rank(rank, function, folder, args):
+    gc.freeze()  # as in conftest.py
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     gradient_buckets.BUCKET_BYTES = 2**15  # so that tiny towers fill several

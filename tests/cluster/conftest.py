@@ -17,7 +17,7 @@ def require(*programs):
         pytest.skip(f"{absent[0]} is not on PATH. `source .ci/services` installs it.")
 
 
-@pytest.fixture(scope="module")  # it is never idle, and starts in seconds
+@pytest.fixture(scope="session")  # a new server holds up writes for 15 seconds
 def s3_port(tmp_path_factory):
     require("weed")
     with services.seaweedfs(tmp_path_factory.mktemp("s3")) as port:

@@ -22,8 +22,10 @@ from pipeline import DataSet, make_dataset
 from trainer import embed
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
+from tune import sweep_lambda
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1800)]
+TWO_TRIALS = ["--losses", "reco", "--lam", 0.3, 0.6]
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -153,18 +155,25 @@ def test_embedding_from_and_to_s3(two_nodes, unbroken, upload, captioned, bucket
     np.testing.assert_allclose(there["embedding"].to_pylist(), here["embedding"].to_pylist(), atol=1e-5)
 
 
+def test_sweeping_into_s3_in_one_process(flags, bucket, mlflow):
+    sweep_lambda.main([*map(str, [*TWO_TRIALS, *flags, "--steps", 2, "--out", bucket / "sweep", "--local"])])
+    assert_swept(bucket, mlflow)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "command",
-    [
-        ["tune.sweep_lambda", "--losses", "reco", "--lam", 0.3, 0.6],
-        pytest.param(["tune.compare", "--losses", "reco", "infonce", "--seeds", 1], marks=pytest.mark.thorough),
-    ],
+    [["tune.sweep_lambda", *TWO_TRIALS], ["tune.compare", "--losses", "reco", "infonce", "--seeds", 1]],
     ids=["sweep_lambda", "compare"],
 )
 def test_sweeping_into_s3(command, two_nodes, flags, bucket, mlflow):
     succeeded(
         two_nodes.submit(*command, *flags, "--steps", 2, "--out", bucket / "sweep", MLFLOW_TRACKING_URI=mlflow.uri)
     )
+    assert_swept(bucket, mlflow)
+
+
+def assert_swept(bucket, mlflow):
     trials = (bucket / "sweep/trials").children()
     assert len(trials) == 2 and (bucket / "sweep/report.html").exists()
     for trial in trials:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import sys
 
 import layouts
@@ -13,7 +14,6 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from infra import cluster
 from infra.errors import UserError
 from trainer import export, load_model, make_loss, search
 
@@ -51,13 +51,14 @@ def test_the_loss_is_twenty_lines():
     assert len(pages.blocks(PAGE, "python")[0].splitlines()) <= 20
 
 
-@pytest.mark.ray
-def test_the_page_s_loss_trains_and_is_swept_on_ray(folder, text_encoder):
+@pytest.mark.parametrize("local", [True, pytest.param(False, marks=[pytest.mark.ray, pytest.mark.thorough])])
+def test_the_page_s_loss_trains_and_is_swept(folder, text_encoder, local):
+    for earlier in ("runs/sigmoid", "sweeps/sigmoid"):
+        shutil.rmtree(folder / earlier, ignore_errors=True)
     tiny = ["--model.image", "test_resnet", "--model.text", text_encoder, "--model.pretrained", "false", *SHORT]
     tiny += ["--model.frozen_image_layers", 0, "--model.frozen_text_layers", 0, "--model.freeze", "none"]
-    with cluster.connect():
-        run(COMMANDS[0], *tiny, "--local")
-        run(COMMANDS[1], *tiny, "--gpus_per_worker", 0)
+    run(COMMANDS[0], *tiny, "--local")
+    run(COMMANDS[1], *tiny, "--gpus_per_worker", 0, "--local", local)
 
     stored = yaml.safe_load((folder / "runs/sigmoid/config.yaml").read_text())
     assert stored["loss"] == {"name": "my_loss:Sigmoid", "options": {"bias": -5}}

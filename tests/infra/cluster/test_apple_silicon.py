@@ -46,6 +46,9 @@ class Task:
 for local, gpus in eval(sys.argv[2]):
     executor = make_executor(local, gpus_per_worker=gpus)
     executor.check()
+    if sys.argv[3] == "False":  # the calls that a worker's device comes from, with no Ray started
+        print((allocation := executor.allocate()).gpus, choose_device(allocation.gpus).type)
+        continue
     with executor.start() as allocation:
         print(allocation.gpus, executor.run_workers(Task(), allocation, lambda: False))
 """
@@ -64,8 +67,8 @@ def on_a_mac(tmp_path):
         "CUDA_VISIBLE_DEVICES": "",
     }
 
-    def run(*asked):
-        command = [sys.executable, "-c", PROGRAM, tmp_path, repr(asked)]
+    def run(*asked, start):
+        command = [sys.executable, "-c", PROGRAM, tmp_path, repr(asked), str(start)]
         result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return [line for line in result.stdout.splitlines() if line.endswith(("mps", "cpu"))]
@@ -73,6 +76,7 @@ def on_a_mac(tmp_path):
     return run
 
 
-@pytest.mark.ray
-def test_the_gpu_that_ray_counts_is_mps(on_a_mac):
-    assert on_a_mac((False, None), (True, None), (True, 0)) == ["1 mps", "1 mps", "0 cpu"]
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [False, pytest.param(True, marks=[pytest.mark.ray, pytest.mark.thorough])])
+def test_the_gpu_that_ray_counts_is_mps(on_a_mac, start):
+    assert on_a_mac((False, None), (True, None), (True, 0), start=start) == ["1 mps", "1 mps", "0 cpu"]

@@ -40,8 +40,9 @@ def ray_that_counts_a_gpu(tmp_path_factory):
     plugins = tmp_path_factory.mktemp("plugins")
     (plugins / "buggy_loss.py").write_text(BUGGY_LOSS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(plugins)
-        patch.setenv("PYTHONPATH", f"{plugins}{os.pathsep}{Path(__file__).parents[3]}", prepend=os.pathsep)
+        patch.chdir(plugins)  # the workers must find a plug-in in the user's working folder
+        patch.syspath_prepend(plugins)  # as `python -m` does
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
         patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
         with cluster.connect():
             yield

@@ -62,6 +62,7 @@ def test_parts_and_checkpointed_activations_give_the_gradient_of_one_plain_pass(
     assert_same(divided, {"losses": divided["losses"] | {"loss": value.detach()}, "gradients": gradients})
 
 
+@pytest.mark.thorough  # test_gradients.py has two ranks, with LoRA too
 def test_two_ranks_give_the_gradient_of_one(config_of, tmp_path):
     configs = {kind: config_of(kind) for kind in KINDS}
     first, second = on_two_ranks(raw_steps, tmp_path, configs, "cpu")

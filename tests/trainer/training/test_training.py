@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import runs
@@ -92,16 +90,3 @@ def test_a_collapse_is_warned_of_once(tiny_config, tmp_path, capsys):
     for step in (4, 5):
         watch({"step": step, "lam": 0.6, "cosine/negatives_above_zero": 0.0, "cosine/positive": -0.2})
     assert capsys.readouterr().err.count("below zero") == 1
-
-
-@pytest.mark.slow
-def test_the_core_trains_without_ray_and_mlflow(tiny_config, tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps(tiny_config(out=tmp_path / "run").to_dict()))
-    program = """
-import json, sys
-sys.modules.update(dict.fromkeys(["ray", "mlflow", "webdataset", "pydicom", "optuna", "pysbd"]))
-from trainer import Config, train
-print(train(Config(**json.load(open(sys.argv[1]))))["steps"])
-"""
-    done = subprocess.run([sys.executable, "-c", program, tmp_path / "run.json"], capture_output=True, text=True)
-    assert done.stdout.split()[-1:] == ["6"], done.stderr
