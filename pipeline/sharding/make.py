@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any, Literal, overload
 
 from infra import cluster, console, env, home
@@ -10,20 +12,23 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.dataset.summary import can_train, laptop_recipe, print_summary
+from pipeline.formats.given_pictures import PATHS
 from pipeline.sharding.job import ShardingJob
+from pipeline.sharding.output import DataSetFolder
 from pipeline.sharding.request import make_request
+from pipeline.sources.table.in_memory import put_aside
 
 Place = str | os.PathLike[str] | Location
 
 
 @overload
-def make_dataset(source: str, input: Place, out: Place, *, dry_run: Literal[True], **options: Any) -> None: ...
+def make_dataset(source: str, input: object, out: Place, *, dry_run: Literal[True], **options: Any) -> None: ...
 @overload
-def make_dataset(source: str, input: Place, out: Place, **options: Any) -> DataSet: ...
+def make_dataset(source: str, input: object, out: Place, **options: Any) -> DataSet: ...
 @env.applied()
 def make_dataset(
     source: str,
-    input: Place,
+    input: Place | Any,
     out: Place,
     *,
     local: bool = False,
@@ -49,7 +54,8 @@ def make_dataset(
 
     Args:
         source: The layout of the raw data, or module:Class for your own.
-        input: The raw data: a path, or an s3:// or gs:// URI.
+        input: The raw data: a path, or an s3:// or gs:// URI. From Python, the source table also takes a pandas
+            DataFrame, an Arrow table or a Hugging Face Dataset.
         out: A new folder for the data set. The same command carries on in it.
         local: Run in this process, without Ray.
         size: The most pixels on an image's short side. Default: 256.
@@ -97,13 +103,18 @@ def make_dataset(
         "exclude_patients": exclude_patients,
         "class_map": class_map,
     }
-    request = make_request(source, Location(input), folder, given, source_options, append, update)
-    executor = cluster.make_executor(local, cpus_per_worker=1, gpus_per_worker=0)
-    job = ShardingJob(request, folder, executor, max_rejected, max_removed, quiet)
-    if dry_run:
-        job.try_out()
-        return None
-    wrote = job.run()
+    with ExitStack() as stack:
+        if source == "table" and not isinstance(input, PATHS):
+            stored = (folder.is_dir() and DataSetFolder(folder).read()) or {}
+            source_options["images"] = source_options.get("images") or stored.get("images") or Path.cwd()
+            input = stack.enter_context(put_aside(input, folder, (stored | source_options).get("image_column")))
+        request = make_request(source, Location(input), folder, given, source_options, append, update)
+        executor = cluster.make_executor(local, cpus_per_worker=1, gpus_per_worker=0)
+        job = ShardingJob(request, folder, executor, max_rejected, max_removed, quiet)
+        if dry_run:
+            job.try_out()
+            return None
+        wrote = job.run()
     dataset = DataSet(folder)
     if wrote and not quiet:
         print_summary(dataset)

@@ -15,6 +15,7 @@ from infra import env
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
+from pipeline.formats.given_pictures import as_picture
 from pipeline.formats.images import load_image
 from trainer.config.encoding import EncodingOptions
 from trainer.data.preview import warn_if_enlarged
@@ -25,7 +26,6 @@ from trainer.inference.columns import SampleFilter, Where, sample_columns
 from trainer.inference.embeddings import stored_embeddings
 from trainer.model.classifier import require_finite
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.given_pictures import as_picture
 
 if TYPE_CHECKING:
     import pandas as pd

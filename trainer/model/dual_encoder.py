@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from infra import console
 from infra.errors import UserError
+from pipeline.formats.given_pictures import PATHS, as_picture, list_of_pictures, refuse_table
 from pipeline.formats.images import load_image
 from trainer.losses import normalize
 from trainer.model.activations import ActivationCache
@@ -20,7 +21,6 @@ from trainer.model.architecture import Architecture, Defaults
 from trainer.model.classifier import Classifier
 from trainer.model.devices import autocast
 from trainer.model.encoder import Encoder, Side, by_length
-from trainer.model.given_pictures import PATHS, as_picture, list_of_pictures, refuse_table
 from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
 from trainer.model.pooling import POOLINGS
 from trainer.model.predictor import Predictor
