@@ -14,11 +14,11 @@ from infra.errors import Failure
 from trainer.data.batches import RawBatches
 from trainer.data.triplets import Triplets
 from trainer.encoding.features import FeatureCache
+from trainer.launch.heads import solve_on_rank_0
 from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
 from trainer.training import gradient_buckets
 from trainer.training.distributed import World
-from trainer.training.head_init import init_heads_by_cca
 from trainer.training.sharded import make_trainer
 
 # Label 7 is in both halves and in three of the four quarters.
@@ -57,7 +57,7 @@ def prepare(config, world=None, device="cpu"):
     job, world = Job(config), world or World()
     model, mine = job.model_at(0).to(device), world.local_rows(len(LABELS))
     if config.model.head_init == "cca":
-        init_heads_by_cca(FeatureCache(model, keep=False), job.mix, job.config, world)
+        solve_on_rank_0(FeatureCache(model, keep=False), job.mix, job.config, world)
     batches = RawBatches(Triplets(job.mix, mine), model, job.config.samples_at_once(), job.config.compile)
     batch = batches[0].to(model.device)
     return make_trainer(model, job.config, job.steps, world), batch._replace(labels=LABELS[mine].to(device))

@@ -79,6 +79,7 @@ class ModelConfig(ConfigGroup):
         cca_image_ridge: What CCA adds to the image features' covariance, in units of its mean eigenvalue.
         cca_text_ridge: The same for the text features.
         cca_gap: Above 0, CCA sets images and texts this far apart, so that cosines keep each embedding's length.
+        probe: Before the first step, correct the image head by logistic regression on the labels, with this penalty.
         dim: The size of the shared space.
         image_grid: Keep where things are: pool a transformers image encoder's patches in this many cells a side.
         text_pooling: How a text's tokens become one vector.
@@ -112,6 +113,7 @@ class ModelConfig(ConfigGroup):
     cca_text_ridge: float = 0.3
     cca_gap: float = 0.0
     as_published: bool = True
+    probe: float | None = None
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -119,12 +121,16 @@ class ModelConfig(ConfigGroup):
         self._check_range(0, math.inf, "frozen_image_layers", "frozen_text_layers")
         self._check_range(0, 1024, "lora")
         self._check_range(1, MAX_GRID, "image_grid")
-        self._check_range(0, math.inf, "cca_image_ridge", "cca_text_ridge", above=True)
+        self._check_range(0, math.inf, "cca_image_ridge", "cca_text_ridge", "probe", above=True)
         self._check_range(0, 100, "cca_gap")
         if self.cca_gap and self.dim < 3:
             raise UserError("model.cca_gap takes two dimensions of the shared space. Set model.dim to 3 or more.")
         self._set(image=image_encoder_name(self.image), text=absolute_if_there(self.text))
         self._set(init=self.init and absolute_if_there(self.init))
+
+    def solves_heads(self) -> bool:
+        """Whether the heads are fitted to the training samples before the first step."""
+        return self.head_init == "cca" or self.probe is not None
 
 
 @dataclass(frozen=True)
@@ -270,7 +276,7 @@ class ValConfig(ConfigGroup):
         metric: The score that picks the best model.
         every: Steps between validations; 0 for the end only. Default: a quarter of the run.
         max_samples: The most samples scored in each data set.
-        at_start: Also score a new model before its first step. With model.init or CCA heads it always is.
+        at_start: Also score a new model before its first step. With model.init or solved heads it always is.
         classes: The classes that zero-shot scores, by id or name. Default: all.
         min_positives: Leave classes with fewer positives in the val split out of the mean AUC. Default: 10, or fewer
             if no class has that many.

@@ -45,6 +45,9 @@ class Config(ConfigGroup):
 
     Args:
         data: Data sets: each a path, or {path, name, share, prompts, prompt_share, queries}.
+        minutes: The time that the recipe auto plans for, downloads aside. Default: 20.
+        starts: More for auto to start from: each a model, a YAML file of keys or a recipe.
+        max_samples: Train on at most this many samples of each data set.
         steps: The length of the run.
         epochs: The length as passes over all the training samples, instead of steps. Default: 5.
         batch_size: Triplets in a step, over all workers.
@@ -114,11 +117,15 @@ class Config(ConfigGroup):
     keep: Literal["best", "last"] = "best"
     log_model: bool | None = None
     watch: list[DataConfig] = field(default_factory=list)
+    minutes: float | None = None
+    starts: list[str] = field(default_factory=list)
+    max_samples: int | None = None
 
     def __post_init__(self) -> None:
         self._set(
             data=DataConfig.list_of(self.data),
             watch=DataConfig.list_of(self.watch),
+            starts=list(map(str, self.starts if isinstance(self.starts, list | tuple) else [self.starts])),
             model=ModelConfig.of(self.model),
             inputs=InputsConfig.of(self.inputs),
             loss=LossConfig.of(self.loss),
@@ -128,13 +135,13 @@ class Config(ConfigGroup):
         )
 
         self._check_choices()
-        self._check_range(2, math.inf, "batch_size")
+        self._check_range(2, math.inf, "batch_size", "max_samples")
         self._check_range(1, math.inf, "steps", "log_every", "checkpoint_every")
         if self.micro_batch != "auto":
             self._check_range(1, math.inf, "micro_batch")
         self._check_range(0, math.inf, "loaders")
         self._check_range(0, 2**64 - 1, "seed")  # what torch takes
-        self._check_range(0, math.inf, "epochs", "max_minutes", above=True)
+        self._check_range(0, math.inf, "epochs", "minutes", "max_minutes", above=True)
         self.resources()
         if self.fold is not None:
             self._set(fold="{}/{}".format(*parse_fold(self.fold)))

@@ -49,7 +49,7 @@ class Mix:
         self.batch_size, self.seed, self.inputs = config.batch_size, config.seed, config.inputs
         pinned = pinned or PinnedDataSets()
         datasets = [pinned.open(entry.path, config.fold) for entry in config.data]
-        trainable = [_trainable(dataset) for dataset in datasets]
+        trainable = [_trainable(dataset, config.max_samples) for dataset in datasets]
         has_texts = [bool(rows.tally.texts.any()) for rows in trainable]
         slots = _slots(_shares(config.data, [len(rows) for rows in trainable], has_texts), config.batch_size)
 
@@ -107,8 +107,8 @@ class Mix:
         return np.concatenate(lines)[self.interleaving]
 
 
-def _trainable(dataset: DataSet) -> TrainRows:
-    rows = TrainRows(dataset)
+def _trainable(dataset: DataSet, limit: int | None) -> TrainRows:
+    rows = TrainRows(dataset, limit)
     if not len(rows):
         raise UserError(f"{dataset.location} has no training sample with a text or a class. Leave it out of --data.")
     return rows

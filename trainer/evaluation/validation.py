@@ -117,7 +117,7 @@ class Validation(Callback):
 
     def on_train_start(self, state: TrainState) -> None:
         config = self.trainer.config
-        at_start = config.val.at_start or config.model.init or config.model.head_init == "cca"
+        at_start = config.val.at_start or config.model.init or config.model.solves_heads()
         if state.is_last or (state.step == 0 and at_start):
             self._validate(state)
 

@@ -16,6 +16,7 @@ from trainer.data.triplets import Triplets
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation.classifiers.predictor import fit_predictor, training_features
 from trainer.evaluation.validation import Validation
+from trainer.launch.heads import solve_on_rank_0, starting_callbacks
 from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
 from trainer.runs import lineage
@@ -30,7 +31,6 @@ from trainer.runs.writer import BackgroundWriter
 from trainer.training.cached import CachedBatches, can_cache
 from trainer.training.distributed import World
 from trainer.training.frozen import cache_activations, with_text_features
-from trainer.training.head_init import ReplaceHeads, heads_of, init_heads_by_cca, set_heads
 from trainer.training.loop import Callback, TrainState, fit
 from trainer.training.micro_batch import choose_micro_batch
 from trainer.training.sharded import make_trainer
@@ -64,7 +64,7 @@ def run_worker(
             model = (model or job.model_at(start)).to(device)
         cache_callbacks = cache_activations(model, config, job.mix)
         stack.callback(setattr, model, "activations", None)
-        head_callbacks = _solve_heads(job, model, world) if not start and config.model.head_init == "cca" else []
+        head_callbacks = [] if start else starting_callbacks(model, config, partial(_solve_heads, job, model, world))
         with world.sync_failures():
             job.mix.take(start)  # late in a long epoch this takes seconds, which each loader would spend again
             triplets = Triplets(job.mix, world.local_rows(config.batch_size))
@@ -83,18 +83,12 @@ def run_worker(
     return job.run.results() if first else None
 
 
-def _solve_heads(job: Job, model: DualEncoder, world: World) -> list[Callback]:
-    """Give the model CCA's heads. That of model.init gets them from a callback, since its own are the ones to beat."""
-    config, own = job.config, heads_of(model)
+def _solve_heads(job: Job, model: DualEncoder, world: World) -> None:
+    config = job.config
     if world.size > 1 and can_cache(config, job.mix):  # all fill the cache, from which rank 0 then solves
         with world.sync_failures():
             CachedBatches(Triplets(job.mix, slice(None)), _features(config, model, world))
-    init_heads_by_cca(_features(config, model, World()), job.mix, config, world)
-    solved = heads_of(model)
-    if not config.model.init:
-        return []
-    set_heads(model, own)
-    return [ReplaceHeads(model, solved)]
+    solve_on_rank_0(_features(config, model, World()), job.mix, config, world)
 
 
 def _trainer(job: Job, model: DualEncoder, start: int, world: World) -> Trainer:

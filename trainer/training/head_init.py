@@ -19,12 +19,9 @@ from torch.linalg import solve_triangular
 from infra.errors import UserError
 from trainer.config import Config
 from trainer.data.mix import Mix
-from trainer.data.triplets import Triplets
-from trainer.encoding.features import FeatureCache
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.tensors import snapshot
 from trainer.training.cached import MAX_FEATURES, CachedBatches, count_features
-from trainer.training.distributed import World
 from trainer.training.loop import Callback, TrainState
 
 EPOCHS, MAX_PAIRS = 10, 200_000  # of the run's own batches, which the heads are fitted to
@@ -38,7 +35,7 @@ class Variates(NamedTuple):
 
     weight: Tensor
     mean: Tensor
-    covariance: Tensor  # of x
+    variances: Tensor  # of the variates
 
 
 def check_cca(model: DualEncoder, mix: Mix) -> None:
@@ -57,22 +54,21 @@ def check_cca(model: DualEncoder, mix: Mix) -> None:
         )
 
 
-def init_heads_by_cca(features: FeatureCache, mix: Mix, config: Config, world: World) -> None:
-    """Set the heads of `features.model` from the train splits. Every rank calls this, and gets rank 0's weights."""
-    model = features.model
-    heads: list[nn.Linear] = [model.image_head, model.text_head]  # type: ignore[list-item]
-    with world.sync_failures():
-        if world.rank == 0:
-            batches, keys = CachedBatches(Triplets(mix, slice(None)), features), config.model
-            ridges = keys.cca_image_ridge, keys.cca_text_ridge
-            sides = cca(batches.images, batches.texts, _pairs(batches, mix, config), ridges)
-            for head, side, axis in zip(heads, sides, (-2, -1), strict=True):
-                _set_head(head, side, keys.cca_gap, axis)
-    # Solving on each rank would not do: rounding differs between machines, and can flip a singular vector's sign.
-    tensors = [parameter.data for head in heads for parameter in head.parameters()]
-    for tensor in tensors if world.rank else ():
-        tensor.zero_()
-    world.all_reduce(tensors)
+def solve_by_cca(model: DualEncoder, batches: CachedBatches, config: Config) -> None:
+    """Set the model's heads from the training samples."""
+    keys, basis = config.model, row_space(batches.images)
+    # The ridge is in units of the mean eigenvalue, which the directions that were left out would have lowered.
+    ridges = keys.cca_image_ridge * basis.shape[1] / len(basis), keys.cca_text_ridge
+    image, text = cca(batches.images @ basis, batches.texts, _pairs(batches, config), ridges)
+    image = image._replace(weight=image.weight @ basis.double().T, mean=basis.double() @ image.mean)
+    _set_head(model.image_head, image, keys.cca_gap, -2)  # type: ignore[arg-type]
+    _set_head(model.text_head, text, keys.cca_gap, -1)  # type: ignore[arg-type]
+
+
+def row_space(features: Tensor) -> Tensor:
+    """Orthonormal columns that span the rows. With fewer samples than features, a fit in those is much quicker."""
+    rows, width = features.shape
+    return torch.linalg.qr(features.T).Q if 2 * rows <= width else torch.eye(width).to_sparse()
 
 
 def heads_of(model: DualEncoder) -> dict[str, Tensor]:
@@ -113,13 +109,14 @@ def cca(left: Tensor, right: Tensor, pairs: Tensor, ridges: tuple[float, float])
     a, b = map(_cholesky, (left_covariance, right_covariance), ridges)
     whitened = solve_triangular(b.T, solve_triangular(a, cross, upper=False), upper=True, left=False)
     u, correlations, vt = torch.linalg.svd(whitened, full_matrices=False)
-    return [
-        Variates(correlations[:, None] * solve_triangular(root.T, directions, upper=True).T, mean, covariance)
-        for root, directions, mean, covariance in (
-            (a, u, left_mean, left_covariance),
-            (b, vt.T, right_mean, right_covariance),
-        )
-    ]
+    variates = []
+    for root, directions, mean, covariance in (
+        (a, u, left_mean, left_covariance),
+        (b, vt.T, right_mean, right_covariance),
+    ):
+        weight = correlations[:, None] * solve_triangular(root.T, directions, upper=True).T
+        variates.append(Variates(weight, mean, ((weight @ covariance) * weight).sum(1)))
+    return variates
 
 
 def _moments(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,9 +138,9 @@ def _cholesky(covariance: Tensor, ridge: float) -> Tensor:
     return torch.linalg.cholesky(ridged)
 
 
-def _pairs(batches: CachedBatches, mix: Mix, config: Config) -> Tensor:
+def _pairs(batches: CachedBatches, config: Config) -> Tensor:
     """The pairs of the run's first batches. So shares, prompts and a study's several images count as in training."""
-    steps = EPOCHS * max(member.sampler.steps_per_epoch for member in mix.members)
+    steps = EPOCHS * max(member.sampler.steps_per_epoch for member in batches.triplets.mix.members)
     indices = range(min(steps, math.ceil(MAX_PAIRS / config.batch_size)))
     return torch.cat([torch.stack(batches.numbers(index)[:2]) for index in indices], dim=1)
 
@@ -153,7 +150,7 @@ def _set_head(head: nn.Linear, side: Variates, gap: float, axis: int) -> None:
     """With a `gap`, the last two dimensions hold no variate, and `axis` is the one along which this side is moved."""
     weight = side.weight[: head.out_features - 2 if gap else head.out_features]
     # Cosines ignore a head's scale, but Adam's steps do not. At the scale of new weights, head_lr means the same.
-    weight = weight * (float(head.weight.norm()) / weight.norm().clamp(min=1e-12))
-    head.weight.mul_(RANDOM_SHARE)[: len(weight)] += weight.to(head.weight)
+    scale = float(head.weight.norm()) / float(weight.norm().clamp(min=1e-12))
+    head.weight.mul_(RANDOM_SHARE)[: len(weight)] += (scale * weight).to(head.weight)
     head.bias.copy_(-head.weight @ side.mean.to(head.weight))
-    head.bias[axis] += gap * float(((weight @ side.covariance) * weight).sum().clamp(min=0).sqrt())
+    head.bias[axis] += gap * scale * float(side.variances[: len(weight)].sum().clamp(min=0).sqrt())

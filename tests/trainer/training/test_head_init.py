@@ -10,9 +10,10 @@ from torch.testing import assert_close
 from infra.errors import Stopped, UserError
 from trainer.encoding.features import FeatureCache
 from trainer.launch.driver import run_job
+from trainer.launch.heads import solve_on_rank_0
 from trainer.launch.job import Job
 from trainer.training.distributed import World
-from trainer.training.head_init import cca, init_heads_by_cca
+from trainer.training.head_init import cca
 
 CCA = {"model.head_init": "cca", "model.freeze": "both", "inputs.augment": "none"}
 
@@ -49,7 +50,7 @@ def test_cca_heads_retrieve_and_classify_without_training(dim, tiny_config, capt
     job = Job(tiny_config(CCA | {"model.dim": dim, "model.image": "test_vit"}, data=[captioned, labelled]))
     features = FeatureCache(job.model_at(0), keep=False)
     before = job.validator.score(features)
-    init_heads_by_cca(features, job.mix, job.config, World())
+    solve_on_rank_0(features, job.mix, job.config, World())
     after = job.validator.score(features)
     assert after["captioned/val/mean_recall"] > before["captioned/val/mean_recall"] + 15
     assert after["labelled/val/zero_shot/accuracy"] > 70  # chance is 25
@@ -60,7 +61,7 @@ def test_with_a_gap_cosines_rank_as_the_products_of_the_variates(tiny_config, ca
     def embeddings(gap, dim):
         job = Job(tiny_config(CCA | {"model.cca_gap": gap, "model.dim": dim, "model.image": "test_vit"}))
         features, member = FeatureCache(job.model_at(0), keep=False), job.mix.members[0]
-        init_heads_by_cca(features, job.mix, job.config, World())
+        solve_on_rank_0(features, job.mix, job.config, World())
         texts = features.texts([member.dataset.read(row).texts[0] for row in member.rows])
         return features.model.forward_heads(features.images(member.dataset, member.rows), texts)
 
@@ -87,3 +88,26 @@ def test_heads_that_cca_cannot_solve_are_refused(tiny_config, tmp_path, monkeypa
     with pytest.raises(UserError, match="all 192 training images and texts"):
         run_job(Job(tiny_config(CCA, out=tmp_path / "run")), track=False)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("head_init", ["random", "cca"])
+def test_a_probe_is_folded_into_the_image_head(head_init, tiny_config, labelled):
+    keys = CCA | {"model.image": "test_vit", "model.head_init": head_init, "model.probe": 1e-4}
+    job = Job(tiny_config(keys, data=[labelled]))
+    features = FeatureCache(job.model_at(0), keep=False)
+    solve_on_rank_0(features, job.mix, job.config, World())
+    assert job.validator.score(features)["val/score"] > 90  # chance is 25
+
+
+def test_a_probe_needs_labels(tiny_config, captioned):
+    job = Job(tiny_config(CCA | {"model.probe": 0.1}))
+    with pytest.raises(ValueError, match=r"model\.probe needs training samples of two classes"):
+        solve_on_rank_0(FeatureCache(job.model_at(0), keep=False), job.mix, job.config, World())
+
+
+def test_more_samples_only_add_to_those_of_a_lower_limit(tiny_config):
+    members = [Job(tiny_config({"max_samples": limit})).mix.members[0] for limit in (13, 25, 1000)]
+    few, more, every = (set(member.rows.tolist()) for member in members)
+    assert few < more < every
+    assert [len(rows) for rows in (few, more, every)] == [13, 25, 48]
+    assert [member.train.tally.texts.sum() for member in members] == [39, 75, 144]

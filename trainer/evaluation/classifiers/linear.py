@@ -38,16 +38,33 @@ def new_classifier(width: int, classes: int) -> nn.Linear:
     return layer
 
 
-def fit(layer: nn.Linear, inputs: Tensor, targets: Tensor, penalty: float) -> None:
-    """Logistic regression: each classifier minimises its mean loss plus `penalty` / 2 times its squared weights."""
-    classifiers = 1 if targets.ndim == 1 else targets.shape[1]
+def centre_and_scale(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Their mean, and their typical distance from it. In those units, one grid of penalties suits any backbone."""
+    centre = features.mean(0)
+    return centre, (features - centre).square().mean().sqrt().clamp(min=1e-6)
+
+
+def fit(
+    layer: nn.Linear,
+    inputs: Tensor,
+    targets: Tensor,
+    penalty: float,
+    attributes: Collection[Sequence[int]] = (),
+    offsets: Tensor | float = 0.0,
+) -> None:
+    """Logistic regression: each classifier minimises its mean loss plus `penalty` / 2 times its squared weights.
+
+    `offsets` are added to the logits, so that the layer learns only what they lack.
+    """
+    classifiers = 1 if targets.ndim == 1 else len(attributes) or targets.shape[1]
     optimizer = torch.optim.LBFGS(
         layer.parameters(), max_iter=ITERATIONS, history_size=10, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
     )
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        loss = classifiers * classification_loss(layer(inputs), targets) + penalty / 2 * layer.weight.square().sum()
+        loss = classifiers * classification_loss(layer(inputs) + offsets, targets, attributes)
+        loss = loss + penalty / 2 * layer.weight.square().sum()
         loss.backward()
         return loss
 
@@ -63,8 +80,7 @@ def best_fit(
         The layer, which takes `features` unscaled, and a record of its `penalty` and its `val` score.
     """
     require_finite(features)
-    centre = features.mean(0)
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)  # one grid of penalties then suits any backbone
+    centre, scale = centre_and_scale(features)
     inputs = (features - centre) / scale
 
     layer = new_classifier(features.shape[1], classes).to(features.device)
