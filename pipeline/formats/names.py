@@ -6,6 +6,7 @@ import unicodedata
 # NUL, the soft hyphen, the zero-width space, the marks of direction, the word joiner and the byte-order mark.
 # The zero-width joiners are left, since they change how Persian and emoji are drawn.
 INVISIBLE = dict.fromkeys(map(ord, "\0\xad\u200b\u200e\u200f\u202a\u202b\u202c\u2060\ufeff"))
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # ASCII as East Asian keyboards type it
 SURNAME_PREFIXES = {"Mc", "Mac", "De", "Di", "Du", "La", "Le"}
 
 
@@ -17,8 +18,8 @@ def tidy_name(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """What two names share if a person takes them for one. Letter case plays no part."""
-    return tidy_name(name).casefold()
+    """What two names share if a person takes them for one. Letter case and width play no part."""
+    return tidy_name(name if name.isascii() else name.translate(FULL_WIDTH)).casefold()
 
 
 def readable_name(class_id: str) -> str:

@@ -46,7 +46,7 @@ def numbered_classes(names: Sequence[str]) -> dict[str, list[str]]:
             while class_id.casefold() in taken:
                 class_id += f" ({number})"
             taken.add(class_id.casefold())
-        classes[class_id] = [] if class_id == name != readable_name(name) else [readable_name(name) or str(number)]
+        classes[class_id] = [] if class_id == name else [readable_name(name) or str(number)]
     return classes
 
 
@@ -89,15 +89,17 @@ def names_by_id(file: Location, encoding: str, ids: Collection[str]) -> ClassNam
 
     # Two folders whose names look the same are one class.
     names = {class_id: names[own] for class_id in ids if (own := id_of[name_key(class_id)]) in names}
-    unnamed = [class_id for class_id in ids if class_id not in names]
-    if meaningless := list(filter(needs_name, unnamed)) or (not names and unnamed):
+    unnamed = [class_id for class_id in ids if not names.get(class_id)]
+    # A list of the ids alone is harmless if they are words, and not if they are codes such as c01.
+    are_codes = len(unnamed) == len(ids) and all(re.search(r"\d", class_id) for class_id in ids)
+    if meaningless := list(filter(needs_name, unnamed)) or ((are_codes or not names) and unnamed):
         raise UserError(
             f"{file} gives no name to {counted(meaningless, 'class')}. "
             f"Give --class_names a file with a line for each, such as `{meaningless[0]} sea lion, seal`."
         )
     unused = [f"{counted(unmatched, 'line')} of {file.name}: no class has that id."] if unmatched else []
     if unnamed:
-        unused.append(f"{counted(unnamed, 'class')}: not in {file.name}, so the id is the name.")
+        unused.append(f"{counted(unnamed, 'class')}: no name in {file.name}, so the id is the name.")
     return ClassNames({class_id: names.get(class_id, []) for class_id in ids}, unused)
 
 

@@ -180,7 +180,7 @@ class ImageFinder:
         for path, name in found.items():
             if len(claims[name]) == 1:
                 self.searched[path] = name
-            elif path_behind(path):
+            elif path_behind(path) and name not in right:
                 cure = "keep the rows of one, or give the server's own folder as --images"
                 self._faults[path] = BadImage("ambiguous name", f"other addresses also lead to {name}; {cure}")
                 self.doubted.add(name)

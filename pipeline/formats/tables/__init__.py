@@ -29,6 +29,8 @@ __all__ = [
     "whole_number",
 ]
 
+JSON_START = re.compile(r'^\s*+(\[\s*+)?\{\s*+["}]', re.MULTILINE)
+
 
 def open_table(
     file: Location,
@@ -66,7 +68,8 @@ def open_table(
         head = text.read(4096)
     if "\0" in head.partition("\n")[0]:
         raise UserError(f"{file} is no table, or {wrong_encoding(encoding)}")
-    if re.match(r'\s*(\[\s*)?\{\s*["}]', head) or has_json_lines_name(file):
+    # A comment or a code fence above JSON is then reported as such, and is not taken for a header.
+    if (JSON_START.search if file.name.endswith(".json") else JSON_START.match)(head) or has_json_lines_name(file):
         return JsonTable(file, encoding, is_list=bool(re.match(r"\s*\[\s*\{", head)))
     return CsvTable(file, header, encoding)
 

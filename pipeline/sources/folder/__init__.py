@@ -13,7 +13,7 @@ from infra.storage import Location
 from infra.wording import counted
 from pipeline.formats.dicom import HEAD_BYTES, is_dicom
 from pipeline.formats.fetch import read_ahead
-from pipeline.formats.names import name_key
+from pipeline.formats.names import name_key, tidy_name
 from pipeline.formats.record import NO_SPLIT, Contents, ImageRef, Record, Rejection
 from pipeline.formats.tables import open_table
 from pipeline.formats.text import UTF8
@@ -121,12 +121,12 @@ class Folder(Source):
         """Classes from the folders, and captions from sidecars. The files that are read are added to `used`."""
         sidecars = find_sidecars(root, names, images, self.sidecars, self.encoding)
         used.update(sidecars.values())
-        folders = sorted(set(filter(None, layout.labels.values())))
+        folders = sorted({tidy_name(label) for label in layout.labels.values() if label})
         meaning, notes = self._meaning(folders, bool(sidecars), is_download=bool(matching(names, r"\d+_stats\.json")))
         labels = {name: layout.labels[dirname(name)] if meaning != "nothing" else None for name in images}
         if self.find_exports and meaning == "classes":
             unlabelled = [name for name in folders if name_key(name) in roboflow.NOT_LABELLED]
-            labels = {name: None if label in unlabelled else label for name, label in labels.items()}
+            labels = {name: None if tidy_name(label or "") in unlabelled else label for name, label in labels.items()}
             notes += [f"{name}/ is no class: labelling tools keep unlabelled images there." for name in unlabelled]
         if sidecars:
             notes.append(f"Captions: {counted(sidecars.values(), 'file')}.")
@@ -152,7 +152,8 @@ class Folder(Source):
             record, label = _bare_record(root, name, layout), labels[name]
             record.document = sidecar_document(root / sidecars[name], self.encoding) if name in sidecars else None
             record.classes = [label] if label and meaning == "classes" else None
-            record.group = label if meaning == "groups" else None
+            if label and meaning == "groups":
+                record.group = tidy_name(label) if self.find_exports else label
             return record
 
         return Contents(
@@ -173,9 +174,8 @@ class Folder(Source):
         for record in records:
             record.classes = listed.of_image.get(record.id)
         named = self._name_classes(root, listed.ids, used)
-        return Contents(
-            records, named.classes, notes=[f"Classes: {counted(listed.files, 'file')}."], unused=named.unused
-        )
+        notes = [f"Classes from {counted(listed.files, 'file')}."]
+        return Contents(records, named.classes, notes=notes, unused=[*listed.unused, *named.unused])
 
     def _meaning(self, folders: list[str], has_captions: bool, is_download: bool) -> tuple[str, list[str]]:
         """What the folders' names are, and a line for the user if that was assumed."""

@@ -57,7 +57,7 @@ def _annotations(task: Row) -> list[list[tuple[str, str, dict]]]:
         [
             (str(result["from_name"]), str(result.get("type")), _object(result.get("value")))
             for result in _objects(annotation.get("result"))
-            if "from_name" in result
+            if result.get("from_name")
         ]
         for annotation in _objects(task.cells.get("annotations"))
         if not annotation.get("was_cancelled")

@@ -157,8 +157,16 @@ def test_roboflows_multi_label_tables(raw, shard):
     assert classes(dataset) == {"train/a.jpg": ["label", "ripe"], "train/b.jpg": [], "valid/a.jpg": ["ripe"]}
     assert reasons(dataset) == {"train/c.jpg": "no text or class", "train/gone.jpg": "missing file"}
     assert (splits(dataset)["valid/a.jpg"], "unused" in dataset.manifest) == ("val", False)
-    with pytest.raises(UserError, match="line 2: its column 'label' is not 0 or 1"):
-        shard("folder", write(raw, {"valid/_classes.csv": "filename,label\na.jpg,ripe"}))
+    dataset = shard("folder", write(raw, {"valid/_classes.csv": "filename,ripe,remarks\na.jpg,1,checked"}))
+    assert list(dataset.classes) == ["label", "ripe"] and "'remarks'" in dataset.manifest["unused"][0]
+    for content, cause in (("a.jpg,ripe", "no column of 0 and 1"), ("a.jpg,1\nb.jpg,2", "line 3: its column 'label'")):
+        with pytest.raises(UserError, match=cause):
+            shard("folder", write(raw, {"valid/_classes.csv": f"filename,label\n{content}"}))
+
+
+def test_a_comment_above_json_is_not_a_header(raw, shard):
+    with pytest.raises(UserError, match="cannot be read as JSON"):
+        shard("table", write(raw, {"t.json": '// export\n[{"image": "a.jpg", "text": "x"}]'}))
 
 
 def test_roboflows_copies_share_a_split(raw, shard, tmp_path):

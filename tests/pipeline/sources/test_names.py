@@ -50,6 +50,14 @@ def test_sidecars_lists_and_names_find_what_looks_the_same(raw, shard):
     assert splits(dataset)["cafe\u0301/the\u0301.jpg"] == "test"
 
 
+def test_labels_and_groups_that_look_the_same_are_one(raw, shard):
+    write(
+        raw, pictures("Jose\u0301/a.jpg", "José/b.jpg") | {"t.csv": "image,label\na.jpg,sea lion\nb.jpg,ｓｅａ\xa0Lion"}
+    )
+    assert list(shard("table", raw).classes) == ["sea lion"]
+    assert shard("folder", raw, folders="groups", keep_bare=True).groups() == {"José"}
+
+
 def test_a_row_finds_a_macs_screenshot(raw, shard):
     write(raw, {"At 9.41\u202fAM.png": None, "t.csv": "image,label\nAt 9.41 AM.png,a"})
     assert classes(shard("table", raw / "t.csv")) == {"At 9.41\u202fAM.png": ["a"]}
@@ -61,10 +69,11 @@ def test_a_row_finds_a_macs_screenshot(raw, shard):
         ("n.csv", "id,name\nc01,\nc02, \nc03,mug\n"),
         ("n.csv", "c01;\nc02;\nc03;mug\n"),
         ("n.tsv", "c01\t\r\nc02\t\r\nc03\tmug"),
+        ("n.txt", "c01\nc02\nc03\n"),
         ("n.json", '{"c01": "", "c02": null, "c03": "mug"}'),
     ],
 )
 def test_blank_class_names_are_refused(raw, shard, name, content):
     write(raw, pictures("c01/a.jpg", "c02/a.jpg", "c03/a.jpg") | {name: content})
-    with pytest.raises(UserError, match=r"no name to 2 classes \(c01, c02\)"):
+    with pytest.raises(UserError, match=r"no name to \d classes \(c01, c02"):
         shard("folder", raw, class_names=raw / name)

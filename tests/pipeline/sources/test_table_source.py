@@ -98,7 +98,9 @@ def test_a_list_however_it_is_printed(items):
 def test_numbered_classes_stay_apart_and_in_place(names):
     found = numbered_classes(names)
     assert len({class_id.casefold() for class_id in found}) == len(names)
-    assert list(found.values()) == [[name or str(number)] for number, name in enumerate(names)]
+    assert [own or [class_id] for class_id, own in found.items()] == [
+        [name or str(number)] for number, name in enumerate(names)
+    ]
 
 
 def test_parquet_with_lists_of_images_and_classes_of_one_name(raw, shard):
