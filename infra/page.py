@@ -25,7 +25,12 @@ img { max-width: 100%; }
 .scrolls { overflow-x: auto; }
 .figures td:not(.number) { min-width: 3em; }
 .figures td:first-child { min-width: 8em; }
-@media (max-width: 32rem) { .figures table { font-size: 11px; } .figures :is(td, th) { padding: .25rem .2rem; } }
+@media (max-width: 32rem) {
+  .figures table { font-size: 11px; }
+  .figures :is(td, th) { padding: .25rem .2rem; }
+  .figures .number { white-space: normal; overflow-wrap: normal; }
+  .figures td:first-child { min-width: 6em; }
+}
 .warning { padding: .4rem .7rem; border-left: 3px solid #d55e00; background: var(--faint); }
 .cards.wide { grid-template-columns: repeat(auto-fill, minmax(min(20rem, 100%), 1fr)); }
 .chart { flex: 1; min-width: 0; max-height: 13rem; font-size: 9px; text-anchor: middle; fill: currentColor; }

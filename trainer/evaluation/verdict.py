@@ -21,6 +21,7 @@ from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.evaluation.validation import IN_SCORE, SCORE, at_most, divide_val, in_score, supported_tasks, unseen_by_run
 
 MEAN = "score"  # the name of the mean of several parts
+FIGURES = ("metric", "split", "samples", "start", "trained", "gain", "chance", "lead")
 
 
 class Part(NamedTuple):
@@ -80,9 +81,13 @@ class Judge:
         return list({id(split): split for split in splits}.values())
 
     def verdict(self, trained: FeatureCache, start: tuple[str, FeatureCache] | None) -> Verdict:
-        """Compare the trained model with the named start, or with chance if there is none. It needs `can_judge`."""
+        """Compare the trained model with the named start, or with chance if there is none.
+
+        Unless it `can_judge`, the verdict's own figures are None, and only the watched data sets have any.
+        """
         parts = [_with_prompts(part, trained.model.defaults.prompts) for part in self.parts]
-        verdict, watched = _compare(parts, trained, start), []
+        verdict = _compare(parts, trained, start) if parts else Verdict(dict.fromkeys(FIGURES) | {"parts": []}, [])
+        watched = []
         if len(parts) == 1 and (parts[0].metric in IN_SCORE or self.config.val.metric != SCORE):
             verdict.record["metric"] = parts[0].metric
         for own in self.watched:

@@ -11,6 +11,7 @@ from infra.home import output
 from infra.tracking.store import Store
 from pipeline.dataset.reader import DataSet
 from trainer.config import Config, Layers
+from trainer.evaluation.reports.verdict import verdict_lines
 from trainer.evaluation.task import Split
 from trainer.evaluation.tasks.retrieval import Retrieval
 from trainer.evaluation.tasks.zero_shot import ZeroShot
@@ -77,6 +78,8 @@ def _report(config: Config, results: dict[str, Any]) -> None:
     if scoring := _how_to_score(config, f"{out}/{'best' if worse else 'model'}"):
         console.say(f"Score it:  {spelled('evaluate', *scoring)}")
     console.say(f"Curves:    {Store.from_environment().how_to_view()}")
+    if verdict := results.get("verdict"):
+        console.say(f"Report:    {RunFolder(out).report_file}", "", *verdict_lines(verdict))
 
 
 def _how_to_score(config: Config, model: str) -> list[str] | None:

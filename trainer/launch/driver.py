@@ -15,10 +15,12 @@ from infra.tracking.mirror import Mirror
 from trainer.config import Config
 from trainer.data.overview import describe
 from trainer.data.preview import warn_if_enlarged
+from trainer.evaluation.verdict import Judge
 from trainer.launch.attempt import Attempt, shared_places
 from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
 from trainer.launch.progress import ProgressPrinter
+from trainer.launch.verdict import judge_run
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CONFIG, ModelFolder
 from trainer.runs import lineage
@@ -30,15 +32,18 @@ from trainer.training.batch_norm import live_batch_norms
 def train(config: Config) -> dict[str, Any]:
     """Train as `unireco train` does, or carry on the run in `config.out`.
 
-    Returns the content of results.json, with the run folder as "out". Bad input raises ValueError.
+    Returns the content of results.json, with the run folder as "out". With `watch`, "verdict" is the content of
+    verdict.json. Bad input raises ValueError.
     """
     config = Config.of(config)
     config.resources().executor().check()
     job = Job(config)
+    judge = Judge(job.config, job.pinned) if job.config.watch else None  # which refuses a bad set before training
     with job.run.claim():
         # Again, since another command may have written here before we held the lease.
         job.run.require_same_run(job.config, job.fingerprints, job.samples)
-        return run_job(job, track=find_spec("mlflow") is not None)
+        results = run_job(job, track=find_spec("mlflow") is not None)
+        return results | {"verdict": judge_run(job, judge)} if judge else results
 
 
 def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:

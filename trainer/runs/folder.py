@@ -44,6 +44,8 @@ class RunFolder(StoredFolder):
         self.config_file = location / "config.yaml"
         self.log_file = location / "metrics.jsonl"
         self.results_file = location / self.LAST
+        self.verdict_file = location / "verdict.json"
+        self.report_file = location / "report.html"
         self.parent_file = location / "parent.json"  # the lineage of model.init, as it was when the run began
         self.checkpoints = location / "checkpoints"
         self.model = location / "model"

@@ -164,6 +164,8 @@ def _settings(plan: StudyPlan, pinned: PinnedDataSets) -> dict[str, Any]:
 
 def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
     """Refuse now what every trial of some setting would refuse later, and download each model once."""
+    if any(config.watch for config in plan.configs):
+        raise UserError("Trials score no watched data sets. Drop watch, and name them in --test_data of a comparison.")
     distinct = {
         repr((config.data, config.fold, config.batch_size, config.model, config.inputs)): config.changed(
             {"out": str(folder.scratch / "0")}

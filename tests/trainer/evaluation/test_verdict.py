@@ -9,7 +9,7 @@ import torch
 
 from infra.errors import UserError
 from pipeline import DataSet
-from trainer import load_model
+from trainer import load_model, train
 from trainer.data.pinned import PinnedDataSets
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation import intervals
@@ -125,6 +125,22 @@ def test_a_watched_set_shows_what_was_lost(judge, trained_cache, start, labelled
     assert "On labelled, which is watched, the model lost." in verdict_lines(record)[-1]
 
 
+def test_a_run_that_watches_writes_its_verdict_and_may_add_sets_later(tiny_config, model, labelled, tmp_path):
+    config = tiny_config({"model.init": str(model)}, steps=2, out=tmp_path)
+    assert "verdict" not in train(config)
+    record = train(config.changed({"watch": [labelled]}))["verdict"]
+    assert record == json.loads((tmp_path / "verdict.json").read_text())
+    assert record["watch"][0]["start"]["score"] > record["watch"][0]["chance"]["score"]
+    assert "Watched data sets" in (tmp_path / "report.html").read_text()
+
+
+def test_a_set_is_watched_though_there_is_no_verdict(judge, trained_cache, labelled, table_set):
+    only_train = table_set([("red", "red", "", "1", "train")])
+    verdict = judge(data=[only_train], watch=[labelled]).verdict(trained_cache, None)
+    assert (verdict.record["gain"], verdict.record["watch"][0]["samples"]) == (None, 12)
+    assert all(line in render_run_report("run", verdict) for line in verdict_lines(verdict.record))
+
+
 def test_a_watched_set_that_is_trained_on_or_cannot_be_scored_is_refused(judge, captioned, table_set, tmp_path):
     (tmp_path / "link").symlink_to(captioned)
     for path in (captioned, tmp_path / "link", table_set([("red", "red", "", "1", "train")])):
@@ -146,4 +162,4 @@ def test_the_page_shows_it_all_as_text_and_the_record_holds_no_sample(judge, tra
     texts = [text for row in DataSet(captioned).rows("test") for text in DataSet(captioned).read(row).texts]
     assert any(text in html for text in texts)
     assert not any(text in json.dumps(verdict.record) for text in texts)
-    assert "No held-out samples" in render_run_report("run", None)
+    assert "There is no verdict" in render_run_report("run", None)

@@ -10,7 +10,7 @@ from infra.page import Html
 from trainer.evaluation.intervals import Gap
 from trainer.evaluation.reports.cards import mistake_card
 from trainer.evaluation.reports.predictions import Mistake
-from trainer.evaluation.reports.verdict import gap_cells
+from trainer.evaluation.reports.verdict import gap_cells, metric_name
 from trainer.evaluation.scores import Scores
 from trainer.evaluation.task import Task
 from trainer.evaluation.tasks.classification import Classification
@@ -44,14 +44,14 @@ def _classes(change: Change, task: Classification, names: tuple[str, str]) -> li
         metric = f"{main}/{name}"
         return [name, task.counts[name], before[metric], after[metric], *gap_cells(gaps[name]._asdict())]
 
-    sections = []
+    sections, scored = [], metric_name(main).removeprefix("mean ")
     for verb, sign in (("gained", 1), ("lost", -1)):
         moved = sorted((name for name in gaps if sign * gaps[name].value > 0), key=lambda n: -sign * gaps[n].value)
         if moved:
             header = ["class", "positives", *names, "gap", "95% interval"]
             sections += [
                 page.tag("h2", f"Classes of {change.data} that {verb} most"),
-                page.note(f"Of {len(gaps):,} classes, {len(moved):,} {verb} in {main}. Some of that is luck."),
+                page.note(f"Of {len(gaps):,} classes, {len(moved):,} {verb} in {scored}. Some of that is luck."),
                 page.table(header, list(map(row, moved[:CLASSES_SHOWN])), figures_from=1),
             ]
     return sections

@@ -10,7 +10,15 @@ from infra.page import Html
 from trainer.evaluation.reports import charts
 from trainer.evaluation.reports.cards import PRIVATE
 from trainer.evaluation.reports.changes import change_sections
-from trainer.evaluation.reports.verdict import BLIND, Record, gap_cells, metric_name, outcome_lines, watch_line
+from trainer.evaluation.reports.verdict import (
+    BLIND,
+    NO_VERDICT,
+    Record,
+    gap_cells,
+    metric_name,
+    outcome_lines,
+    watch_line,
+)
 from trainer.evaluation.tasks.retrieval import Retrieval
 
 if TYPE_CHECKING:
@@ -55,7 +63,7 @@ def render_run_report(
         curves: Steps with their scores on val, by name. The chosen candidate's and the best are drawn.
         notes: Sentences to go below the verdict.
     """
-    body = _verdict(verdict.record) if verdict else [page.tag("p", "No held-out samples could give a verdict.")]
+    body = _verdict(verdict.record) if verdict and verdict.record["parts"] else [page.tag("p", NO_VERDICT)]
     body += [page.tag("p", note) for note in notes]
     if verdict and (watched := verdict.record["watch"]):
         body += [page.tag("h2", "Watched data sets"), *(page.tag("p", watch_line(each)) for each in watched)]

@@ -10,6 +10,7 @@ Record = Mapping[str, Any]
 METRICS = {"mean_recall": "mean recall", "zero_shot/accuracy": "accuracy", "zero_shot/auc": "mean AUC"}
 SAMPLES = {"test": "test sample", "val": "held-out val sample"}
 BLIND = "a guess that ignores the pictures"
+NO_VERDICT = "There is no verdict, since no test split can be scored, and no part of val was held out that can."
 
 
 def verdict_lines(verdict: Record) -> list[str]:
@@ -19,10 +20,12 @@ def verdict_lines(verdict: Record) -> list[str]:
 
 def outcome_lines(verdict: Record) -> list[str]:
     """The answer with its figures, and a sentence on chance if the answer rests on it."""
+    if not verdict["parts"]:
+        return [NO_VERDICT]
     start, gain, lead = verdict["start"], verdict["gain"], verdict["lead"]
     score, chance = verdict["trained"]["score"], verdict["chance"]["score"]
     samples = plural(verdict["samples"], SAMPLES.get(verdict["split"], "held-out sample"))
-    figure = f"On {samples}, its {metric_name(verdict['metric'])} is {score:.1f}"
+    figure = f"On {samples}, its {_described(verdict)} is {score:.1f}"
     if start is None:
         answer = "beats chance" if lead["low"] > 0 else "does not measurably beat chance"
         return [
@@ -34,19 +37,28 @@ def outcome_lines(verdict: Record) -> list[str]:
         f"Training {answer}.",
         f"{figure}, against {start['score']:.1f} for {start['name']} untrained: {in_points(gain)}.",
     ]
-    if gain["value"] > lead["value"] and lead["low"] <= 0:
-        lines.append(f"A gain counts only above what {BLIND} scores, which is {chance:.1f} here.")
+    if gain["value"] > lead["value"] and gain["low"] == lead["low"]:
+        lines.append(
+            f"Part of that gain only catches up with {BLIND}, which scores {chance:.1f}. The rest is within noise, so "
+            "the interval is widened to hold zero."
+        )
     return lines
 
 
 def watch_line(watched: Record) -> str:
     name, score, start = watched["data"], watched["trained"]["score"], watched["start"]
-    metric = f"{metric_name(watched['metric'])} on {plural(watched['samples'], watched['split'] + ' sample')}"
+    metric = f"{_described(watched)} on {plural(watched['samples'], watched['split'] + ' sample')}"
     if start is None:
         return f"On {name}, the {metric} is {score:.1f}, and chance is {watched['chance']['score']:.1f}."
     answer = by_sign(watched["gain"], "gained", "did not measurably change", "lost")
     change = f"went from {start['score']:.1f} to {score:.1f}: {in_points(watched['gain'])}"
     return f"On {name}, which is watched, the model {answer}. Its {metric} {change}."
+
+
+def _described(verdict: Record) -> str:
+    """The metric's name, and for a mean what it is made of."""
+    parts = dict.fromkeys(metric_name(part["metric"]) for part in verdict["parts"])
+    return f"score (from {' and '.join(parts)})" if verdict["metric"] == "score" else metric_name(verdict["metric"])
 
 
 def metric_name(metric: str) -> str:
