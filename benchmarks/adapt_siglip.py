@@ -25,8 +25,8 @@ from transformers.models.siglip import modeling_siglip
 from infra import console
 from pipeline import make_dataset
 from pipeline.dataset.reader import DataSet
+from trainer import evaluate
 from trainer.config import flags
-from trainer.evaluate import evaluate
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 
@@ -118,8 +118,8 @@ def train(name: str, films: str, folder: Path) -> str:
 def score(name: str, model: str, films: str, photos: str) -> dict[str, object]:
     row: dict[str, object] = {"model": name}
     for column, metric, results in (
-        ("open_i_auc", "zero_shot/auc", evaluate("zero-shot", model, films, prompts="chest")),
-        ("flickr8k_mean_recall", "mean_recall", evaluate("retrieval", model, photos)),
+        ("open_i_auc", "zero_shot/auc", evaluate.score("zero-shot", model, films, prompts="chest")),
+        ("flickr8k_mean_recall", "mean_recall", evaluate.score("retrieval", model, photos)),
     ):
         values = (results["metrics"][metric], *results["intervals"][metric])
         row |= {column + end: round(value, 1) for end, value in zip(("", "_low", "_high"), values, strict=True)}

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial
@@ -85,7 +85,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 
 @contextmanager
 def progress(title: str, total: int | None = None, start: int = 0) -> Iterator[Report]:
-    """Show the progress of a block: as a bar on a terminal, and as a line every 20 s in a log.
+    """Show the progress of a block: as a bar on a terminal, one live line in Jupyter, and a line every 20 s in a log.
 
     It is shown whether or not reports come, and also when the block lies inside another.
 
@@ -100,8 +100,7 @@ def progress(title: str, total: int | None = None, start: int = 0) -> Iterator[R
     tracker = _tracker()
     with ExitStack() as stack:
         if not tracker.tasks:  # the outermost shows them all
-            has_terminal = sys.stdout.isatty() and _handler in logger.handlers and logger.isEnabledFor(logging.INFO)
-            stack.enter_context(_bars() if has_terminal else _lines())
+            stack.enter_context(_display())
         task = tracker.add_task(title, total=total, completed=start, note="", relayed="")
         stack.callback(tracker.remove_task, task)
         yield partial(_report, task)
@@ -165,6 +164,24 @@ def _state(task: "Task") -> str:
 
 def _clock_time(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def _display() -> AbstractContextManager[None]:
+    if _handler not in logger.handlers or not logger.isEnabledFor(logging.INFO):  # the host program has taken over
+        return _lines()
+    if hasattr(sys.stdout, "parent_header"):  # a stream of ipykernel, which Jupyter, Colab and VS Code run
+        return _live_line()
+    return _bars() if sys.stdout.isatty() else _lines()
+
+
+@contextmanager
+def _live_line() -> Iterator[None]:
+    """A notebook draws rich's bars only with widgets, but it does obey a carriage return."""
+    try:
+        with _ticking(lambda: _handler.show_status(escaped(" | ".join(map(_line, _shown_tasks())))), TICK_SECONDS):
+            yield
+    finally:
+        _handler.show_status("")
 
 
 @contextmanager

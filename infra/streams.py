@@ -5,6 +5,7 @@ import io
 import logging
 import sys
 import time
+from contextlib import nullcontext
 from typing import Any, TextIO
 
 ESCAPE = "unireco.escape"
@@ -18,9 +19,19 @@ class StreamsHandler(logging.Handler):
     """
 
     wrote_at = 0.0
+    _status_width = 0
+
+    def show_status(self, text: str) -> None:
+        """Write a line with no end, which the next one overwrites. An empty text erases it."""
+        with self.lock or nullcontext():
+            if self._status_width or text:
+                sys.stdout.write(f"\r{' ' * self._status_width}\r{printable(sys.stdout, text)}")
+                sys.stdout.flush()
+            self._status_width = len(text)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.wrote_at = time.monotonic()
+        self.show_status("")
         is_problem = record.levelno >= logging.WARNING
         stream = sys.stderr if is_problem or getattr(record, "to_stderr", False) else sys.stdout
         label = f"{record.levelname.lower()}: " if is_problem else ""

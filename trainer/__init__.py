@@ -6,17 +6,21 @@ from infra import lazy
 
 if TYPE_CHECKING:
     from trainer.config import Config
+    from trainer.evaluate import score
+    from trainer.inference.searcher import Searcher
     from trainer.launch.driver import train
     from trainer.losses import make_loss
     from trainer.model.loading import load_model
 
-__all__ = ["Config", "load_model", "make_loss", "train"]
+__all__ = ["Config", "Searcher", "load_model", "make_loss", "score", "train"]
 __getattr__, __dir__ = lazy.exports(
     __name__,
     {
         "Config": "trainer.config",
+        "Searcher": "trainer.inference.searcher",
         "load_model": "trainer.model.loading",
         "make_loss": "trainer.losses",
+        "score": "trainer.evaluate",
         "train": "trainer.launch.driver",
     },
 )

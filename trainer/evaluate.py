@@ -6,11 +6,11 @@ from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
 
-from infra import cli, flags, home
+from infra import cli, env, flags, home
 from infra.errors import UserError, unknown
 from infra.parser import Parser
 from pipeline.dataset.reader import DataSet
-from trainer.config.encoding import COMMON_FLAGS, BackboneOptions, EncodingOptions
+from trainer.config.encoding import COMMON_FLAGS, AnyModel, BackboneOptions, EncodingOptions
 from trainer.evaluation.task import Split, Task, Views
 from trainer.evaluation.tasks import TASKS
 
@@ -33,23 +33,24 @@ RARE_OPTIONS = {
 Place = str | os.PathLike[str]
 
 
-def evaluate(
+@env.applied()
+def score(
     task: str,
-    model: Place,
+    model: AnyModel,
     dataset: Place | list[Place],
     *,
     split: str = "test",
     views: Views = "first",
     by: Annotated[str | None, "COLUMN"] = None,
-    against: Annotated[Place | None, "OTHER"] = None,
+    against: Annotated[AnyModel | None, "OTHER"] = None,
     as_published: bool = False,
     out: Place | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Score a model on a data set.
+    """Score a model on a data set, as `unireco evaluate` does. In Python, a model may be one that `load_model` gave.
 
     Args:
-        task: What to score.
+        task: What to score: zero-shot, retrieval, probe, or another task of the command.
         model: A model folder, or anything that model.init takes. For probe, finetune, precision and similarity, also
             a timm name for a bare backbone.
         dataset: A folder that `unireco shard` wrote. Several get a row each, and their mean.
@@ -110,13 +111,13 @@ def _add_task_flags(parser: Parser, name: str) -> None:
     parser.add_flags(
         task, common={option.name for option in fields(task)} - RARE_OPTIONS, skip=["split", "as_published"]
     )
-    parser.add_flags(evaluate, common=COMMON, skip=["task"])
+    parser.add_flags(score, common=COMMON, skip=["task"])
     parser.add_flags(EncodingOptions, common=COMMON_FLAGS, skip=["batch_size"])  # which tasks that train have
     if task.takes_backbone:
         parser.add_flags(BackboneOptions, common=())
 
 
-main = cli.Command("evaluate", __doc__, add_flags, evaluate)
+main = cli.Command("evaluate", __doc__, add_flags, score)
 
 if __name__ == "__main__":
     cli.run(main)

@@ -34,6 +34,16 @@ def wait_for(text, read):
         seen += read()
 
 
+def test_a_notebook_gets_one_live_line_that_messages_erase(hurried, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", cell := io.StringIO(newline=""))
+    cell.parent_header = {}
+    with console.progress("Encoding", 10) as report:
+        report(3)
+        wait_for("Encoding 3/10", cell.getvalue)
+        console.say("A message.")
+    assert [line.rpartition("\r")[2] for line in cell.getvalue().split("\n")] == ["A message.", ""]
+
+
 def test_a_slow_first_step_is_no_part_of_the_time_left(monkeypatch):
     now = SimpleNamespace(seconds=0.0)
     monkeypatch.setattr(console._tracker(), "get_time", lambda: now.seconds)

@@ -1,13 +1,28 @@
 """The flags that `evaluate`, `embed`, `predict` and `search` share: how a model is opened, and where it runs."""
 
+import os
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 from infra import cluster
 from infra.errors import UserError
 from trainer.config.resources import Resources
 
 COMMON_FLAGS = ("precision", "local", "workers")
+
+
+class LoadedModel(Protocol):
+    """What `load_model` gave. A command's signature names it so, since --help must not wait for torch."""
+
+    source: str
+
+
+AnyModel = str | os.PathLike[str] | LoadedModel
+
+
+def name_of(model: AnyModel) -> str:
+    """MODEL, as a command would have been given it."""
+    return str(getattr(model, "source", model))
 
 
 @dataclass(frozen=True)

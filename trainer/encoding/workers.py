@@ -17,7 +17,7 @@ from infra.devices import choose_device
 from infra.errors import UserError
 from infra.storage import Location
 from trainer.config import ModelConfig
-from trainer.config.encoding import EncodingOptions
+from trainer.config.encoding import AnyModel, EncodingOptions, name_of
 from trainer.data.loader import default_loaders
 from trainer.encoding.features import Batches, FeatureCache
 from trainer.encoding.inputs import Inputs
@@ -42,10 +42,10 @@ class ModelHandle:
         image_weights: If there are any, they replace those of its image tower.
     """
 
-    def __init__(self, name: object, options: EncodingOptions, backbone: dict[str, Any] | None = None) -> None:
+    def __init__(self, name: AnyModel, options: EncodingOptions, backbone: dict[str, Any] | None = None) -> None:
         if isinstance(name, DualEncoder):
-            self.model, name = name, name.source
-        self.name = str(ModelConfig(init=str(name)).init)  # an absolute path, since workers start elsewhere
+            self.model = name
+        self.name = str(ModelConfig(init=name_of(name)).init)  # an absolute path, since workers start elsewhere
         self.options, self.executor, self.backbone = options, options.executor(), backbone
         self.image_weights: dict[str, Tensor] = {}
         self.allocation: cluster.Allocation | None = None  # inside `running`

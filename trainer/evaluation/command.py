@@ -11,7 +11,7 @@ from infra.storage import Location
 from infra.stored_folder import is_incidental
 from infra.tracking import mirror
 from pipeline.dataset.reader import DataSet
-from trainer.config.encoding import EncodingOptions
+from trainer.config.encoding import AnyModel, EncodingOptions, name_of
 from trainer.data.folds import Fold
 from trainer.data.preview import is_grey, warn_if_enlarged
 from trainer.encoding.features import FeatureCache
@@ -79,26 +79,29 @@ class Models:
     """MODEL, and the model of --against if there is one. Each is loaded once, however many data sets it is scored on.
 
     Args:
-        model, against: As the user named them.
+        model, against: As the user named or loaded them.
         options: Where and how they run.
         backbone: The BackboneOptions that were given. They are for whichever of the two is a bare backbone.
     """
 
-    def __init__(self, model: object, against: object, options: EncodingOptions, backbone: dict[str, Any]) -> None:
+    def __init__(
+        self, model: AnyModel, against: AnyModel | None, options: EncodingOptions, backbone: dict[str, Any]
+    ) -> None:
         self.options, self.backbone = options, backbone
-        self.names = [str(model), str(against)] if against else [str(model)]
-        self._handles: dict[tuple[str, bool], ModelHandle] = {}
+        self.models = [model, against] if against else [model]
+        self._handles: dict[tuple[AnyModel, bool], ModelHandle] = {}
 
     def handles(self, dataset: DataSet) -> tuple[ModelHandle, ModelHandle | None]:
-        own, *other = (self._handle(name, dataset) for name in self.names)
+        own, *other = (self._handle(model, dataset) for model in self.models)
         return own, other[0] if other else None
 
-    def _handle(self, name: str, dataset: DataSet) -> ModelHandle:
-        is_bare = is_backbone(name)
-        backbone = self.backbone if is_bare or not any(map(is_backbone, self.names)) else {}
+    def _handle(self, model: AnyModel, dataset: DataSet) -> ModelHandle:
+        if is_bare := is_backbone(name_of(model)):
+            model = name_of(model)  # it is built with the BackboneOptions
+        backbone = self.backbone if is_bare or not any(is_backbone(name_of(each)) for each in self.models) else {}
         if is_whole := is_bare and is_grey(dataset):  # a crop would cut off a film's lung bases or apices
             backbone = {"resize": "squash"} | backbone
-        return self._handles.setdefault((name, is_whole), ModelHandle(name, self.options, backbone))
+        return self._handles.setdefault((model, is_whole), ModelHandle(model, self.options, backbone))
 
 
 class Entrant(NamedTuple):

@@ -1,11 +1,14 @@
 """What every export shares: it is written aside and checked, and only then moved to its place."""
 
 import importlib
-from typing import Literal
+import os
+from typing import Literal, get_args
 
-from infra import console, home
+from infra import console, env, home
+from infra.errors import UserError, unknown
 from infra.storage import Location
 from infra.stored_folder import StoredFolder
+from trainer.config.encoding import AnyModel, name_of
 
 # Each is a module, trainer.exports.to_NAME. It has `write(model, folder)`; `use(folder)`, the line that shows how to
 # load it; and LAST, the file without which nothing loads. It may have `write_history`, for its lineage and card.
@@ -22,8 +25,9 @@ class ExportFolder(StoredFolder):
         self.LAST = last
 
 
-def export(model: str, out: str, *, to: Form, trust_code: bool = False) -> None:
-    """Write a model in another form, as `unireco export` does.
+@env.applied()
+def export(model: AnyModel, out: str | os.PathLike[str], *, to: Form, trust_code: bool = False) -> None:
+    """Write a model in another form, as `unireco export` does. In Python, it may be one that `load_model` gave.
 
     Args:
         model: A model folder, or anything that model.init takes.
@@ -32,15 +36,23 @@ def export(model: str, out: str, *, to: Form, trust_code: bool = False) -> None:
             transformers a folder for AutoModel; model a model folder.
         trust_code: Import the module:Class towers that the model names.
     """
+    if to not in get_args(Form):
+        raise unknown("form", to, get_args(Form))
+
     from trainer.model.build import open_model
+    from trainer.model.dual_encoder import DualEncoder
     from trainer.model.fingerprint import fingerprint
     from trainer.model.folder import CARD
 
     form, place = importlib.import_module(f"trainer.exports.to_{to}"), home.output(out)
     folder = ExportFolder(place, form.LAST)
     folder.check({"form": to})  # before the model is loaded, which may take a download
-    encoder = open_model(model, trust_code=trust_code)
+    encoder = open_model(name_of(model), trust_code=trust_code)
     settings = {"form": to, "model": fingerprint(encoder)}
+    if isinstance(model, DualEncoder) and fingerprint(model) != settings["model"]:
+        raise UserError(f"The model has changed since it was loaded from {model.source}. Load it again to export it.")
+    if encoder.predictor:  # two runs may keep the same weights, and calibrate them on other classes
+        settings["predictor"] = encoder.predictor.digest()
     with folder.claim(settings):
         if folder.is_finished():
             # A file that has changed is not written again unasked, since the change may be the user's own.
@@ -50,6 +62,6 @@ def export(model: str, out: str, *, to: Form, trust_code: bool = False) -> None:
             with folder.writing(settings) as aside:
                 form.write(encoder, aside)
                 if hasattr(form, "write_history"):
-                    form.write_history(encoder, model, aside)
+                    form.write_history(encoder, name_of(model), aside)
             console.say(f"Wrote {place}")
     console.say(f"Use it:  {form.use('ITS_LOCAL_COPY' if place.is_remote else str(place))}")

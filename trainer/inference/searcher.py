@@ -17,7 +17,7 @@ from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.given_pictures import as_picture
 from pipeline.formats.images import load_image
-from trainer.config.encoding import EncodingOptions
+from trainer.config.encoding import AnyModel, EncodingOptions
 from trainer.data.preview import warn_if_enlarged
 from trainer.encoding.workers import ModelHandle
 from trainer.evaluation.hubness import Hubness
@@ -25,7 +25,6 @@ from trainer.evaluation.task import Split, Views
 from trainer.inference.columns import SampleFilter, Where, sample_columns
 from trainer.inference.embeddings import stored_embeddings
 from trainer.model.classifier import require_finite
-from trainer.model.dual_encoder import DualEncoder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,8 +66,8 @@ class Searcher:
     @env.applied()
     def __init__(
         self,
-        model: str | os.PathLike[str] | DualEncoder,
-        dataset: str | os.PathLike[str] | DataSet,
+        model: AnyModel,
+        dataset: str | os.PathLike[str],
         *,
         split: str = "all",
         views: Views = "first",

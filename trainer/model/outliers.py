@@ -5,6 +5,7 @@ covariance is that of probabilistic PCA (Tipping and Bishop 1999): a few leading
 others. So it can be estimated from far fewer pictures than there are features, and holds no picture's own vector.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 FALSE_ALARMS = 0.01  # the share of ordinary pictures that are flagged
-FEWEST_PICTURES = 10  # of each kind that `fit` takes
-MOST_DIRECTIONS, PICTURES_A_DIRECTION = 64, 8
+FOLDS = 5
+REFERENCE_PICTURES = 2000  # the most that are summarised
+MOST_DIRECTIONS, PICTURES_A_DIRECTION = 64, 4
 TAIL_SHARE, TAIL_PICTURES = 0.02, 10
 
 
@@ -38,7 +40,22 @@ class OutlierDetector:
     @classmethod
     def fit(cls, reference: Tensor, held_out: Tensor) -> Self:
         """Summarise the `reference` features, and set the threshold on `held_out` ones of other, ordinary pictures."""
-        unit = F.normalize(reference)
+        fitted = cls._of(reference)
+        return replace(fitted, threshold=tail_threshold(fitted.distances(held_out).numpy()))
+
+    @classmethod
+    def cross_fit(cls, features: Tensor, groups: np.ndarray) -> Self:
+        """`fit` to one set of pictures. For the threshold, each is measured against a summary that lacks its group.
+
+        `groups` numbers them from 0, and has at least FOLDS.
+        """
+        folds = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % FOLDS
+        distances = [cls._of(features[folds != fold]).distances(features[folds == fold]) for fold in range(FOLDS)]
+        return replace(cls._of(features), threshold=tail_threshold(torch.cat(distances).numpy()))
+
+    @classmethod
+    def _of(cls, reference: Tensor) -> Self:
+        unit = F.normalize(reference[:: math.ceil(len(reference) / REFERENCE_PICTURES)])
         mean, (pictures, width) = unit.mean(0), unit.shape
         count = min(MOST_DIRECTIONS, pictures // PICTURES_A_DIRECTION, width // 2)
         with torch.random.fork_rng(devices=[]):
@@ -46,8 +63,7 @@ class OutlierDetector:
             _, singular_values, directions = torch.svd_lowrank(unit - mean, q=count)
         variances = singular_values.square()
         others = (((unit - mean).square().sum() - variances.sum()) / (width - count)).clamp(min=1e-12)
-        fitted = cls(mean, directions.T.contiguous(), others / variances.clamp(min=others), 0.0)
-        return replace(fitted, threshold=tail_threshold(fitted.distances(held_out).numpy()))
+        return cls(mean, directions.T.contiguous(), others / variances.clamp(min=others), math.inf)
 
     def distances(self, features: Tensor) -> Tensor:
         """Squared Mahalanobis distances [N], in units of the variance of the other directions."""

@@ -1,5 +1,7 @@
 """What a run stores with its model so that it can predict with no further settings, and the table that this gives."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -11,6 +13,7 @@ from infra.storage import Location
 from pipeline.formats.images import BadImage, load_image, read_file, to_jpeg
 from trainer.model.classifier import Calibration, Classifier
 from trainer.model.outliers import OutlierDetector
+from trainer.model.tensors import checksum
 
 UNLIKE = "unlike_training"
 DETECTOR_TENSORS = ("mean", "directions", "weights")
@@ -71,6 +74,10 @@ class Predictor:
         }
         tensors = {name: getattr(outliers, name) for name in DETECTOR_TENSORS} if outliers else {}
         return record, tensors | {"weight": classifier.weight, "bias": classifier.bias}
+
+    def digest(self) -> str:
+        record, tensors = self.state()
+        return hashlib.sha256(json.dumps([record, checksum(tensors)]).encode()).hexdigest()[:16]
 
     @classmethod
     def restore(cls, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from trainer.data.mix import Mix
 from trainer.encoding.features import FeatureCache
-from trainer.evaluation.classifiers.calibration import fit_calibration
+from trainer.evaluation.classifiers.calibration import fit_calibration, with_tag_thresholds
 from trainer.evaluation.labels import Labels
 from trainer.evaluation.scores import IGNORED
 from trainer.evaluation.task import Split
 from trainer.model.classifier import NO_ATTRIBUTE, Classifier
-from trainer.model.outliers import FEWEST_PICTURES, OutlierDetector
+from trainer.model.outliers import REFERENCE_PICTURES, OutlierDetector
 from trainer.model.predictor import Predictor
 
-REFERENCE_PICTURES = 2000  # whose features are summarised
+FEWEST_PICTURES = 10  # from which to learn what is ordinary
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def fit_predictor(mix: Mix, reference: Tensor | None, scores: dict[str, float]) 
 
     Args:
         mix: The run's data sets. Any other val split counts only if none of these has one.
-        reference: The `training_features`, if the run has them at hand. Otherwise half of val stands in for them.
+        reference: The `training_features`, if the run has them at hand. Otherwise val stands in for them.
         scores: Those of the model's validation. If it had none, there is no predictor.
     """
     if not isinstance(scores, ValScores) or not (outputs := scores.outputs):
@@ -101,16 +101,14 @@ def _calibrated(outputs: dict[str, ValOutputs], keys: dict[str, dict[str, str]])
         attributes[NO_ATTRIBUTE] = others
     groups = {attribute: sorted(group) for attribute, group in attributes.items()}
     calibration = fit_calibration(np.concatenate(scores), np.concatenate(targets), groups)
-    return replace(classifier, calibration=calibration)
+    return replace(classifier, calibration=with_tag_thresholds(calibration, np.concatenate(scores)))
 
 
 def _outliers(outputs: Sequence[ValOutputs], reference: Tensor | None) -> OutlierDetector | None:
     """None if there are too few pictures to say what is ordinary."""
     held_out = torch.cat([each.features for each in outputs])
-    if reference is None:
-        # By group, since a patient's other pictures would make a held-out one look too ordinary.
-        groups = np.concatenate([np.unique(each.split.column("group"), return_inverse=True)[1] for each in outputs])
-        reference, held_out = held_out[groups % 2 == 0][:REFERENCE_PICTURES], held_out[groups % 2 == 1]
-    if min(len(reference), len(held_out)) < FEWEST_PICTURES:
-        return None
-    return OutlierDetector.fit(reference, held_out)
+    if reference is not None:
+        has_enough = min(len(reference), len(held_out)) >= FEWEST_PICTURES
+        return OutlierDetector.fit(reference, held_out) if has_enough else None
+    names, groups = np.unique([name for each in outputs for name in each.split.column("group")], return_inverse=True)
+    return OutlierDetector.cross_fit(held_out, groups) if len(names) >= FEWEST_PICTURES else None
