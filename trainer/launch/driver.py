@@ -1,9 +1,10 @@
 """From a Config to a finished run: check all that can be checked, then train here or on Ray, mirrored to MLflow."""
 
+import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +14,7 @@ from infra.errors import Damaged, Stopped
 from infra.home import warn_if_fleeting
 from infra.tracking.mirror import Mirror
 from trainer.config import Config
+from trainer.config.flags import config_from
 from trainer.data.overview import describe
 from trainer.data.preview import warn_if_enlarged
 from trainer.evaluation.verdict import Judge
@@ -29,13 +31,25 @@ from trainer.training.batch_norm import live_batch_norms
 
 
 @env.applied()
-def train(config: Config) -> dict[str, Any]:
-    """Train as `unireco train` does, or carry on the run in `config.out`.
+def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, Any]:
+    """Train as `unireco train` does, or carry on the run in `out`.
 
-    Returns the content of results.json, with the run folder as "out". With `watch`, "verdict" is the content of
-    verdict.json. Bad input raises ValueError.
+    Args:
+        config: A Config or a mapping of its keys, the name of a recipe, or a YAML file.
+        keys: Keys to set on top of it, as in `train("align", data="sets/shop", loss={"tau": 0.1})`.
+
+    Returns:
+        The content of results.json, with the run folder as "out". With `watch`, "verdict" is that of verdict.json.
+
+    Raises:
+        ValueError: A key, the data or the run folder is wrong.
     """
-    config = Config.of(config)
+    if isinstance(config, str | os.PathLike):
+        config = config_from(os.fspath(config), keys)
+    elif config is None:
+        config = Config.of(keys)
+    else:
+        config = Config.of(config).changed(keys) if keys else Config.of(config)
     config.resources().executor().check()
     job = Job(config)
     judge = Judge(job.config, job.pinned) if job.config.watch else None  # which refuses a bad set before training
