@@ -92,7 +92,7 @@ def score(
     models, evaluations = Models(model, against, how, backbone), []
     for whole in jobs:
         own, other = models.handles(whole.split.dataset)
-        job, leaks = without_leaks(whole, make_job, own.name, other and other.name, as_published)
+        job, leaks = without_leaks(whole, make_job, own.name, other.name if other else None, as_published)
         rival = Entrant(make_job(job.split), other) if other else None
         evaluations.append(Evaluation(task, Entrant(job, own), rival, leaks, by))
     return run_several(evaluations, location) if len(evaluations) > 1 else evaluations[0].run(location)
