@@ -200,7 +200,7 @@ def _digest(record: Record) -> int:
     return digest_of((images, sorted(record.texts), document, labels, record.group, record.split or "train", cells))
 
 
-def _size(uri: str, part: Span | Cell | None) -> int | None:
+def _size(uri: str, part: Span | Cell | Spilled | None) -> int | None:
     if part is None:
         return local_size(uri)
     return part.size if isinstance(part, Span) else None

@@ -17,7 +17,7 @@ LABEL_STUDIO = "Label Studio"
 # The columns that Label Studio adds to a task's data and its results.
 BOOKKEEPING = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "history"}
 # Shopify's columns, each under its earlier name and its present one. A product has a row for each image and variant.
-SHOPIFY = {
+SHOPIFY: dict[str, list[tuple[str, ...]]] = {
     "id": [("Handle", "URL handle")],
     "image": [("Image Src", "Product image URL"), ("Variant Image", "Variant image URL")],
     "text": [("Title",), ("Body (HTML)", "Description")],
