@@ -19,7 +19,8 @@ class TableOptions(Source):
         images: The folder below which the images are. Default: the table's.
         image_column: An image's path, URI, name or id, a list of them, or Parquet's embedded bytes.
         text_column: Texts, or lists of texts; '' for none. Findings and impression are joined into one report.
-        label_column: Labels; '' for none. Several columns of yes and no are classes named by their headers.
+        label_column: Labels; '' for none. Several columns of names, such as type and colour, are attributes. Several
+            of yes and no are classes named by their headers.
         group_column: The patient, or whatever must stay in one split; '' for none.
         split_column: train, val or test; '' for none.
         id_column: Rows with the same id become one sample. Default: the image.

@@ -5,6 +5,8 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import layouts
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny
@@ -14,6 +16,7 @@ from pipeline import DataSet, make_dataset
 from trainer import train
 from trainer.embed import embed
 from trainer.encoding.features import FeatureCache
+from trainer.inference.searcher import Searcher
 from trainer.model.build import build_model
 from trainer.predict import predict
 from trainer.search import search
@@ -97,6 +100,20 @@ def test_commands_after_a_frozen_run_and_an_append_encode_only_what_is_new(tiny_
     search(model, data, text="a red bar", embeddings=tmp_path / "embedded")
     evaluate("retrieval", model, data, "--split", "all")
     assert encoded()[0] == 0
+
+
+def test_after_an_update_a_search_encodes_only_the_new_pictures(model, encoded, tmp_path):
+    def shard(rows):
+        table = pa.table({"sku": list(rows), "label": list(rows.values()), "image": [pictures[sku] for sku in rows]})
+        return make_dataset("table", table, tmp_path / "shop", id_column="sku", update=True, local=True, quiet=True)
+
+    pictures = [layouts.picture(f"product {sku}") for sku in range(110)]
+    Searcher(model, shard(dict.fromkeys(range(60), "hat")))
+    assert encoded()[0] == 60
+    rows = dict.fromkeys(range(5, 110), "hat") | dict.fromkeys(range(5, 10), "bag")
+    hits = Searcher(model, shard(rows)).search("a red bar", top=200)
+    assert encoded() == (50, 1)
+    assert dict(zip(map(int, hits["id"]), hits["class"], strict=True)) == rows
 
 
 def test_a_frozen_image_tower_is_validated_from_the_store(tiny_config, encoded, tmp_path):

@@ -16,7 +16,7 @@ from trainer.encoding.features import FeatureCache
 from trainer.evaluate import main
 from trainer.evaluation.labels import Labels
 from trainer.evaluation.task import Split
-from trainer.training.cached import CachedBatches
+from trainer.training.cached import CachedTexts
 
 FROZEN = {"model.freeze": "both", "inputs.augment": "none", "loss.name": "unicl"}
 
@@ -58,8 +58,8 @@ def test_no_negative_is_a_prompt_that_is_true_of_the_picture(tiny_config, tmp_pa
 
 def test_there_are_prompts_for_each_class_and_none_for_combinations(shop, run, tiny_config):
     mix = Mix(tiny_config(FROZEN, data=[shop.location.uri]))
-    batches = CachedBatches(Triplets(mix, slice(None)), FeatureCache(load_model(run / "model"), keep=False))
-    assert len(batches.text_number) == len(shop.classes) * len(mix.members[0].templates)
+    texts = CachedTexts(mix, FeatureCache(load_model(run / "model"), keep=False))
+    assert len(texts.numbers) == len(shop.classes) * len(mix.members[0].templates)
 
 
 def test_the_metric_is_the_mean_of_the_attributes_each_on_the_samples_that_have_it(shop):

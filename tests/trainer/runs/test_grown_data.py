@@ -48,6 +48,14 @@ class Growing:
                 file.with_suffix(".txt").write_text(f"a bar number {number}")
         return self._shard(append=True)
 
+    def update(self):
+        """Remove a sample, correct one, and append."""
+        for file in (self.raw / "train" / "red").glob("0.*"):
+            file.unlink()
+        next((self.raw / "val").rglob("*.txt")).write_text("a circle")
+        self._shard(update=True)
+        return self.append()
+
     def _shard(self, **flags):
         return make_dataset("folder", self.raw, self.path, local=True, shard_size=5, val=0, test=0, quiet=True, **flags)
 
@@ -77,8 +85,8 @@ def test_each_earlier_state_opens_as_it_was(growing, monkeypatch, mapped):
         latest.as_of("0" * 12)
 
 
-@pytest.mark.parametrize("fold", [None, "1/2"])
-def test_a_run_carries_on_with_the_samples_that_it_began_with(growing, tiny_config, tmp_path, capsys, fold):
+@pytest.mark.parametrize(("fold", "change"), [(None, Growing.update), ("1/2", Growing.append)])
+def test_a_run_carries_on_with_the_samples_that_it_began_with(growing, tiny_config, tmp_path, capsys, fold, change):
     scored = Growing(tmp_path / "scored")
     scored.append("grey")  # so that it is another data set
     keys = {"fold": fold} if fold else {"val.data": [growing.path, scored.path], "val.every": 2}
@@ -86,16 +94,18 @@ def test_a_run_carries_on_with_the_samples_that_it_began_with(growing, tiny_conf
     whole = run_job(Job(config.changed({"out": tmp_path / "whole"})), track=False)
     with pytest.raises(Stopped):
         run_job(Job(config.changed({"max_minutes": 1e-6})), track=False)
-    latest, _ = growing.append(), scored.append()
+    latest, _ = change(growing), scored.append()
 
     assert run_job(Job(config), track=False)["metrics"] == whole["metrics"]
-    assert capsys.readouterr().err.count("9 samples were appended") == (1 if fold else 2)
+    said = capsys.readouterr().err
+    assert (said.count("9 samples were appended"), said.count("set was updated")) == (1, 0 if fold else 1)
     assert runs.log(tmp_path / "run") == runs.log(tmp_path / "whole")
     runs.assert_same_weights(tmp_path / "run/model", tmp_path / "whole/model")
     assert Job(config.changed({"out": tmp_path / "new"})).fingerprints == {"set": latest.fingerprint}
 
     # The leak check counts the groups that it trained on, and not those that joined the train split later.
     trained = json.loads((tmp_path / "run/run.json").read_text())["samples"]
+    trained["set"] -= 0 if fold else 1  # the update removed one
     moved = shutil.copytree(tmp_path / "run/model", tmp_path / "moved")
     assert find_leaks(Split.of(latest, "all"), training_sets(lineage.of_model(moved), [latest])).trained_on == trained
 
