@@ -1,11 +1,14 @@
 """Run the ONNX model in this folder. It needs only: pip install numpy onnxruntime pillow tokenizers
 
 python embed.py PICTURE TEXT [TEXT ...]     prints each text's cosine with the picture
+python embed.py PICTURE                     prints its classes and their probabilities, as JSON
 
 model = Model(folder)
 model.embed_images(paths_or_pillow_images) @ model.embed_texts(texts).T
+model.predict(paths_or_pillow_images)
 """
 
+import io
 import json
 import math
 import sys
@@ -23,6 +26,8 @@ class Model:
 
     def __init__(self, folder: str | Path) -> None:
         self.settings = json.loads(Path(folder, "preprocess.json").read_text())
+        classifier = Path(folder, "classifier.json")
+        self.classifier = json.loads(classifier.read_text("utf-8")) if classifier.is_file() else {}
         self.tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))  # it truncates and pads by itself
         self.image, self.text = (
             InferenceSession(Path(folder, name), providers=["CPUExecutionProvider"])
@@ -30,14 +35,31 @@ class Model:
         )
 
     def embed_images(self, images: Sequence[str | Path | Image.Image]) -> np.ndarray:
-        pixels = np.stack([np.asarray(square(read(image), self.settings)) for image in images])
-        return self.image.run(None, {"pixels": pixels})[0]
+        return self._run([read(image) for image in images])[0]
+
+    def predict(self, images: Sequence[str | Path | Image.Image]) -> list[dict]:
+        """For each picture, the row that `unireco predict` gives: its probabilities and its predicted classes."""
+        if not self.classifier:
+            raise ValueError("This model has no classifier. Export the model of a run whose val split has labels.")
+        _, *outputs = self._run([as_stored(image, self.classifier["stored_size"]) for image in images])
+        rows = []
+        for probabilities, predicted, *is_unlike in zip(*(output.tolist() for output in outputs), strict=True):
+            tags = [
+                "|".join(word for position, word in words.items() if predicted[int(position)])
+                for words in self.classifier["tags"].values()
+            ]
+            rows.append(dict(zip(self.classifier["columns"], [*probabilities, *tags, *is_unlike], strict=True)))
+        return rows
 
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
         encodings = self.tokenizer.encode_batch(list(texts))
         ids = np.array([encoding.ids for encoding in encodings], np.int64)
         mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
         return self.text.run(None, {"input_ids": ids, "attention_mask": mask})[0]
+
+    def _run(self, pictures: list[Image.Image]) -> list[np.ndarray]:
+        pixels = np.stack([np.asarray(square(picture, self.settings)) for picture in pictures])
+        return self.image.run(None, {"pixels": pixels})
 
 
 def read(image: str | Path | Image.Image) -> Image.Image:
@@ -49,6 +71,22 @@ def read(image: str | Path | Image.Image) -> Image.Image:
     layered, flat = picture.convert("RGBA"), Image.new("RGB", picture.size, "white")
     flat.paste(layered, mask=layered)
     return flat
+
+
+def as_stored(image: str | Path | Image.Image, size: int) -> Image.Image:
+    """`read`, and then shrunk and compressed as the training pictures were, since the probabilities hold for those."""
+    opened = image if isinstance(image, Image.Image) else Image.open(image)
+    scale = min(size / min(opened.size), 1)
+    if opened.format == "JPEG" and scale == 1:
+        return read(opened)
+    sides = round(opened.width * scale), round(opened.height * scale)
+    if opened is not image:
+        opened.draft(None, sides)
+    picture = read(opened)
+    sides = sides if picture.size == opened.size else sides[::-1]  # it has been turned
+    picture, jpeg = picture.resize(sides, Image.Resampling.HAMMING, reducing_gap=3.0), io.BytesIO()
+    picture.save(jpeg, "JPEG", quality=95, subsampling="4:4:4" if min(sides) < 128 else "4:2:0")
+    return Image.open(jpeg)
 
 
 def square(picture: Image.Image, settings: dict) -> Image.Image:
@@ -70,8 +108,11 @@ def square(picture: Image.Image, settings: dict) -> Image.Image:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     model, (file, *texts) = Model(Path(__file__).parent), sys.argv[1:]
+    if not texts:
+        print(json.dumps(model.predict([file])[0]))
+        sys.exit()
     for cosine, text in zip(model.embed_texts(texts) @ model.embed_images([file])[0], texts, strict=True):
         print(f"{cosine:.3f}\t{text}")

@@ -4,6 +4,7 @@ import base64
 import shlex
 import tempfile
 import warnings
+from collections.abc import Iterable
 from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
@@ -26,10 +27,12 @@ CODE = ("infra", "pipeline", "trainer")
 REQUIREMENTS = (
     "filelock",
     "numpy",
+    "pandas",
     "pillow",
     "pyarrow",
     "pydicom",
     "pyyaml",
+    "rich",
     "safetensors",
     "timm",
     "tokenizers",
@@ -47,17 +50,18 @@ def write(model: DualEncoder, folder: Path) -> None:
     """Write a pyfunc model with our packages, the model folder and pinned requirements into an empty folder."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, DataType, Schema, TensorSpec
+    from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
     from mlflow.types.schema import Array
 
     kinds = dict.fromkeys(COLUMNS, DataType.string) | {"classes": Array(DataType.string)}
     signature = ModelSignature(
         inputs=Schema([ColSpec(kind, name, required=False) for name, kind in kinds.items()]),
         outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.architecture.dim))]),
+        params=ParamSchema([ParamSpec("predict", DataType.boolean, False)]),
     )
     with tempfile.TemporaryDirectory(prefix="unireco-") as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example")  # the signature is written out, and needs none
-        save_model(model, Location(scratch) / "model")
+        save_model(model, Location(scratch) / "model", predictor=model.predictor)
         mlflow.pyfunc.save_model(
             str(folder),
             loader_module=__name__,
@@ -74,18 +78,25 @@ class Served:
 
     Each row holds either a `text`, or an `image`: a file's bytes in base64, and never a path or an address. Its
     answer is an embedding. An image with `classes`, and perhaps `prompts`, gets a score for each class instead.
+    With the parameter `predict`, each image gets its row of `DualEncoder.predict`.
     """
 
     def __init__(self, model: DualEncoder) -> None:
         self.model = model
 
-    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> np.ndarray | list[Any]:
+    def predict(self, rows: Any, params: dict[str, Any] | None = None) -> Any:
         from mlflow.exceptions import MlflowException
 
+        answer = self._predict if params and params.get("predict") else self._answer
         try:
-            return self._answer(rows.reindex(columns=COLUMNS))
+            return answer(rows.reindex(columns=COLUMNS))
         except UserError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None  # status 400
+
+    def _predict(self, rows: Any) -> Any:
+        if not len(rows) or rows["image"].isna().any() or rows.drop(columns="image").notna().any(axis=None):
+            raise UserError('With "predict", each row needs an "image" and nothing else.')
+        return self.model.predict(_files(rows["image"])).drop(columns="id")
 
     def _answer(self, rows: Any) -> np.ndarray | list[Any]:
         has_classes, has_prompts = rows["classes"].notna().to_numpy(), rows["prompts"].notna().to_numpy()
@@ -120,14 +131,17 @@ class Served:
         is_text, is_image = rows["text"].notna().to_numpy(), rows["image"].notna().to_numpy()
         if not len(rows) or (is_text == is_image).any():
             raise UserError('A row needs either "text" or "image", as in {"dataframe_records": [{"text": "a dog"}]}.')
-        try:
-            files = [base64.b64decode("".join(image.split()), validate=True) for image in rows["image"][is_image]]
-        except ValueError as error:
-            raise UserError(f'"image" must be a file\'s bytes in base64 ({error}).') from None
         embeddings = np.empty((len(rows), self.model.architecture.dim), np.float32)
         embeddings[is_text] = self.model.embed_texts(rows["text"][is_text]).numpy()
-        embeddings[is_image] = self.model.embed_images(files).numpy()
+        embeddings[is_image] = self.model.embed_images(_files(rows["image"][is_image])).numpy()
         return embeddings
+
+
+def _files(images: Iterable[str]) -> list[bytes]:
+    try:
+        return [base64.b64decode("".join(image.split()), validate=True) for image in images]
+    except ValueError as error:
+        raise UserError(f'"image" must be a file\'s bytes in base64 ({error}).') from None
 
 
 def _load_pyfunc(path: str) -> Served:

@@ -46,7 +46,7 @@ class EmbeddingFolder(StoredFolder):
         return upgrade.embeddings(record)
 
 
-class Part(NamedTuple):
+class PlannedPart(NamedTuple):
     name: str
     rows: np.ndarray
 
@@ -145,13 +145,13 @@ def _is_sound(file: Location) -> bool:
     return True
 
 
-def _is_current(folder: Location, part: Part, samples: Split) -> bool:
+def _is_current(folder: Location, part: PlannedPart, samples: Split) -> bool:
     """Whether the part's file is of its samples as they are now."""
     stored = _read_table(folder / part.name).drop_columns(["embedding", "model"])
     return stored.equals(wanted := _described(replace(samples, rows=part.rows))) and _keys(stored) == _keys(wanted)
 
 
-def _is_ready(folder: Location, part: Part, samples: Split) -> bool:
+def _is_ready(folder: Location, part: PlannedPart, samples: Split) -> bool:
     return _is_sound(folder / part.name) and _is_current(folder, part, samples)
 
 
@@ -169,12 +169,12 @@ def _keys(part: pa.Table) -> list[tuple[str, int]]:
     return list(zip(part["id"].to_pylist(), checksums, strict=False))
 
 
-def _plan(samples: Split) -> list[Part]:
+def _plan(samples: Split) -> list[PlannedPart]:
     """Parts that depend on nothing but the samples, and that each read one shard."""
     shards = samples.dataset.take("shard", samples.rows).to_numpy()
     by_shard = np.split(samples.rows, np.flatnonzero(np.diff(shards)) + 1)
     pieces = [rows[start : start + MAX_PART_ROWS] for rows in by_shard for start in range(0, len(rows), MAX_PART_ROWS)]
-    return [Part(f"part-{number:06d}.parquet", rows) for number, rows in enumerate(pieces)]
+    return [PlannedPart(f"part-{number:06d}.parquet", rows) for number, rows in enumerate(pieces)]
 
 
 @dataclass
@@ -185,7 +185,7 @@ class _Embedder:
     samples: Split
     folder: EmbeddingFolder
 
-    def __call__(self, part: Part) -> int:
+    def __call__(self, part: PlannedPart) -> int:
         samples = replace(self.samples, rows=part.rows)
         table, known = _described(samples), {}
         with suppress(Damaged):

@@ -16,8 +16,10 @@ from urllib.request import ProxyHandler, Request, build_opener
 import layouts
 import numpy as np
 import pages
+import pandas as pd
 import pytest
 import timm
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,11 +28,12 @@ from PIL import Image
 from infra.errors import StorageError, UserError
 from infra.storage import Location, temporary_name
 from pipeline.formats.images import load_image
-from trainer import load_model
+from trainer import load_model, predict
 from trainer.config import InputsConfig, ModelConfig
 from trainer.export import main
-from trainer.exports import onnx_embed
+from trainer.exports import onnx_embed, to_onnx
 from trainer.model.build import build_model
+from trainer.model.classifier import Calibration, Classifier
 from trainer.model.folder import save_model
 from trainer.model.preprocess import Preprocess
 
@@ -69,6 +72,43 @@ def test_onnx_runtime_gives_the_model_s_embeddings_for_any_batch_and_length(onnx
         pictures, texts = PICTURES[:count], TEXTS[:count]
         np.testing.assert_allclose(exported.embed_images(pictures), model.embed_images(pictures), atol=1e-4, rtol=0)
         np.testing.assert_allclose(exported.embed_texts(texts), model.embed_texts(texts), atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def predicted(trained, tmp_path_factory):
+    """Some files, and their table from `unireco predict`. One is large and turned, and one is unlike the others."""
+    raw = tmp_path_factory.mktemp("pictures")
+    for colour in tiny.COLOURS:
+        tiny.draw(colour, "bar", 0).save(raw / f"{colour}.png")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    tiny.draw("red", "circle", 0).resize((600, 520)).save(raw / "large.jpg", exif=turned)
+    Image.fromarray(np.tile(np.repeat(np.array([0, 255], np.uint8), 4), (48, 6))).save(raw / "stripes.png")
+    predict.main([str(trained / "model"), str(raw), str(raw / "out.csv"), "--precision", "fp32"])
+    table = pd.read_csv(raw / "out.csv", keep_default_na=False)
+    assert set(table["unlike_training"]) == {True, False}
+    return [raw / name for name in table["id"]], table.drop(columns=["id", "error"])
+
+
+@pytest.mark.slow
+def test_the_onnx_export_gives_the_tags_of_predict(onnx, predicted):
+    files, table = predicted
+    rows = runpy.run_path(str(onnx / "embed.py"))["Model"](onnx).predict(files)
+    pd.testing.assert_frame_equal(pd.DataFrame(rows), table, atol=1e-3)
+
+
+@pytest.mark.parametrize("thresholds", [None, [0.3] * 5])
+def test_the_onnx_graph_calibrates_each_attribute_and_the_other_classes(thresholds):
+    calibration = Calibration([1.0, 1, 2, 3, 3], [0.0, 0, 1, -1, 0], thresholds, {"size": [0, 1]})
+    torch.manual_seed(0)
+    classifier, vectors = (
+        Classifier(list("abcde"), "embedding", torch.randn(5, 8), torch.randn(5), calibration),
+        torch.randn(50, 8),
+    )
+    probabilities, decided = to_onnx._classify(classifier, vectors)
+    expected = calibration.probabilities(classifier.scores(vectors))
+    np.testing.assert_allclose(probabilities, expected, atol=1e-5)
+    np.testing.assert_array_equal(decided, calibration.decide(expected))
 
 
 @pytest.mark.slow
@@ -140,8 +180,8 @@ def ask(trained, tmp_path_factory):
     variables = os.environ | {"PATH": path, "PYTHONPATH": str(folder)}
     server = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True)
 
-    def ask(*rows):
-        body = json.dumps({"dataframe_records": rows}).encode()
+    def ask(*rows, **params):
+        body = json.dumps({"dataframe_records": rows} | ({"params": params} if params else {})).encode()
         request = Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"})
         with build_opener(ProxyHandler({})).open(request, timeout=120) as answer:
             return json.load(answer)["predictions"]
@@ -169,6 +209,15 @@ def test_a_served_model_embeds_texts_pictures_and_dicom(ask, model):
     expected = torch.cat([model.embed_images(files), model.embed_texts([TEXTS[0], "007"])])
     np.testing.assert_allclose(ask(*images, {"text": TEXTS[0]}, {"text": "007"}), expected, atol=1e-5, rtol=0)
     np.testing.assert_allclose(ask({"text": "007"}), expected[3:], atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_served_model_gives_the_tags_of_predict(ask, predicted):
+    files, table = predicted
+    images = [{"image": base64.b64encode(file.read_bytes()).decode()} for file in files]
+    pd.testing.assert_frame_equal(pd.DataFrame(ask(*images, predict=True)), table, atol=1e-4)
+    with pytest.raises(HTTPError, match="400"):
+        ask({"text": "red"}, predict=True)
 
 
 @pytest.mark.slow
