@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from infra import lazy
 
 if TYPE_CHECKING:
+    from trainer.auto.entry import train
     from trainer.config import Config
     from trainer.evaluate import score
     from trainer.inference.searcher import Searcher
-    from trainer.launch.driver import train
     from trainer.losses import make_loss
     from trainer.model.loading import load_model
 
@@ -21,6 +21,6 @@ __getattr__, __dir__ = lazy.exports(
         "load_model": "trainer.model.loading",
         "make_loss": "trainer.losses",
         "score": "trainer.evaluate",
-        "train": "trainer.launch.driver",
+        "train": "trainer.auto.entry",
     },
 )

@@ -6,7 +6,7 @@ from infra import cli
 from infra.parser import Parser
 from trainer.config import flags
 
-COMMON = (*flags.COMMON, "model.init", "loss.name", "optim.lr")
+COMMON = (*flags.COMMON, "minutes", "watch", "model.init")
 
 
 def train(*, prepare: bool = False, **given: Any) -> None:
@@ -18,7 +18,7 @@ def train(*, prepare: bool = False, **given: Any) -> None:
     """
     layers = flags.layers_from(given.get("config"), flags.given_keys(given))
 
-    from trainer.launch.command import run
+    from trainer.auto.command import run
 
     run(layers, prepare=prepare)
 

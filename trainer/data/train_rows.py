@@ -27,7 +27,7 @@ class TrainRows:
         sizes = whole if limit is None else _limited(whole, limit)
         self._dataset, self._shards = dataset, np.flatnonzero(sizes)
         self.tally, self.sizes = Tally(*(counts[self._shards] for counts in tally)), sizes[self._shards]
-        for number in np.flatnonzero(self.sizes < whole[self._shards]):
+        for number in np.flatnonzero(self.sizes < whole[self._shards]).tolist():
             self._count_again(number)
 
     def __len__(self) -> int:

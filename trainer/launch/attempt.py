@@ -11,10 +11,11 @@ from infra import console
 from infra.cluster import Allocation
 from infra.errors import Stopped
 from infra.storage import Location
+from trainer.config import Config
 from trainer.launch.job import Job
 from trainer.launch.worker import run_worker
 from trainer.model.dual_encoder import DualEncoder
-from trainer.runs.folder import Superseded
+from trainer.runs.folder import RunFolder, Superseded
 from trainer.runs.log import Line, LogReader
 from trainer.training.distributed import World
 
@@ -74,9 +75,8 @@ def _ignore(line: Line) -> None:
     pass
 
 
-def shared_places(job: Job) -> list[Location]:
+def shared_places(config: Config, run: RunFolder) -> list[Location]:
     """The files and folders that every worker of a run must see."""
-    config = job.config
     models = [name for name in (config.model.image, config.model.text, config.model.init) if name]
     data = [entry.path for entry in [*config.data, *(config.val.data or [])]]
-    return [*map(Location, data), *(Location(name) for name in models if name.startswith("/")), job.run.location]
+    return [*map(Location, data), *(Location(name) for name in models if name.startswith("/")), run.location]

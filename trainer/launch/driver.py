@@ -1,20 +1,19 @@
 """From a Config to a finished run: check all that can be checked, then train here or on Ray, mirrored to MLflow."""
 
-import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
-from infra import console, env
+from infra import console
+from infra.cluster import Executor
 from infra.errors import Damaged, Stopped
 from infra.home import warn_if_fleeting
-from infra.tracking.mirror import Mirror
+from infra.tracking.mirror import Mirror, Run
 from trainer.config import Config
-from trainer.config.flags import config_from
 from trainer.data.overview import describe
 from trainer.data.preview import warn_if_enlarged
 from trainer.evaluation.verdict import Judge
@@ -30,40 +29,27 @@ from trainer.runs.log import Line
 from trainer.training.batch_norm import live_batch_norms
 
 
-@env.applied()
-def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, Any]:
-    """Train as `unireco train` does, or carry on the run in `out`.
-
-    Args:
-        config: A Config or a mapping of its keys, the name of a recipe, or a YAML file.
-        keys: Keys to set on top of it, as in `train("align", data="sets/shop", loss={"tau": 0.1})`.
-
-    Returns:
-        The content of results.json, with the run folder as "out". With `watch`, "verdict" is that of verdict.json.
-
-    Raises:
-        ValueError: A key, the data or the run folder is wrong.
-    """
-    if isinstance(config, str | os.PathLike):
-        config = config_from(os.fspath(config), keys)
-    elif config is None:
-        config = Config.of(keys)
-    else:
-        config = Config.of(config).changed(keys) if keys else Config.of(config)
-    config.resources().executor().check()
+def run_manual(config: Config) -> dict[str, Any]:
+    """Train with these keys as they are, or carry on the run in `config.out`. Returns what `train` does."""
     job = Job(config)
     judge = Judge(job.config, job.pinned) if job.config.watch else None  # which refuses a bad set before training
     with job.run.claim():
         # Again, since another command may have written here before we held the lease.
         job.run.require_same_run(job.config, job.fingerprints, job.samples)
-        results = run_job(job, track=find_spec("mlflow") is not None)
+        results = run_job(job, track=True)
         return results | {"verdict": judge_run(job, judge)} if judge else results
 
 
-def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:
-    """Train to the end. The caller has claimed the run folder, or the folder of the sweep that it lies in.
+def run_job(
+    job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda line: None, executor: Executor | None = None
+) -> dict[str, Any]:
+    """Train to the end. The caller has claimed the run folder, or the folder that it lies in.
 
-    `on_line` sees each line of the log as it comes, and can end the run by raising.
+    Args:
+        job: The run.
+        track: Mirror it to MLflow.
+        on_line: Sees each line of the log as it comes, and can end the run by raising.
+        executor: Default: the one that its keys ask for.
     """
     config, run = job.config, job.run
     for warning in job.pinned.left_out("run") if job.keep_checkpoints else ():  # a sweep warns once for its trials
@@ -78,8 +64,8 @@ def run_job(job: Job, *, track: bool, on_line: Callable[[Line], None] = lambda l
     began = time.monotonic()
     start, model = job.resume()  # on Ray too: a model that cannot be built is refused before anything starts
     with ExitStack() as stack:
-        executor = config.resources().executor()
-        allocation = stack.enter_context(executor.start(*shared_places(job)))
+        executor = executor or config.resources().executor()
+        allocation = stack.enter_context(executor.start(*shared_places(config, run)))
         job.begin()
         if config.model.init and not start:
             lineage.of_model(config.model.init).write(run.parent_file)  # that model may later move, or go
@@ -162,13 +148,20 @@ def _announce(job: Job, model: DualEncoder, start: int, where: str, on_gpu: bool
         )
 
 
-@contextmanager
-def _mirror(job: Job, track: bool, status: str) -> Iterator[None]:
+def _mirror(job: Job, track: bool, status: str) -> AbstractContextManager[None]:
     if not track:
+        return nullcontext()
+    run = MirroredRun(job.run)
+    return mirrored(lambda status: [run(status)], status)
+
+
+@contextmanager
+def mirrored(runs: Callable[[str], list[Run]], status: str = "RUNNING") -> Iterator[None]:
+    """Keep MLflow, if it is installed, up to date with `runs(status)`. How the block ends sets the last status."""
+    if not find_spec("mlflow"):
         yield
         return
-    mirrored = MirroredRun(job.run)
-    with Mirror(lambda: [mirrored(status)]):
+    with Mirror(lambda: runs(status)):
         try:
             yield
             status = "FINISHED"

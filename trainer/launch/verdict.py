@@ -8,7 +8,7 @@ from infra.devices import choose_device
 from infra.tracking import mirror
 from trainer.config import Config
 from trainer.encoding.features import FeatureCache
-from trainer.evaluation.reports.run_page import Candidate, render_run_report
+from trainer.evaluation.reports.run_page import CandidateRow, render_run_report
 from trainer.evaluation.reports.summary import short_name
 from trainer.evaluation.verdict import Judge, Verdict
 from trainer.launch.job import Job
@@ -19,15 +19,16 @@ from trainer.runs.log import LogReader
 
 def write_verdict(
     run: RunFolder,
-    verdict: Verdict,
-    candidates: Sequence[Candidate] = (),
+    verdict: Verdict | None,
+    candidates: Sequence[CandidateRow] = (),
     curves: Mapping[str, Sequence[tuple[int, float]]] | None = None,
     notes: Sequence[str] = (),
 ) -> None:
-    """Write the report and then verdict.json. Only that goes to MLflow, since the report shows samples."""
+    """Write verdict.json and then the report. That does not go to MLflow, since it shows samples."""
+    if verdict:
+        run.verdict_file.write_json(verdict.record)
     run.report_file.write_text(render_run_report(f"The run {run.location.name}", verdict, candidates, curves, notes))
-    run.verdict_file.write_json(verdict.record)
-    if find_spec("mlflow"):
+    if verdict and find_spec("mlflow"):
         mirror.add_to_run(run.record["id"], {}, [run.verdict_file], "verdict")
 
 

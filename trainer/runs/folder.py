@@ -17,6 +17,7 @@ from infra.stored_folder import StoredFolder, remove_own
 from trainer.config import MACHINE_KEYS, Config, Layers, LossConfig, flatten
 from trainer.config.yaml_text import parse_yaml
 
+AUTO = "auto"  # the recipe that plans a run
 # An old run does not name its recipe. One that agrees with it in these keys is taken to be the same.
 RECIPE_SIGNS = ("model.init", "model.image", "model.text", "loss.name")
 # Each file of a model folder or a checkpoint. safetensors writes to .tmpXXXXXX first, which a kill leaves behind.
@@ -46,6 +47,8 @@ class RunFolder(StoredFolder):
         self.results_file = location / self.LAST
         self.verdict_file = location / "verdict.json"
         self.report_file = location / "report.html"
+        self.race_file = location / "race.json"  # what the recipe auto has tried and decided
+        self.trial = location / "trial"  # its run with layers that train
         self.parent_file = location / "parent.json"  # the lineage of model.init, as it was when the run began
         self.checkpoints = location / "checkpoints"
         self.model = location / "model"
@@ -118,15 +121,23 @@ class RunFolder(StoredFolder):
         """Refuse a folder that holds anything but this very run."""
         if (record := self.check()) is None:
             return
-        self.record = record
         changes = []
-        if self.config_file.exists() and (keys := differences(*map(lasting_settings, (self.config(), config)))):
-            changes.append(keys)
-        if list(self.record["data"].values()) != list(data.values()):
-            was, now_is = _describe(self.record["data"], self.record["samples"]), _describe(data, samples)
-            changes.append(f"the data was {was} and is now {now_is}")
-        if changes:
-            raise self.other_settings("; ".join(changes))
+        if self.config_file.exists():
+            changes.append(differences(*map(lasting_settings, (self.config(), config))))
+        elif record.get("recipe") == AUTO != config.layers.recipe_name:
+            changes.append("it was begun by the recipe auto")
+        self.require_same_data(data, samples, changes)
+
+    def require_same_data(self, data: dict[str, str], samples: dict[str, int], changes: Sequence[str] = ()) -> None:
+        """Refuse a folder whose run has other data sets, or has these other `changes`."""
+        if (record := self.check()) is None:
+            return
+        self.record = record
+        if list(record["data"].values()) != list(data.values()):
+            was, now_is = _describe(record["data"], record["samples"]), _describe(data, samples)
+            changes = [*changes, f"the data was {was} and is now {now_is}"]
+        if any(changes):
+            raise self.other_settings("; ".join(filter(None, changes)))
 
     def begin_attempt(
         self, config: Config, data: dict[str, str], samples: dict[str, int], opened: Sequence[str]

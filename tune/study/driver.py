@@ -57,7 +57,7 @@ def run_study(
         stack.enter_context(folder.claim())
         if left := len(plan.slots) - folder.done():
             jobs = _checked_jobs(plan, folder)
-            places = dict.fromkeys(place for job in jobs for place in shared_places(job))
+            places = dict.fromkeys(place for job in jobs for place in shared_places(job.config, job.run))
             allocation = stack.enter_context(executor.start(*places, runs=left))
             folder.reopen()
             folder.save()

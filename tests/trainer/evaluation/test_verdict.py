@@ -13,7 +13,7 @@ from trainer import load_model, train
 from trainer.data.pinned import PinnedDataSets
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation import intervals
-from trainer.evaluation.reports.run_page import Candidate, render_run_report
+from trainer.evaluation.reports.run_page import CandidateRow, render_run_report
 from trainer.evaluation.reports.verdict import verdict_lines
 from trainer.evaluation.validation import Validator
 from trainer.evaluation.verdict import Judge
@@ -151,8 +151,8 @@ def test_a_watched_set_that_is_trained_on_or_cannot_be_scored_is_refused(judge, 
 def test_the_page_shows_it_all_as_text_and_the_record_holds_no_sample(judge, trained_cache, start, captioned, labelled):
     verdict = judge(watch=[labelled]).verdict(trained_cache, start)
     rows = [
-        Candidate("<a>", "<start>", "<heads>", 48, 50.0, "finished", True),
-        Candidate("b", "", "", 9, None, "failed"),
+        CandidateRow("<a>", "<start>", "<heads>", 48, 50.0, "finished", True),
+        CandidateRow("b", "", "", 9, None, "failed"),
     ]
     html = render_run_report("<run>", verdict, rows, {"<a>": [(0, 10.0), (5, 50.0)], "b": []}, ["<note>"])
     for text in ("run", "a", "start", "heads", "note"):

@@ -5,7 +5,7 @@ import runs
 
 from infra.errors import Stopped
 from trainer import load_model
-from trainer.launch.command import run
+from trainer.auto.command import run
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun

@@ -12,9 +12,9 @@ from damage import flip
 from infra.errors import Damaged, Stopped
 from pipeline.dataset.reader import DataSet
 from trainer import evaluate
+from trainer.auto.command import run
 from trainer.evaluation.leaks import find_leaks, training_sets
 from trainer.evaluation.task import Split
-from trainer.launch.command import run
 from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.runs import lineage

@@ -104,7 +104,7 @@ def test_on_a_cpu_it_is_the_whole_slice(job, tmp_path, capsys):
 @pytest.mark.parametrize(("value", "parsed"), [("auto", "auto"), ("4", 4)])
 def test_the_flag_takes_auto_or_a_number(value, parsed, monkeypatch, captioned):
     seen = []
-    monkeypatch.setattr("trainer.launch.command.train", lambda config: seen.append(config.micro_batch) or 1 / 0)
+    monkeypatch.setattr("trainer.auto.command.train", lambda config: seen.append(config.micro_batch) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run.main(["--data", str(captioned), "--micro_batch", value])
     assert seen == [parsed]

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from trainer.evaluation.verdict import Verdict
 
 
-class Candidate(NamedTuple):
+class CandidateRow(NamedTuple):
     """A row of the table of candidates.
 
     Attributes:
@@ -50,7 +50,7 @@ class Candidate(NamedTuple):
 def render_run_report(
     title: str,
     verdict: Verdict | None,
-    candidates: Sequence[Candidate] = (),
+    candidates: Sequence[CandidateRow] = (),
     curves: Mapping[str, Sequence[tuple[int, float]]] | None = None,
     notes: Sequence[str] = (),
 ) -> str:
@@ -109,7 +109,7 @@ def _parts(parts: Sequence[Record]) -> Html:
     return page.table(["data set", "samples", "chance", *figures], rows, figures_from=1)
 
 
-def _candidates(candidates: Sequence[Candidate]) -> Html:
+def _candidates(candidates: Sequence[CandidateRow]) -> Html:
     """A candidate's start and settings go below its name, so that the table fits a narrow screen."""
     rows = [
         [

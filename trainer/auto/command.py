@@ -10,13 +10,15 @@ from infra.errors import UserError
 from infra.home import output
 from infra.tracking.store import Store
 from pipeline.dataset.reader import DataSet
+from trainer.auto.entry import is_auto, train
+from trainer.auto.planner import download_starts
+from trainer.auto.record import with_earlier_keys
 from trainer.config import Config, Layers
 from trainer.evaluation.reports.verdict import verdict_lines
 from trainer.evaluation.task import Split
 from trainer.evaluation.tasks.retrieval import Retrieval
 from trainer.evaluation.tasks.zero_shot import ZeroShot
 from trainer.launch import demo
-from trainer.launch.driver import train
 from trainer.launch.job import Job
 from trainer.runs.folder import RunFolder
 
@@ -32,21 +34,29 @@ def run(layers: Layers, *, prepare: bool = False) -> None:
         prepare: Download and check everything, but do not train.
     """
     if out := layers.merged().get("out"):
-        layers = RunFolder(output(out)).resumed(layers)
+        folder = RunFolder(output(out))
+        layers = with_earlier_keys(layers, folder) if is_auto(layers) else folder.resumed(layers)
     config = Config.of_layers(layers)
-    if layers.defaults and not (layers.stored or config.model.init or demo.is_used(config)):
-        console.say("No --config was given, so this uses the recipe small. For a better model, give --config align.")
     if prepare:
         _prepare(config)
         return
     with demo.data_for(config):
         results = train(config)
-    _report(config, results)
+    if is_auto(layers):
+        if demo.is_used(config):
+            demo.show(results["out"])
+        console.say(f"\nThe model is in {results['out']}/model")
+        _say_what_is_next(RunFolder(results["out"]).config(), results)
+    else:
+        _report(config, results)
 
 
 def _prepare(config: Config) -> None:
     with demo.data_for(config.changed({"local": True, "workers": 1, "gpus_per_worker": 0})):
-        Job(config).prepare()
+        if is_auto(config.layers):
+            download_starts(config)
+        else:
+            Job(config).prepare()
     console.say("All is downloaded and checked. Without --prepare, this command now needs no internet.")
 
 
@@ -75,7 +85,12 @@ def _report(config: Config, results: dict[str, Any]) -> None:
             console.warn(f"Training made the model worse on validation, so use {out}/best. {cure}")
         elif step == 0 and config.model.head_init != "cca":
             console.say(f"No step validated better than the model that the run started from. {cure}")
-    if scoring := _how_to_score(config, f"{out}/{'best' if worse else 'model'}"):
+    _say_what_is_next(config, results, "best" if worse else "model")
+
+
+def _say_what_is_next(config: Config, results: dict[str, Any], folder: str = "model") -> None:
+    out = results["out"]
+    if scoring := _how_to_score(config, f"{out}/{folder}"):
         console.say(f"Score it:  {spelled('evaluate', *scoring)}")
     console.say(f"Curves:    {Store.from_environment().how_to_view()}")
     if verdict := results.get("verdict"):

@@ -1,0 +1,126 @@
+"""The last stage of `auto`: an ordinary run in which the leader's top layers train, or on a GPU its whole model."""
+
+import time
+from typing import Any
+
+from infra import console
+from infra.cluster import Allocation, Executor
+from infra.errors import Failure, Stopped
+from trainer.auto.contender import Contender
+from trainer.auto.race import best_of
+from trainer.auto.record import COMPLETE, FAILED, RUNNING, STOPPED, Candidate, RaceRecord
+from trainer.auto.starts import over
+from trainer.config import Config
+from trainer.launch.driver import run_job
+from trainer.launch.job import VALIDATIONS, Job
+from trainer.model.activations import ActivationCache
+from trainer.runs.folder import RunFolder, remove_saved
+from trainer.runs.log import LogReader
+from trainer.training.step import Diverged
+
+LAYERS = 2
+TOP = {"model.freeze": "text", "optim.lr": 1e-4, "optim.warmup": 0.1}
+WHOLE = {"model.freeze": "none", "optim.lr": 1e-5, "optim.warmup": 0.1, "inputs.augment": "crop", "micro_batch": "auto"}
+FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
+PASSES_A_STEP = 3.5  # the cost of training a layer, in forward passes
+NOTHING_TO_GAIN = 99.5  # a score on val
+
+
+def try_within(
+    seconds: float, leader: Contender, record: RaceRecord, asked: Config, executor: Executor, allocation: Allocation
+) -> None:
+    """Add the run to the record's candidates, if it fits in `seconds`. It is kept in the run folder's trial/.
+
+    Args:
+        seconds: The time that it may take.
+        leader: The start of the best candidate.
+        record: Gets the candidate.
+        asked: The user's keys, which say how many workers train.
+        executor, allocation: Those that encoded.
+    """
+    record.check_max_minutes()
+    if not (chosen := record.decide("layers", lambda: _choose(seconds, leader, record, bool(allocation.gpus)))):
+        return
+    if record.candidates[-1].kind != "layers":
+        record.candidates.append(Candidate(leader.name, "layers", slot=("layers", 0), samples=leader.samples, **chosen))
+    if (candidate := record.candidates[-1]).status != RUNNING:
+        return
+    run, began = RunFolder(record.run.trial), time.monotonic()
+    minutes = min(max(seconds, 1) / 60, asked.max_minutes or float("inf"))
+    machine = {"out": str(run.location), "workers": asked.workers, "max_minutes": minutes}
+    try:
+        with console.quiet():
+            job = Job(leader.config_with(candidate.keys).changed(machine), False, leader.workload.pinned.fingerprints())
+            results = run_job(job, track=False, executor=executor if executor.in_this_process else None)
+        candidate.status, candidate.score = COMPLETE, results["metrics"][asked.val.metric]
+    except Stopped:
+        if time.monotonic() - began < seconds:  # by a signal, or by the scheduler's limit
+            raise record.stopped() from None
+        candidate.status = STOPPED
+    except Diverged:
+        candidate.status = FAILED
+    except Failure as error:  # such as a GPU that is too small. The race's winner is still there.
+        console.warn(f"The leader's layers could not be trained. {error}")
+        candidate.status = FAILED
+    candidate.lines = [line for line in LogReader(run.log_file).lines() if asked.val.metric in line]
+    candidate.seconds = time.monotonic() - began
+    record.save()
+    console.say(candidate.line())
+
+
+def adopt(job: Job) -> None:
+    """Make the run in trial/ the job's own, which has the same keys. A kill on the way leaves it to be done again."""
+    run, trial = job.run, RunFolder(job.run.trial)
+    if trial.is_finished():
+        job.begin()
+        for name in sorted(trial.location.files(), key=lambda name: name == trial.LAST):
+            if name.startswith(("model/", "best/")) or name in (
+                trial.log_file.name,
+                trial.parent_file.name,
+                trial.LAST,
+            ):
+                (trial.location / name).move_to(run.location / name)
+
+
+def discard(run: RunFolder) -> None:
+    """Delete the weights in trial/. Its settings and its log stay."""
+    trial = RunFolder(run.trial)
+    remove_saved(trial.checkpoints, trial.model, trial.best)
+
+
+def _choose(seconds: float, leader: Contender, record: RaceRecord, on_gpu: bool) -> dict[str, Any] | None:
+    """The `keys` and `settings` of the most thorough run that fits, or None."""
+    own = [each for each in record.candidates if each.start == leader.name]
+    best, heads = (
+        best_of(own),
+        best_of([each for each in own if each.kind == "heads" and each.samples == leader.samples]),
+    )
+    if not (best and heads) or (best.score or 0) >= NOTHING_TO_GAIN:
+        return None
+    # Layers that train under heads that fit already keep more of what they know (Kumar et al. 2022).
+    keys = over(heads.keys, {"model.probe": best.keys.get("model.probe")} if best.kind == "probe" else {})
+    if keys.get("model.probe"):
+        keys |= {"model.head": "linear", "model.head_init": best.keys.get("model.head_init", "random")}
+    depth = len(ActivationCache(leader.features.model.image.requires_grad_(False)).lower)
+    load, picture = leader.workload, leader.pace.picture
+    samples, val = leader.samples, load.val.count(leader.keys["val.max_samples"])
+    # The verdict encodes its samples once more, with the new layers.
+    seconds -= load.test.seconds(leader.pace, load.val.count(leader.keys["val.max_samples"]))
+
+    def epochs_for(once: float, an_epoch: float) -> int:
+        return min(int((seconds - once) / an_epoch), MOST_EPOCHS)
+
+    whole = picture + leader.pace.text
+    epochs = epochs_for((samples + (VALIDATIONS + 1) * val) * whole, samples * whole * PASSES_A_STEP)
+    if on_gpu and epochs >= FEWEST_EPOCHS:
+        return {"keys": over(keys, WHOLE, {"epochs": epochs}), "settings": f"the whole model, for {epochs} epochs"}
+    if depth <= LAYERS:
+        return None
+    top = picture * LAYERS / depth
+    epochs = epochs_for(
+        (samples * load.train.pictures + val) * picture + VALIDATIONS * val * top, samples * top * PASSES_A_STEP
+    )
+    if epochs < FEWEST_EPOCHS:
+        return None
+    keys = over(keys, TOP, {"epochs": epochs, "model.frozen_image_layers": depth - LAYERS})
+    return {"keys": keys, "settings": f"the top {LAYERS} image layers, for {epochs} epochs"}
