@@ -59,11 +59,14 @@ class Scores:
             ours, theirs = self.measure(weights), other(weights)
             return {name: value - theirs[name] for name, value in ours.items() if name in theirs}
 
-        groups = intervals.effective_groups(self.groups)
-        return {
-            name: intervals.of_paired_gap(value, variance, groups, sizes.get(name, ()))
-            for name, (value, variance) in intervals.bootstrap(measure, self.groups).items()
-        }
+        groups, gaps = intervals.effective_groups(self.groups), {}
+        for name, (value, variance) in intervals.bootstrap(measure, self.groups).items():
+            if name in self.cosines:  # half of a gap between two has a cosine's range
+                half = intervals.of_cosine(value / 2, variance / 4, groups)
+                gaps[name] = Gap(value, 2 * half.low, 2 * half.high)
+            else:
+                gaps[name] = intervals.of_paired_gap(value, variance, groups, sizes.get(name, ()))
+        return gaps
 
 
 def percent(part: float, whole: float) -> float:

@@ -24,7 +24,7 @@ MEAN = "score"  # the name of the mean of several parts
 FIGURES = ("metric", "split", "samples", "start", "trained", "gain", "chance", "lead")
 
 
-class Part(NamedTuple):
+class ScorePart(NamedTuple):
     """One term of the score: a metric of a task, on the data set that the run names `data`."""
 
     data: str
@@ -98,14 +98,14 @@ class Judge:
         verdict.record["watch"] = watched
         return verdict
 
-    def _held_out_parts(self, entry: DataConfig) -> list[Part]:
+    def _held_out_parts(self, entry: DataConfig) -> list[ScorePart]:
         val, prefix = self.config.val, f"{entry.name}/val/"
         if val.metric != SCORE and not val.metric.startswith(prefix):
             return []
         _, held_out = divide_val(self.pinned.open(entry.path, self.config.fold), val.hold_out)
         return self._parts(entry, held_out, None if val.metric == SCORE else val.metric.removeprefix(prefix))
 
-    def _watched_parts(self, entry: DataConfig) -> list[Part]:
+    def _watched_parts(self, entry: DataConfig) -> list[ScorePart]:
         dataset = self.pinned.open(entry.path)
         for other in self.config.data:
             if set(dataset.fingerprints) & set(self.pinned.open(other.path, self.config.fold).fingerprints):
@@ -117,19 +117,19 @@ class Judge:
             )
         return parts
 
-    def _parts(self, entry: DataConfig, val: Split, metric: str | None, is_watched: bool = False) -> list[Part]:
+    def _parts(self, entry: DataConfig, val: Split, metric: str | None, is_watched: bool = False) -> list[ScorePart]:
         """The parts on the test split or else on `val`, for one `metric` or for all of those in val/score."""
         rules = replace(self.config.val, classes=None, min_positives=None) if is_watched else self.config.val
         for whole in (Split(val.dataset, "test", val.dataset.rows("test")), val):
             (split,) = unseen_by_run([at_most(whole, self.max_samples)], self.config, self.pinned)
             tasks = {name: task for task in supported_tasks(split, entry, rules) for name in task.names}
             wanted = [metric] if metric else in_score(tasks)
-            if parts := [Part(str(entry.name), tasks[name], name) for name in wanted if name in tasks]:
+            if parts := [ScorePart(str(entry.name), tasks[name], name) for name in wanted if name in tasks]:
                 return parts
         return []
 
 
-def _with_prompts(part: Part, prompts: list[str] | None) -> Part:
+def _with_prompts(part: ScorePart, prompts: list[str] | None) -> ScorePart:
     """The part with its prompts fixed, so that both models get the same: its own, these, or its data set's."""
     task = part.task
     if not isinstance(task, ZeroShot) or task.prompts:
@@ -137,7 +137,7 @@ def _with_prompts(part: Part, prompts: list[str] | None) -> Part:
     return part._replace(task=replace(task, prompts=tuple(prompts_for(task.split.dataset, None, prompts).lines)))
 
 
-def _compare(parts: Sequence[Part], trained: FeatureCache, start: tuple[str, FeatureCache] | None) -> Verdict:
+def _compare(parts: Sequence[ScorePart], trained: FeatureCache, start: tuple[str, FeatureCache] | None) -> Verdict:
     after = _score(parts, trained)
     sizes = _sample_sizes(parts, after)
     blind = [Scores(own.groups, part.task.blind_guess()) for part, own in zip(parts, after, strict=True)]
@@ -174,13 +174,13 @@ def _compare(parts: Sequence[Part], trained: FeatureCache, start: tuple[str, Fea
     return Verdict(record, changes if start else [])
 
 
-def _score(parts: Sequence[Part], cache: FeatureCache) -> list[Scores]:
+def _score(parts: Sequence[ScorePart], cache: FeatureCache) -> list[Scores]:
     splits = {part.data: part.task.split for part in parts}
     images = {data: split.encode(cache) for data, split in splits.items()}
     return [part.task.score(cache, images[part.data]) for part in parts]
 
 
-def _joined(parts: Sequence[Part], scores: Sequence[Scores]) -> Scores:
+def _joined(parts: Sequence[ScorePart], scores: Sequence[Scores]) -> Scores:
     """The parts' scores as one, with their mean as val/score takes it: within each data set, and then over them.
 
     A group that several tasks score is one group here, and so is resampled for all of them at once.
@@ -199,7 +199,7 @@ def _joined(parts: Sequence[Part], scores: Sequence[Scores]) -> Scores:
     return Scores(groups, measure)
 
 
-def _sample_sizes(parts: Sequence[Part], scores: Sequence[Scores]) -> dict[str, list[float]]:
+def _sample_sizes(parts: Sequence[ScorePart], scores: Sequence[Scores]) -> dict[str, list[float]]:
     """What `Task.sample_sizes` gives, for the metrics of `_joined`."""
     sizes: dict[str, list[float]] = {}
     for part, own in zip(parts, scores, strict=True):
@@ -210,7 +210,7 @@ def _sample_sizes(parts: Sequence[Part], scores: Sequence[Scores]) -> dict[str, 
     return sizes | {MEAN: [1 / sway(sizes[str(part)]) for part in parts]}
 
 
-def _scope(parts: Sequence[Part]) -> dict[str, Any]:
+def _scope(parts: Sequence[ScorePart]) -> dict[str, Any]:
     splits = sorted({part.task.split.name for part in parts})
     samples = {(part.data, place) for part in parts for place in part.task.places.tolist()}
     return {"split": " and ".join(splits), "samples": len(samples)}

@@ -81,3 +81,13 @@ def test_pairing_finds_a_gap_that_separate_intervals_would_miss():
     gap = gap_between(ours, theirs, range(1000))
     assert gap == pytest.approx((2, 1.09, 2.91), abs=0.05)  # Bonett and Price's half-width is 0.91
     assert interval_of(ours, range(1000))[0] < 50
+
+
+def test_a_gap_between_mean_cosines_gets_the_paired_t_interval():
+    ours, theirs = np.random.default_rng(0).normal(30, 5, (2, 40))
+
+    def mean(cosines):
+        return lambda weights: {"mean": weights @ cosines / weights.sum()}
+
+    gap = Scores(list(map(str, range(40))), mean(ours), cosines=["mean"]).gaps(mean(theirs), {})["mean"]
+    assert gap[1:] == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval(), abs=0.15)
