@@ -3,24 +3,14 @@
     python -m benchmarks.adapt_siglip sets/open-i sets/flickr8k FOLDER
 
 It cuts small fixed subsets, trains with the recipe finetune-siglip, scores with `trainer.evaluate`, and writes
-FOLDER/siglip.csv. Run again, it carries on. The ten lower layers of each tower never train, so their output for each
-picture and text is computed once and kept in FOLDER: that changes no result, and saves most of an hour on one core.
+FOLDER/siglip.csv. Run again, it carries on.
 """
 
 import argparse
 import csv
-import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
-
-import torch
-from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.siglip import modeling_siglip
 
 from infra import console
 from pipeline import make_dataset
@@ -80,35 +70,6 @@ def _shard(dataset: DataSet, rows: dict[str, list], out: Path, **columns: Any) -
     return str(out)
 
 
-@contextmanager
-def lower_layers_once(folder: Path) -> Iterator[None]:
-    """Inside the block, SigLIP's towers look up the output of their frozen layers by their input."""
-    folder.mkdir(parents=True, exist_ok=True)
-    files: list[Path] = []
-
-    def note_inputs(module: torch.nn.Module, args: tuple, kwargs: dict, output: Tensor) -> None:
-        if isinstance(module, modeling_siglip.SiglipVisionEmbeddings | modeling_siglip.SiglipTextEmbeddings):
-            rows = args[0] if args else kwargs["input_ids"]
-            files[:] = [folder / hashlib.sha256(row.contiguous().numpy()).hexdigest() for row in rows]
-
-    def forward(self: Any, inputs_embeds: Tensor, **_: Any) -> BaseModelOutput:
-        if new := [number for number, file in enumerate(files) if not file.exists()]:
-            states = inputs_embeds[new]
-            for layer in self.layers[:FROZEN_LAYERS]:
-                states = layer(states, None)
-            for number, state in zip(new, states.detach(), strict=True):
-                torch.save(state.clone(), folder / "partial")
-                (folder / "partial").replace(files[number])
-        states = torch.stack([torch.load(file) for file in files])
-        for layer in self.layers[FROZEN_LAYERS:]:
-            states = layer(states, None)
-        return BaseModelOutput(last_hidden_state=states)
-
-    hook = torch.nn.modules.module.register_module_forward_hook(note_inputs, with_kwargs=True)
-    with hook, patch.object(modeling_siglip.SiglipEncoder, "forward", forward):
-        yield
-
-
 def train(name: str, films: str, folder: Path) -> str:
     keys = SHARED | RUNS[name] | {"data": [{"path": films, "prompts": "chest"}], "out": str(folder / name)}
     run_job(Job(flags.config_from("finetune-siglip", keys), keep_checkpoints=False), track=False)
@@ -135,9 +96,8 @@ def main() -> None:
     folder = args.folder
 
     films, photos = cut_films(args.open_i, folder), cut_photos(args.flickr8k, folder)
-    with lower_layers_once(folder / "lower-layers"):
-        models = {"as downloaded": MODEL} | {name: train(name, films, folder) for name in RUNS}
-        rows = [score(name, model, films, photos) for name, model in models.items()]
+    models = {"as downloaded": MODEL} | {name: train(name, films, folder) for name in RUNS}
+    rows = [score(name, model, films, photos) for name, model in models.items()]
     with (folder / "siglip.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0], lineterminator="\n")
         writer.writeheader()
