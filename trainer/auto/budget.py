@@ -14,6 +14,7 @@ FOR_THE_RACE = 0.12
 FOR_A_TRIAL = 0.02
 FOR_THE_VERDICT = 0.15
 FOR_A_START, FOR_AN_OPTIONAL_START = 0.6, 0.08  # with the fewest samples that it can be tried on
+OVERRUN = 0.05  # by which the last stages may pass the limit, rather than be cut short
 
 FEWEST_SCORED = 100  # samples of val and of test, however short the time
 FEWEST_TEMPLATES = 2

@@ -27,7 +27,6 @@ from trainer.runs.folder import AUTO, RunFolder
 from trainer.training.cached import can_cache
 
 HOLD_OUT = 0.5  # of val, for the verdict, if there is no test split
-OVERRUN = 0.04  # the share of the time limit by which the verdict may pass it
 
 
 def run_auto(config: Config) -> dict[str, Any]:
@@ -121,7 +120,7 @@ def _judge(job: Job, record: RaceRecord, plan: dict[str, Any], asked: Config, en
     config, run = job.config, job.run
 
     def samples() -> int:
-        affordable = (record.left + OVERRUN * record.limit) / plan["seconds_a_test_sample"]
+        affordable = (record.left + budget.OVERRUN * record.limit) / plan["seconds_a_test_sample"]
         each = int(affordable / (len(config.scored_data()) + len(config.watch)))
         return min(max(each, budget.FEWEST_SCORED), asked.val.max_samples)
 

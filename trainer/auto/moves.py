@@ -6,8 +6,8 @@ from trainer.config import Config, flatten
 from trainer.config.layers import Keys
 
 NO_TRAINING = {"steps": 1, "optim.head_lr": 0.0}  # the heads stay as they were downloaded, or solved
-PROBE = {"model.probe": 0.1}
-PENALTIES = (1.0, 0.01, 10.0, 0.001)
+PROBE = {"model.probe": 0.3}
+PENALTIES = (1.0, 0.1, 0.02, 3.0, 0.003)
 WIDEST_FOR_MLP = 2048
 SYMBOLS = {"loss.tau": "τ", "loss.lam": "λ", "model.probe": "penalty"}
 ALWAYS_NAMED = {"probe": ("model.probe",), "heads": ("loss.tau", "loss.lam")}

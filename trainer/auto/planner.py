@@ -26,7 +26,7 @@ from trainer.config import Config
 from trainer.config.encoding import EncodingOptions
 from trainer.data.pinned import PinnedDataSets
 
-HOPELESS = 8.0  # points behind the leader, from which a start gets no more samples
+HOPELESS = 5.0  # points behind the leader, from which a start gets no more samples
 PASSES = 2  # over the moves. A later pass tries each one on the best of the pass before.
 
 
@@ -138,10 +138,9 @@ class Planner:
 
         ranked = sorted((each for each in self.contenders.values() if each.limit), key=score, reverse=True)
         racing = [each for each in ranked if score(ranked[0]) - score(each) < HOPELESS]
-        for_the_race = budget.FOR_THE_RACE * self.record.limit + (0 if self.config.local else budget.SECONDS_FOR_RAY)
         for contender in racing:
             self.record.check_max_minutes()
-            self._encode(contender, "all", self.record.left - for_the_race - self._to_finish(ranked[0]))
+            self._encode(contender, "all", self.record.left - self._for_the_race() - self._to_finish(ranked[0]))
         return racing
 
     def _encode(self, contender: Contender, stage: str, seconds: float) -> None:
@@ -157,8 +156,11 @@ class Planner:
         by_start = [[Proposal(each, move) for move in each.moves()] for each in racing]
         proposals += PASSES * list(filter(None, chain.from_iterable(zip_longest(*by_start))))
         executor = cluster.make_executor(self.config.local, gpus_per_worker=0, wait=self.config.wait)
+        reserve, for_layers = self._to_finish(racing[0]), top_layers.least_seconds(racing[0])
+        if self.record.left - reserve - for_layers >= self._for_the_race() / 2:  # they gain more than late trials do
+            reserve += for_layers
         with console.progress("Racing settings"):
-            Race(self.record, "race", proposals, self._to_finish(racing[0])).run(executor)
+            Race(self.record, "race", proposals, reserve).run(executor)
         self.record.decide("raced", lambda: True)
 
     def _candidates(self, contender: Contender) -> list[Candidate]:
@@ -176,6 +178,9 @@ class Planner:
         """The start that scored best untrained."""
         best = best_of([each for each in self.record.candidates if each.kind == "untrained"])
         return self.contenders[best.start] if best else next((c for c in self.contenders.values() if c.is_joint), None)
+
+    def _for_the_race(self) -> float:
+        return budget.FOR_THE_RACE * self.record.limit + (0 if self.config.local else budget.SECONDS_FOR_RAY)
 
     def _verdict_pace(self, winner: Contender) -> float:
         """The seconds that the verdict takes for a sample."""

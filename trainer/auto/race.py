@@ -135,9 +135,14 @@ class Race:
 
 
 def best_of(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The complete one with the highest score. Of equals, the earliest."""
+    """The complete one with the highest score. Of equals, the earliest.
+
+    Once a start has a trial with more samples, its earlier ones do not count: they could lead only by luck.
+    """
     complete = [each for each in candidates if each.status == COMPLETE]
-    return max(complete, key=lambda each: each.score or 0, default=None)
+    most = {each.start: each.samples for each in sorted(complete, key=lambda each: each.samples)}
+    current = [each for each in complete if each.samples in (0, most[each.start])]
+    return max(current, key=lambda each: each.score or 0, default=None)
 
 
 class _GivenUp(Exception):

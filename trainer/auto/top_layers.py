@@ -1,11 +1,13 @@
 """The last stage of `auto`: an ordinary run in which the leader's top layers train, or on a GPU its whole model."""
 
+import math
 import time
 from typing import Any
 
 from infra import console
 from infra.cluster import Allocation, Executor
 from infra.errors import Failure, Stopped
+from trainer.auto import budget
 from trainer.auto.contender import Contender
 from trainer.auto.race import best_of
 from trainer.auto.record import COMPLETE, FAILED, RUNNING, STOPPED, Candidate, RaceRecord
@@ -18,11 +20,11 @@ from trainer.runs.folder import RunFolder, remove_saved
 from trainer.runs.log import LogReader
 from trainer.training.step import Diverged
 
-LAYERS = 2
+LAYERS, BATCH_SIZE = 2, 32
 TOP = {"model.freeze": "text", "optim.lr": 1e-4, "optim.warmup": 0.1}
 WHOLE = {"model.freeze": "none", "optim.lr": 1e-5, "optim.warmup": 0.1, "inputs.augment": "crop", "micro_batch": "auto"}
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
-PASSES_A_STEP = 3.5  # the cost of training a layer, in forward passes
+PASSES_A_STEP = 3.0  # the cost of training a layer, in forward passes
 NOTHING_TO_GAIN = 99.5  # a score on val
 
 
@@ -46,7 +48,8 @@ def try_within(
     if (candidate := record.candidates[-1]).status != RUNNING:
         return
     run, began = RunFolder(record.run.trial), time.monotonic()
-    minutes = min(max(seconds, 1) / 60, asked.max_minutes or float("inf"))
+    seconds += budget.OVERRUN * record.limit
+    minutes = min(max(seconds, 1) / 60, asked.max_minutes or math.inf)
     machine = {"out": str(run.location), "workers": asked.workers, "max_minutes": minutes}
     try:
         with console.quiet():
@@ -88,39 +91,55 @@ def discard(run: RunFolder) -> None:
     remove_saved(trial.checkpoints, trial.model, trial.best)
 
 
+def least_seconds(leader: Contender) -> float:
+    """The time that the shortest run of the top layers would take. It is endless if they cannot be trained so."""
+    once, an_epoch = _cost_of_top(leader)
+    return once + FEWEST_EPOCHS * an_epoch
+
+
 def _choose(seconds: float, leader: Contender, record: RaceRecord, on_gpu: bool) -> dict[str, Any] | None:
     """The `keys` and `settings` of the most thorough run that fits, or None."""
     own = [each for each in record.candidates if each.start == leader.name]
-    best, heads = (
-        best_of(own),
-        best_of([each for each in own if each.kind == "heads" and each.samples == leader.samples]),
-    )
+    best, heads = best_of(own), best_of([each for each in own if each.kind == "heads"])
     if not (best and heads) or (best.score or 0) >= NOTHING_TO_GAIN:
         return None
-    # Layers that train under heads that fit already keep more of what they know (Kumar et al. 2022).
-    keys = over(heads.keys, {"model.probe": best.keys.get("model.probe")} if best.kind == "probe" else {})
-    if keys.get("model.probe"):
-        keys |= {"model.head": "linear", "model.head_init": best.keys.get("model.head_init", "random")}
-    depth = len(ActivationCache(leader.features.model.image.requires_grad_(False)).lower)
-    load, picture = leader.workload, leader.pace.picture
-    samples, val = leader.samples, load.val.count(leader.keys["val.max_samples"])
-    # The verdict encodes its samples once more, with the new layers.
-    seconds -= load.test.seconds(leader.pace, load.val.count(leader.keys["val.max_samples"]))
+    keys = heads.keys
+    if best.kind == "probe":  # layers that train under a head that fits keep more of what they know (Kumar et al. 2022)
+        keys = over(leader.first_keys("heads"), {key: best.keys[key] for key in best.keys if key.startswith("model.")})
 
     def epochs_for(once: float, an_epoch: float) -> int:
-        return min(int((seconds - once) / an_epoch), MOST_EPOCHS)
+        return int(min(max(seconds - once, 0) / an_epoch, MOST_EPOCHS))
 
-    whole = picture + leader.pace.text
-    epochs = epochs_for((samples + (VALIDATIONS + 1) * val) * whole, samples * whole * PASSES_A_STEP)
-    if on_gpu and epochs >= FEWEST_EPOCHS:
+    if on_gpu and (epochs := epochs_for(*_cost(leader, 1.0, leader.pace.text))) >= FEWEST_EPOCHS:
         return {"keys": over(keys, WHOLE, {"epochs": epochs}), "settings": f"the whole model, for {epochs} epochs"}
-    if depth <= LAYERS:
+    if (epochs := epochs_for(*_cost_of_top(leader))) < FEWEST_EPOCHS:
         return None
-    top = picture * LAYERS / depth
-    epochs = epochs_for(
-        (samples * load.train.pictures + val) * picture + VALIDATIONS * val * top, samples * top * PASSES_A_STEP
-    )
-    if epochs < FEWEST_EPOCHS:
-        return None
-    keys = over(keys, TOP, {"epochs": epochs, "model.frozen_image_layers": depth - LAYERS})
-    return {"keys": keys, "settings": f"the top {LAYERS} image layers, for {epochs} epochs"}
+    # On a CPU there is time for few epochs, and smaller batches give them more steps.
+    size = keys["batch_size"] if on_gpu else min(keys["batch_size"], BATCH_SIZE)
+    top = {"epochs": epochs, "batch_size": size, "model.frozen_image_layers": _depth(leader) - LAYERS}
+    return {"keys": over(keys, TOP, top), "settings": f"the top {LAYERS} image layers, for {epochs} epochs"}
+
+
+def _depth(leader: Contender) -> int:
+    """The layers of its image tower, or 0 if their activations cannot be cached."""
+    return len(ActivationCache(leader.features.model.image.requires_grad_(False)).lower)
+
+
+def _cost_of_top(leader: Contender) -> tuple[float, float]:
+    return _cost(leader, LAYERS / depth, 0) if (depth := _depth(leader)) > LAYERS else (math.inf, math.inf)
+
+
+def _cost(leader: Contender, share: float, text: float) -> tuple[float, float]:
+    """The seconds that a run takes once, and for each epoch.
+
+    Args:
+        leader: Its start.
+        share: Of the image tower that trains.
+        text: The seconds of a pass over a text, if that tower trains.
+    """
+    load, picture, limit = leader.workload, leader.pace.picture, leader.keys["val.max_samples"]
+    val, trained = load.val.count(limit), share * picture + text
+    # Every picture passes the lower layers once. The verdict then has to encode its own with the new ones.
+    pictures = leader.samples * load.train.pictures + val + load.test.count(limit)
+    once = pictures * picture + VALIDATIONS * val * trained + budget.seconds_to_save(leader)
+    return once, leader.samples * trained * PASSES_A_STEP
