@@ -143,6 +143,67 @@ def test_a_path_that_one_node_lacks_fails_the_job_at_launch(two_nodes, flags):
     assert "Traceback" not in job.output() and not Location(out).files()
 
 
+@pytest.fixture
+def submit_auto(two_nodes, siglip, text_encoder, upload, captioned, bucket, mlflow, tmp_path):
+    """Submits auto with two tiny starts. Its own starts cannot be had, and held keys shorten the race."""
+    image = tiny.write_image_encoder(tmp_path / "dinov2", num_hidden_layers=3)
+    pair = {"model.image": str(image), "model.text": str(text_encoder), "model.dim": 16, "inputs.image_size": 32}
+    (bucket / "pair.yaml").write_text(yaml.safe_dump(pair))
+    command = ["trainer.run", "--data", upload(captioned), "--out", bucket / "run"]
+    command += ["--starts", siglip, bucket / "pair.yaml", "--loss.name", "infonce", "--optim.head_lr", 1e-3]
+    variables = {"MLFLOW_TRACKING_URI": mlflow.uri, "HF_HOME": str(tmp_path / "no-models")}
+    return lambda: two_nodes.submit(*command, checkout=True, **variables)
+
+
+def assert_auto_finished(log, run, mlflow):
+    candidates = (run / "race.json").read_json()["candidates"]
+    assert {each["kind"] for each in candidates} == {"untrained", "heads", "layers"}
+    assert {each["status"] for each in candidates} <= {"complete", "stopped early"}
+    best = max(each["score"] for each in candidates if each["status"] == "complete")
+    assert (run / "results.json").read_json()["metrics"]["val/score"] == pytest.approx(best)
+    assert "Training helped." in log
+    assert (run / "verdict.json").read_json()["split"] == "test" and (run / "report.html").exists()
+
+    (parent,) = in_mlflow(mlflow.client, run)
+    children = mlflow.client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId='{parent.info.run_id}'")
+    assert parent.info.status == "FINISHED" and len(children) == len(candidates)
+
+
+def test_auto_into_s3_with_no_model_hub(submit_auto, s3, bucket, mlflow):
+    log = succeeded(submit_auto())
+    print(log)
+    assert_auto_finished(log, bucket / "run", mlflow)
+    assert "SigLIP 2 base is left out." in log
+    assert any("/run/.ray/" in request and "experiment_state" in request for request in s3.requests)  # Ray Tune's file
+
+
+@pytest.mark.thorough
+def test_auto_goes_on_after_it_is_stopped_and_killed(submit_auto, two_nodes, bucket, mlflow):
+    def raced():
+        candidates = (bucket / "run/race.json").read_json()["candidates"]
+        return [each for each in candidates if each["slot"][0] == "race" and each["status"] != "running"]
+
+    def end_in_the_race(number, after):
+        job = submit_auto()
+        wait_for(lambda: len(raced()) > after, job)
+        processes = [*two_nodes.head.family(), *two_nodes.node.family()]
+        (driver,) = (each for each in processes if each.cmdline()[1:3] == ["-m", "trainer.run"])
+        driver.send_signal(number)
+        assert job.wait() == 1
+        print(job.output())
+        return job.output()
+
+    log = end_in_the_race(signal.SIGTERM, after=0)
+    assert f"run the same command with --out {bucket / 'run'}" in log and "exit code 75" in log
+    assert "Traceback" not in log
+    end_in_the_race(signal.SIGKILL, after=len(raced()))
+    before = raced()
+    log = succeeded(submit_auto())
+    print(log)
+    assert "Carrying on after" in log and all(each in raced() for each in before)
+    assert_auto_finished(log, bucket / "run", mlflow)
+
+
 @pytest.mark.thorough
 def test_embedding_from_and_to_s3(two_nodes, unbroken, upload, captioned, bucket):
     model, data = upload(Path(unbroken, "model")), upload(captioned)
