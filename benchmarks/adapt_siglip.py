@@ -2,7 +2,7 @@
 
     python -m benchmarks.adapt_siglip sets/open-i sets/flickr8k FOLDER
 
-It cuts small fixed subsets, trains with the recipe finetune-siglip, scores with `trainer.evaluate`, and writes
+It cuts small fixed subsets, trains on the films, scores with `trainer.evaluate`, and writes
 FOLDER/siglip.csv. Run again, it carries on.
 """
 
@@ -34,9 +34,9 @@ PHOTOS, CAPTIONS = 100, 2
 FROZEN_LAYERS = 10
 SHARED = {"inputs.augment": "none", "precision": "fp32", "val.every": 0, "keep": "last", "local": True}
 RUNS: dict[str, dict[str, Any]] = {
-    "heads": {"model.lora": 0, "model.freeze": "both", "steps": 96, "batch_size": 32},
+    "heads": {"model.freeze": "both", "steps": 96, "batch_size": 32},
     "LoRA": {f"model.frozen_{kind}_layers": FROZEN_LAYERS for kind in ("image", "text")}
-    | {"steps": 32, "batch_size": 16},
+    | {"model.lora": 8, "steps": 32, "batch_size": 16},
 }
 
 
@@ -72,7 +72,7 @@ def _shard(dataset: DataSet, rows: dict[str, list], out: Path, **columns: Any) -
 
 def train(name: str, films: str, folder: Path) -> str:
     keys = SHARED | RUNS[name] | {"data": [{"path": films, "prompts": "chest"}], "out": str(folder / name)}
-    run_job(Job(flags.config_from("finetune-siglip", keys), keep_checkpoints=False), track=False)
+    run_job(Job(flags.config_from(None, keys | {"model.init": MODEL}), keep_checkpoints=False), track=False)
     return str(folder / name / "model")
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.cached_step DATASET
 
-It trains the heads of the recipe `small`, and the top two image layers of `align`. Each run is timed by its own log.
+It trains the heads of small.yaml, and the top two image layers of `align`. Each run is timed by its own log.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+from benchmarks import SMALL
 from infra import console
 from trainer import load_model
 from trainer.config import flags
@@ -24,7 +25,7 @@ SHARED = {"inputs.augment": "none", "val.data": [], "precision": "fp32", "local"
 TOP_LAYERS = {"model.freeze": "text", "model.frozen_image_layers": 10, "model.head_init": "random"}
 # A recipe and its changes. With top layers, the first line of the log is the epoch that fills the cache.
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
-    "heads": ("small", {"model.freeze": "both"}),
+    "heads": (SMALL, {"model.freeze": "both"}),
     "top two layers": ("align", TOP_LAYERS | {"batch_size": 16, "max_samples": 16 * STEPS_A_LINE}),
 }
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.checksums DATASET
 
-The model is ResNet-50 and BERT-base with random weights, and the run is the recipe `small`. All times are CPU time.
+The model is ResNet-50 and BERT-base with random weights, and the run is small.yaml. All times are CPU time.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from unittest.mock import patch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from benchmarks import SMALL
 from infra import console
 from infra.storage import Location
 from trainer.config import InputsConfig, ModelConfig, flags
@@ -57,7 +58,7 @@ def training(dataset: str, steps: int, folder: Path) -> None:
     keys = {"data": [dataset], "steps": steps, "val.data": [], "local": True, "out": str(folder / "run")}
     began = time.process_time()
     with patch.object(tensors, "checksum", timed), patch.object(job, "checksum", timed):
-        run_job(job.Job(flags.config_from("small", keys)), track=False)
+        run_job(job.Job(flags.config_from(SMALL, keys)), track=False)
     whole = time.process_time() - began
     console.say(f"{steps} steps took {whole:.1f} s, of which checksums {sum(spent):.2f} s: {sum(spent) / whole:.2%}.")
 

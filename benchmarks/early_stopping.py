@@ -2,23 +2,35 @@
 
     python -m benchmarks.early_stopping DATASET
 
-Both search λ from 0.02 to 20 and τ from 0.01 to 1, with the `small` recipe on frozen features. The cost is counted in
+Both search λ from 0.02 to 20 and τ from 0.01 to 1, with small.yaml on frozen features. The cost is counted in
 training steps, so the machine need not be quiet.
 """
 
 import argparse
 import tempfile
 
+from benchmarks import SMALL
 from infra import cluster, console
 from tune import sweep_lambda
 
-SEARCH = "--config small --model.freeze both --losses reco infonce --lam 0.02 20 --tau 0.01 1"
+SEARCH = "--model.freeze both --losses reco infonce --lam 0.02 20 --tau 0.01 1"
 WAYS = {"in full": "--stop_early false --val.every 0", "stopping early": "--stop_early true"}
 
 
 def search(dataset: str, trials: int, way: str) -> list[dict]:
     with tempfile.TemporaryDirectory() as out:
-        flags = [*SEARCH.split(), *way.split(), "--data", dataset, "--trials", str(trials), "--out", out]
+        flags = [
+            "--config",
+            SMALL,
+            *SEARCH.split(),
+            *way.split(),
+            "--data",
+            dataset,
+            "--trials",
+            str(trials),
+            "--out",
+            out,
+        ]
         return sweep_lambda.main(flags)["trials"]
 
 

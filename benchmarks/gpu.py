@@ -6,7 +6,7 @@
   encode    Encoding pictures and texts, beside transformers.
   tests     The tests marked gpu, and how many passed.
   profile   Where the time of a step goes.
-  others    The small recipe, augmentation, the loss's memory and the loaders.
+  others    The model of small.yaml, augmentation, the loss's memory and the loaders.
 
 Each part ends within ten minutes, and writes each line to FOLDER/PART.txt as it comes. None needs a network, weights or
 data, or any package beyond those in tests/bare_box.py. Without a GPU, the parts are rehearsed with tiny models.

@@ -4,7 +4,7 @@
 
 A loader that feeds a GPU reads, checks, decodes, cuts and tokenizes, and the card resizes. That part runs on the host,
 so it is measured without a card. Each figure includes the copy into shared memory. Without a data set, the pictures
-are generated: photos for the recipe `small`, and films for `mimic-reco`.
+are generated: photos for small.yaml, and films for `mimic-reco`.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from statistics import median
 import torch
 from PIL import Image
 
+from benchmarks import SMALL
 from benchmarks.workload import WORKLOADS, Workload, prepare
 from infra import console
 from trainer import Config
@@ -73,13 +74,13 @@ def generated(workload: Workload, folder: str) -> Config:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("datasets", nargs="*", metavar="DATASET", help="data sets to load as the recipe small does")
+    parser.add_argument("datasets", nargs="*", metavar="DATASET", help="data sets to load as small.yaml does")
     parser.add_argument("--profile", action="store_true", help="also show where a GPU's loader spends its time")
     args = parser.parse_args()
     torch.set_num_threads(1)
     rows = []
     for path in args.datasets:
-        config = flags.config_from("small", {"data": [path], "batch_size": BATCH_SIZE, "val.data": []})
+        config = flags.config_from(SMALL, {"data": [path], "batch_size": BATCH_SIZE, "val.data": []})
         rows.append(measure(Path(path).name, config, args.profile))
     for name, workload in {} if args.datasets else zip(("photos", "films"), WORKLOADS.values(), strict=True):
         with tempfile.TemporaryDirectory() as scratch:

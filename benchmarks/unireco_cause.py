@@ -2,7 +2,7 @@
 
     python -m benchmarks.unireco_cause sets/flickr8k sets/cifar10
 
-It trains the heads of the recipe small on frozen features, and changes one thing at a time: how close a class is pulled
+It trains the heads of small.yaml on frozen features, and changes one thing at a time: how close a class is pulled
 to its prompts, and whether labelled images go through the head that the photos use. Only val splits are scored.
 """
 
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from benchmarks import SMALL
 from infra import console
 from trainer.config import Config, flags
 from trainer.data.mix import Mix
@@ -95,7 +96,7 @@ def main() -> None:
     args = parser.parse_args()
 
     keys = {"data": [args.captioned, args.labelled], "model.freeze": "both"}
-    configs = [flags.config_from("small", keys | {"seed": seed}) for seed in range(1, args.seeds + 1)]
+    configs = [flags.config_from(SMALL, keys | {"seed": seed}) for seed in range(1, args.seeds + 1)]
     features = FeatureCache(build_model(configs[0].model, configs[0].inputs), keep=True)
     seeds = [(config, CachedBatches(Triplets(Mix(config), slice(None)), features)) for config in configs]
     rows = []

@@ -2,17 +2,17 @@
 
 import csv
 from dataclasses import dataclass, field, replace
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from PIL import Image
 
+from benchmarks import SMALL
 from pipeline import make_dataset
 from trainer import Config
+from trainer.config.flags import config_from
 
 SAMPLES, SHARD_SIZE, PICTURES = 512, 64, 16
 MEDIAN_WORDS = 11
@@ -21,7 +21,7 @@ SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 @dataclass(frozen=True)
 class Workload:
-    recipe: str
+    recipe: str  # or a YAML file
     mode: str  # of the pictures
     spread: float  # the standard deviation of the log of a text's length
     bert: dict[str, int]
@@ -36,7 +36,7 @@ class Workload:
 # The lengths follow Flickr8k's captions and the sentences of Open-i's reports. The encoders are MiniLM and BERT-base.
 WORKLOADS = {
     "small": Workload(
-        "small",
+        SMALL,
         "RGB",
         0.34,
         {"vocab_size": 30522, "hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6},
@@ -68,7 +68,6 @@ def prepare(workload: Workload, folder: Path, batch_size: int) -> Config:
     words = [f"w{number}" for number in range(workload.bert["vocab_size"] - len(SPECIAL_TOKENS))]
     _write_text_encoder(workload, words, folder / "text")
     _write_dataset(workload, words, folder / "data", max(SAMPLES, batch_size))
-    recipe = yaml.safe_load((files("trainer.config") / "recipes" / f"{workload.recipe}.yaml").read_text())
     changes = {
         "data": [str(folder / "data")],
         "batch_size": batch_size,
@@ -80,7 +79,7 @@ def prepare(workload: Workload, folder: Path, batch_size: int) -> Config:
         "model.frozen_batch_norm": False,  # open_clip cannot freeze it in layers that train
         "val.data": [],
     }
-    return Config.of(recipe).changed(changes | workload.changes)
+    return config_from(workload.recipe, changes | workload.changes)
 
 
 def _write_text_encoder(workload: Workload, words: list[str], folder: Path) -> None:

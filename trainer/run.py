@@ -1,4 +1,7 @@
-"""Train a dual encoder, or carry on a run. With neither --config nor --data, train the demo."""
+"""Find and train the best model for --data within --minutes, or carry on a run. With no flags, train the demo.
+
+With --config, --steps, --epochs or a model. key, nothing is raced, and the run is as you set it.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Find the best λ or τ of each loss. With neither --config nor --data, sweep the demo."""
+"""Find the best λ or τ of each loss. With neither --config nor --data, sweep the demo.
+
+With --data but no recipe or model. key, it trains the frozen heads of the start that scores best on a sample.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any

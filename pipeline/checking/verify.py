@@ -15,7 +15,7 @@ from pipeline.checking.overview import ScanResult, render_overview
 from pipeline.dataset.integrity import verify_small_files
 from pipeline.dataset.manifest import SHARDS, SPLITS, damaged
 from pipeline.dataset.reader import DataSet
-from pipeline.dataset.summary import can_train, laptop_recipe, print_summary
+from pipeline.dataset.summary import can_train, print_summary
 from pipeline.formats.fetch import open_stream, read_ahead
 from pipeline.formats.tars import unpack
 
@@ -45,7 +45,7 @@ def check_dataset(path: Annotated[str, "DATASET"], out: Annotated[str | None, "P
             raise UserError(f"The data set is sound. {error} Give --out a place that you can write to.") from None
     console.say(f"Wrote {page}.")
     if can_train(dataset):
-        console.say(f"Next: {spelled('train', '--config', laptop_recipe(dataset), '--data', dataset.location)}")
+        console.say(f"Next: {spelled('train', '--data', dataset.location)}")
 
 
 def scan_dataset(dataset: DataSet) -> ScanResult:

@@ -54,11 +54,6 @@ def can_train(dataset: DataSet) -> bool:
     return any(pc.sum(part["texts"]).as_py() or len(pc.list_flatten(part["classes"])) for part in parts)
 
 
-def laptop_recipe(dataset: DataSet) -> str:
-    """The recipe to try first."""
-    return "chest" if dataset.manifest["settings"]["source"] in ("mimic-cxr", "open-i") else "align"
-
-
 def print_summary(dataset: DataSet) -> None:
     """Print the counts by split, the classes and the rejections by reason."""
     manifest = dataset.manifest

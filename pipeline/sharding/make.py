@@ -11,7 +11,7 @@ from infra.commands import spelled
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
-from pipeline.dataset.summary import can_train, laptop_recipe, print_summary
+from pipeline.dataset.summary import can_train, print_summary
 from pipeline.formats.given_pictures import PATHS
 from pipeline.sharding.job import ShardingJob
 from pipeline.sharding.output import DataSetFolder
@@ -121,6 +121,5 @@ def make_dataset(
         console.say(f"Wrote {folder}. Next:")
         console.say(f"  {spelled('check', folder)}")
         if can_train(dataset):
-            for recipe, machine in ((laptop_recipe(dataset), "a laptop"), ("finetune-siglip", "a GPU")):
-                console.say(f"  {spelled('train', '--config', recipe, '--data', folder)}  # on {machine}")
+            console.say(f"  {spelled('train', '--data', folder)}")
     return dataset

@@ -7,6 +7,8 @@ import pytest
 from release import surface
 from release.commands import FIXTURES
 
+from trainer import run
+
 RELEASE = json.loads((FIXTURES / "surface.json").read_text())
 RENAMED = {"--views": "--view_position", "--tables": "--table_folder"}  # CHANGELOG.md has the upgrade step
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -24,8 +26,11 @@ def test_a_command_keeps_its_flags_with_their_choices(command):
         assert set(flag.get("choices", [])) <= set(re.findall(r"[\w-]+", now[name])), name
 
 
-def test_the_recipes_are_still_offered():
-    assert set(RELEASE["recipes"]) <= set(re.findall(r"[\w-]+", surface.help_entries("trainer.run")["--config"]))
+def test_a_recipe_is_still_offered_or_says_what_replaces_it():
+    offered = re.findall(r"[\w-]+", surface.help_entries("trainer.run")["--config"])
+    for name in set(RELEASE["recipes"]) - set(offered):
+        with pytest.raises(ValueError, match=f"The recipe {name} is retired. .*--config"):
+            run.main(["--config", name, "--data", "photos"])
 
 
 @pytest.mark.parametrize("loss", RELEASE["config"])

@@ -37,14 +37,16 @@ def run(layers: Layers, *, prepare: bool = False) -> None:
         folder = RunFolder(output(out))
         layers = with_earlier_keys(layers, folder) if is_auto(layers) else folder.resumed(layers)
     config = Config.of_layers(layers)
+    if demo.is_used(config) and is_auto(layers):
+        config = config.changed({"minutes": config.minutes or demo.MINUTES})
     if prepare:
         _prepare(config)
         return
-    with demo.data_for(config):
-        results = train(config)
+    demo.make_data(config)
+    results = train(config)
     if is_auto(layers):
         if demo.is_used(config):
-            demo.show(results["out"])
+            demo.show_searches(RunFolder(results["out"]))
         console.say(f"\nThe model is in {results['out']}/model")
         _say_what_is_next(RunFolder(results["out"]).config(), results)
     else:
@@ -52,11 +54,11 @@ def run(layers: Layers, *, prepare: bool = False) -> None:
 
 
 def _prepare(config: Config) -> None:
-    with demo.data_for(config.changed({"local": True, "workers": 1, "gpus_per_worker": 0})):
-        if is_auto(config.layers):
-            download_starts(config)
-        else:
-            Job(config).prepare()
+    demo.make_data(config.changed({"local": True, "workers": 1, "gpus_per_worker": 0}))
+    if is_auto(config.layers):
+        download_starts(config)
+    else:
+        Job(config).prepare()
     console.say("All is downloaded and checked. Without --prepare, this command now needs no internet.")
 
 
@@ -64,13 +66,13 @@ def _report(config: Config, results: dict[str, Any]) -> None:
     out, best, before, after = results["out"], results["best"], results.get("before"), results["metrics"]
     step = results["kept_step"]
     console.say()
-    if demo.is_used(config):
-        demo.show(out)
-    elif before:
+    if before:
         rows = [(name, before[name], score) for name, score in after.items()]
         console.table(["%", "before", f"after {step:,} steps"], rows)
     elif after:
         console.table([f"After {step:,} steps", "%"], list(after.items()))
+    if demo.is_used(config):
+        demo.show_searches(RunFolder(out))
     console.say(f"\nThe model is in {out}/model")
     if step < results["steps"]:
         console.say(f"It is that of step {step:,} of {results['steps']:,}, which validated best.")

@@ -1,6 +1,10 @@
 """From data and a time limit to a finished run with its verdict."""
 
+import signal
+import threading
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -40,7 +44,7 @@ def run_auto(config: Config) -> dict[str, Any]:
     options = encoding_options(config)
     executor = options.executor()
 
-    with run.claim() as earlier:
+    with run.claim() as earlier, _stopping_at_signals(record):
         record.read()
         run.require_same_data(data, workload.samples)
         if not earlier:
@@ -65,6 +69,20 @@ def run_auto(config: Config) -> dict[str, Any]:
     for note in plan["notes"]:
         console.say(note)
     return results | {"verdict": run.verdict_file.read_json() if run.verdict_file.exists() else None}
+
+
+@contextmanager
+def _stopping_at_signals(record: RaceRecord) -> Iterator[None]:
+    """End at Ctrl-C or SIGTERM with a cure that names the run folder. All that was decided is saved already."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise record.stopped() from None
+    finally:
+        if in_main:
+            signal.signal(signal.SIGTERM, before)
 
 
 def _with_samples_for_a_verdict(config: Config, pinned: PinnedDataSets) -> Config:

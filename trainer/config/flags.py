@@ -17,6 +17,15 @@ from trainer.config.yaml_text import MAX_CONFIG_BYTES, parse_yaml
 
 COMMON = ("data", "out", "steps", "epochs", "batch_size", "local", "workers")  # what --help shows on each command
 NULLS = ("", "null", "~")
+# Recipes that are gone, and what takes the place of each.
+RETIRED = {
+    "small": "Drop --config to have auto find a better model, or give --config align for a quick one.",
+    "finetune-clip": "Give --model.init openai/clip-vit-base-patch16, or drop --config to have auto choose.",
+    "finetune-siglip": (
+        "Give --model.init google/siglip2-base-patch16-224 --model.lora 8, or drop --config to have auto choose."
+    ),
+    "demo": "Drop --config: with no flags, the command runs the demo.",
+}
 
 
 def recipes() -> dict[str, str]:
@@ -50,19 +59,17 @@ def given_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 def layers_from(recipe: str | None, changes: Mapping[str, Any]) -> Layers:
     """The layers of a recipe or a YAML file, with dotted `changes` on top.
 
-    With no `recipe`, the defaults are those of `small` if the changes name data, and otherwise the demo's.
+    With no recipe or file, and no data, it is the demo.
 
     Raises:
         UserError: The file is missing or invalid.
     """
-    name = recipe or ("small" if changes.get("data") else "demo")
-    keys = as_layer(read_settings(name) | ({"data": demo_dataset()} if name == "demo" else {}))
-    if recipe is None:
-        layers = Layers(defaults=keys)
+    if recipe is None or recipe == "auto" or _resumes_retired(recipe, changes.get("out")):
+        layers = Layers() if changes.get("data") else Layers(defaults=as_layer({"data": demo_dataset()}))
     elif recipe in recipes():
-        layers = Layers(recipe=keys, recipe_name=recipe)
+        layers = Layers(recipe=as_layer(read_settings(recipe)), recipe_name=recipe)
     else:
-        layers = Layers(asked=(keys,))
+        layers = Layers(asked=(as_layer(read_settings(recipe)),))
     return layers.changed(changes)
 
 
@@ -76,6 +83,8 @@ def read_settings(name: str) -> dict[str, Any]:
     if name in recipes():
         text = recipes()[name]
     elif not (file := Location(name)).is_file():
+        if name in RETIRED:
+            raise UserError(f"The recipe {name} is retired. {RETIRED[name]}")
         raise UserError(f"--config {name} is neither a file nor a recipe. The recipes are {', '.join(recipes())}.")
     elif file.size() > MAX_CONFIG_BYTES:
         raise UserError(f"{file} has over {MAX_CONFIG_BYTES:,} bytes, so it is no config. Give a YAML file of keys.")
@@ -108,6 +117,13 @@ def typed(values: Mapping[str, Any]) -> dict[str, Any]:
         elif value is not None or not any(other.startswith(f"{key}.") for other in known):  # a group may be empty
             raise unknown("key", key, known)
     return checked
+
+
+def _resumes_retired(recipe: str, out: str | None) -> bool:
+    """Whether the command carries on a run or a study that began with a retired recipe. Its folder has the keys."""
+    if recipe not in RETIRED or not out or Location(recipe).is_file():
+        return False
+    return any((Location(out) / name).is_file() for name in ("run.json", "study.json"))
 
 
 def _read(key: Flag, value: Any) -> Any:

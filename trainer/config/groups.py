@@ -93,7 +93,7 @@ class ModelConfig(ConfigGroup):
 
     prefix = "model."
 
-    image: str = "resnet18.a1_in1k"
+    image: str = "facebook/dinov2-small"
     text: str = "sentence-transformers/all-MiniLM-L6-v2"
     pretrained: bool = True
     init: str | None = None
@@ -323,7 +323,7 @@ class ValConfig(ConfigGroup):
 
 
 def demo_dataset() -> Location:
-    """Where the data set of the recipe `demo` is, once a run has made it."""
+    """Where the demo's data set is, once a run has made it."""
     return home() / "demo" / "emoji"
 
 

@@ -18,8 +18,8 @@ class Layers:
     """All that has a say in a run's keys. Below them all lie the defaults of `Config`.
 
     Attributes:
-        defaults: The recipe that is taken when none is named.
-        model: What the model was made for, such as its image size.
+        defaults: The demo's data, for a command that names none.
+        model: What the model was made for, such as its image size, and the best values known for it.
         data: What suits the data, such as whole films or room for long texts.
         recipe: The recipe that the user named.
         stored: The keys of the run that is resumed.

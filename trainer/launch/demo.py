@@ -5,7 +5,6 @@ The pictures are Twemoji's (CC BY 4.0, by Twitter and contributors). The names a
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -21,8 +20,8 @@ from trainer.model.build import build_model
 from trainer.model.loading import load_model
 from trainer.model.run_keys import with_model_keys
 from trainer.runs.folder import RunFolder
-from trainer.runs.log import LogReader
 
+MINUTES = 3
 LEFT_OUT = ("Flags", "Component")
 VAL, TEST = 250, 100
 SEARCHES = ("something to eat", "a wild animal", "a sad face", "what time is it")
@@ -32,46 +31,31 @@ def is_used(config: Config) -> bool:
     return any(entry.path == str(demo_dataset()) for entry in config.data)
 
 
-@contextmanager
-def data_for(config: Config) -> Iterator[None]:
-    """Make the demo's data set if `config` needs it. A Ray that was started for that stays up for the block."""
+def make_data(config: Config) -> None:
+    """Shard the demo's data set, if `config` needs it and it is not there yet."""
     if not is_used(config) or (demo_dataset() / MANIFEST).exists():
-        yield
         return
     from pipeline import make_dataset
 
-    # Refuse bad input now, as training would only after Ray had started.
-    executor = config.resources().executor()
-    executor.check()
-    settled, _ = with_model_keys(config)
-    build_model(settled.model, settled.inputs)
+    # Refuse bad input now, and not after the sharding.
+    config.resources().executor().check()
+    if any(key.startswith("model.") for key in config.layers.chosen()):
+        settled, _ = with_model_keys(config)
+        build_model(settled.model, settled.inputs)
     console.say(f"Sharding the demo's emoji into {demo_dataset()}")
     table = demo_dataset().parent / "emoji.parquet"
     if not table.exists():
         with table.writing() as partial:
             pq.write_table(pa.Table.from_pylist(list(_emoji())), partial)
-    with executor.start():
-        make_dataset("table", table, demo_dataset(), local=config.local, id_column="id", val=VAL, test=TEST, quiet=True)
-        yield
+    make_dataset("table", table, demo_dataset(), local=config.local, id_column="id", val=VAL, test=TEST, quiet=True)
 
 
-def show(out: str) -> None:
-    """The scores before and after training, and a few searches among the emoji that it held out."""
-    run = RunFolder(out)
-    scored = [line for line in LogReader(run.log_file).lines() if "val/score" in line]
-    if scored:
-        kept_step = (run.results() or {}).get("kept_step")
-        first, last = scored[0], next((line for line in scored if line["step"] == kept_step), scored[-1])
-        rows = [(name.split("/val/")[1], first[name], last[name]) for name in last if "/val/" in name and name in first]
-        console.table(["Held-out emoji, %", f"step {first['step']}", f"step {last['step']}"], rows)
-
-    dataset, features = (
-        DataSet(demo_dataset()),
-        FeatureCache(load_model(run.model, trust_code=True), keep=False, precision="fp32"),
-    )
-    held_out = dataset.rows("val")
+def show_searches(run: RunFolder) -> None:
+    """Search the test split, whose features the verdict has stored."""
+    dataset, model = DataSet(demo_dataset()), load_model(run.model, trust_code=True)
+    features, held_out = FeatureCache(model, keep=True, precision=run.config().precision), dataset.rows("test")
     cosines = features.text_embeddings(SEARCHES) @ features.image_embeddings(dataset, held_out).T
-    console.say("\nSearching their pictures:")
+    console.say(f"\nSearching the pictures of {len(held_out)} emoji that it did not train on:")
     for search, best in zip(SEARCHES, cosines.topk(3).indices.numpy(), strict=True):
         found = [dataset.read(row) for row in held_out[best]]
         console.say(f"  {search + ':':<18}" + ", ".join(f"{_character(s.id)} {s.texts[0]}" for s in found))

@@ -10,6 +10,7 @@ from trainer import losses
 from trainer.config import Config, InputsConfig, Layers, ModelConfig, loss_keys
 from trainer.model import hub, pretrained, sentence_transformers
 from trainer.model.architecture import Architecture, Defaults
+from trainer.model.best_keys import best_keys
 from trainer.model.build import is_transformers_image, read_init_config
 
 ARCHITECTURE_KEYS = tuple(
@@ -37,10 +38,11 @@ def with_model_keys(config: Config, dicom: str | None = None) -> tuple[Config, l
             fixed = {key: {} for key in OPTIONS_KEYS} | {k: v for k, v in layers.stored.items() if _is_architecture(k)}
     elif config.model.init:
         architecture, defaults = read_init_config(config.model)
-        own, fixed = _input_keys(architecture) | _loss_keys(layers, defaults), _architecture_keys(architecture)
+        own = _input_keys(architecture) | _loss_keys(layers, defaults) | best_keys(config)
+        fixed = _architecture_keys(architecture)
         warnings = _warnings(config, architecture, dicom)
     else:
-        own = _encoder_keys(config.model)
+        own = _encoder_keys(config.model) | best_keys(config)
     if config.model.lora and config.model.freeze == "both":  # which elsewhere means that the features never change
         fixed["model.freeze"] = "none"
         warnings.append("model.lora trains adapters in both frozen encoders. To train the heads alone, set it to 0.")
@@ -70,7 +72,7 @@ def _encoder_keys(model: ModelConfig) -> dict[str, Any]:
     if is_transformers_image(model.image):
         pretrained.read_config("model.image", model.image)  # first, since it has the clearer error for a wrong name
         own = pretrained.read_preprocess("model.image", model.image)
-        keys = {"inputs.image_size": own.size, "inputs.resize": own.resize, "model.frozen_image_layers": 0}
+        keys = {"inputs.image_size": own.size, "inputs.resize": own.resize}
     if plugins.is_plugin(model.text):
         return keys
     context = (hub.read_json("model.text", model.text, "config.json") | model.text_options).get(
@@ -98,13 +100,10 @@ def _architecture_keys(architecture: Architecture) -> dict[str, Any]:
 
 
 def _input_keys(architecture: Architecture) -> dict[str, Any]:
-    """How the model takes its inputs. No layers are frozen, since the default recipe counts those of other towers."""
     return {
         "inputs.image_size": architecture.preprocess.size,
         "inputs.resize": architecture.preprocess.resize,
         "inputs.max_tokens": architecture.max_tokens,
-        "model.frozen_image_layers": 0,
-        "model.frozen_text_layers": 0,
     }
 
 

@@ -24,7 +24,7 @@ FOLD_DEFAULTS = {key: [0.03, 0.1, 0.3, 0.6] for key in DEFAULTS}  # fewer, since
 def run_sweep(args: flags.Flags) -> dict[str, Any]:
     """Run the sweep that these SweepFlags and training keys ask for, and return its results."""
     axes = flags.read_axes(args, {"loss.lam": args.get("lam"), "loss.tau": args.get("tau")})
-    arms = flags.read_arms(args, axes, files=False)
+    arms = flags.read_arms(args, axes, files=False, choose_start=True)
     for arm in arms:
         loss = arm.config.loss.name
         held = keys_for(loss, flags.held_keys(args))  # such as by --loss.lam 0.3

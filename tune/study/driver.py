@@ -26,6 +26,7 @@ from tune.study.coordinator import Coordinator
 from tune.study.folder import ERROR_FILE, StudyFolder, file_name, stored_studies
 from tune.study.mlflow_runs import MirroredStudy
 from tune.study.plan import Arm, StudyPlan
+from tune.study.start import START
 from tune.study.trial import FAILED
 
 ExtraSettings = Callable[[PinnedDataSets], dict[str, Any]]
@@ -49,8 +50,8 @@ def run_study(
     """
     executor = plan.config.resources().executor()
     executor.check()
+    demo.make_data(plan.config)
     with ExitStack() as stack:
-        stack.enter_context(demo.data_for(plan.config))
         folder = _folder(kind, plan, more)
         for warning in folder.pinned.left_out(kind):
             console.warn(warning)
@@ -155,6 +156,8 @@ def _as_begun(arm: Arm, record: Record, is_named: bool) -> Arm:
 def _settings(plan: StudyPlan, pinned: PinnedDataSets) -> dict[str, Any]:
     """All that decides the study's result. A folder is carried on only with the same."""
     settings = {"losses": [arm.name for arm in plan.arms], "trials": plan.draws, "stop_early": plan.stop_early}
+    if plan.config.layers.recipe_name == START:
+        settings[START] = dict(plan.config.layers.recipe)
     for arm in plan.arms:
         own = lasting_settings(arm.config) | arm.axes
         own.setdefault("data", [pinned.open(entry.path).fingerprint[:12] for entry in arm.config.data])

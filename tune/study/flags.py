@@ -7,14 +7,14 @@ from typing import Any
 from infra import plugins
 from infra.errors import UserError, unknown
 from infra.storage import Location
-from trainer.config import MACHINE_KEYS, Config, Layers, flags, flatten
+from trainer.config import MACHINE_KEYS, Config, Layers, LossConfig, flags, flatten
+from trainer.config.layers import Keys
 from trainer.losses import LOSSES
 from trainer.model.run_keys import refuse_ignored, with_model_keys
+from trainer.runs.folder import AUTO
 from tune.study.options import keys_for, own_key
 from tune.study.plan import Arm
-
-DEMO = {"model.freeze": "both", "inputs.augment": "none"}  # so that its trials share features, and take seconds
-
+from tune.study.start import START, start_for
 
 Flags = Mapping[str, Any]  # as `Parser.given` returns them
 
@@ -47,13 +47,14 @@ def held_keys(args: Flags) -> dict[str, Any]:
     return flatten(flags.given_keys(args))
 
 
-def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool) -> list[Arm]:
+def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool, choose_start: bool = False) -> list[Arm]:
     """An arm for each entry of --losses. Each gets those of `axes` and of the loss's options that its loss has.
 
     Args:
         args: The flags that were given.
         axes: What `read_axes` returned.
         files: Whether an entry may be a YAML file, besides a loss's name.
+        choose_start: If the flags name data but no recipe and no model, take the best start of auto.
 
     Raises:
         UserError: An entry is unknown, or no loss has an option that was given.
@@ -66,35 +67,48 @@ def read_arms(args: Flags, axes: Mapping[str, list[Any]], *, files: bool) -> lis
     options = {key: given.pop(key) for key in list(given) if key.startswith("loss.")}
     # A user's loss may need an option that only its axis gives.
     options |= {key: values[0] for key, values in axes.items() if key.startswith("loss.")}
-    settings = _Settings(args.get("config"), given, options)
-    entries = entries or [settings.default_loss()]
-    configs = [settings.of(entry, files) for entry in entries]
-
-    for key in options:
-        if not any(own_key(config.loss.name, key) for config in configs):
-            names = " or ".join(dict.fromkeys(config.loss.name for config in configs))
-            raise UserError(f"The loss {names} has no {key}. Drop it, or name a loss that has it in --losses.")
-    for config in configs:
+    recipe, start = args.get("config"), None
+    if choose_start and recipe in (None, AUTO) and given.get("data") and not any(map(_is_model_key, [*given, *axes])):
+        if entries:  # refuse a wrong one before any model is loaded
+            _Settings(recipe, given, options).configs(entries, files)
+        start = start_for(given)
+        given = {key: value for key, value in given.items() if key not in ("minutes", "starts")}
+    configs = _Settings(recipe, given, options, start).configs(entries, files)
+    for config in configs.values():
         refuse_ignored(config, axes)
-    named_configs = zip(_names(entries), (with_model_keys(config)[0] for config in configs), strict=True)
-    return [Arm(name, config, keys_for(config.loss.name, axes)) for name, config in named_configs]
+    return [Arm(name, with_model_keys(own)[0], keys_for(own.loss.name, axes)) for name, own in configs.items()]
 
 
 class _Settings:
     """Makes the Config of each entry of --losses. A file's keys win over the recipe's, and flags win over both."""
 
-    def __init__(self, recipe: str | None, given: dict[str, Any], options: dict[str, Any]) -> None:
-        self.recipe, self.given, self.options = recipe, given, options
+    def __init__(
+        self, recipe: str | None, given: dict[str, Any], options: dict[str, Any], start: Keys | None = None
+    ) -> None:
+        self.recipe, self.given, self.options, self.start = recipe, given, options, start
 
     @cached_property
     def base(self) -> Config:
-        is_demo = self.recipe is None and not self.given.get("data")
-        return flags.config_from(self.recipe, (DEMO if is_demo else {}) | self.given)
+        if self.start:
+            return Config.of_layers(Layers(recipe=self.start, recipe_name=START).changed(self.given))
+        return flags.config_from(self.recipe, self.given)
+
+    def configs(self, entries: list[str] | None, files: bool) -> dict[str, Config]:
+        """Each entry's Config, by the name of its arm."""
+        entries = entries or [self.default_loss()]
+        configs = [self.of(entry, files) for entry in entries]
+        for key in self.options:
+            if not any(own_key(config.loss.name, key) for config in configs):
+                names = " or ".join(dict.fromkeys(config.loss.name for config in configs))
+                raise UserError(f"The loss {names} has no {key}. Drop it, or name a loss that has it in --losses.")
+        return dict(zip(_names(entries), configs, strict=True))
 
     def default_loss(self) -> str:
-        """The loss that `train` would take, unless an option such as --lam is only for the recipe's."""
-        own = with_model_keys(self.base)[0].loss.name
-        return own if all(own_key(own, key) for key in self.options) else self.base.loss.name
+        """That of the model that it starts from or of its recipe, unless an option such as --lam is for another."""
+        own = (with_model_keys(self.base)[0] if self.base.model.init else self.base).loss.name
+        if all(own_key(own, key) for key in self.options):
+            return own
+        return LossConfig.name if self.start else self.base.loss.name
 
     def of(self, entry: str, files: bool) -> Config:
         if _is_loss(entry):
@@ -107,6 +121,10 @@ class _Settings:
         below = Layers() if keys.get("data") and self.recipe is None else self.base.layers
         config = Config.of_layers(below.changed(keys).changed(self.given))
         return config.changed(keys_for(config.loss.name, self.options))
+
+
+def _is_model_key(key: str) -> bool:
+    return key.startswith("model.")
 
 
 def _is_loss(entry: str) -> bool:

@@ -113,12 +113,12 @@ class StudyFolder(StoredFolder):
             raise Damaged(self.record_file, "its trials cannot be read") from None
 
 
-def stored_studies(kind: str, out: str | None, name: str) -> dict[Location, Record]:
+def stored_studies(kind: str, out: str | None = None, name: str | None = None) -> dict[Location, Record]:
     """The study.json of each study that a command may be carrying on, by its folder. Unfinished ones come first."""
     if out:
         folders = [output(out)]
     else:
-        folders = [child for child in (home() / f"{kind}s").children() if child.name[:-9] == name[:60]]
+        folders = [child for child in (home() / f"{kind}s").children() if not name or child.name[:-9] == name[:60]]
     found = {}
     for folder in sorted(folders, key=lambda folder: (folder / StudyFolder.LAST).is_file()):
         with suppress(UserError):  # `StudyFolder` says what is wrong with it

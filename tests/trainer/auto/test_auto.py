@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 
 import pytest
 import tiny
@@ -17,6 +18,7 @@ from trainer.auto import driver, planner, starts, top_layers
 from trainer.auto.entry import is_auto
 from trainer.auto.record import RaceRecord
 from trainer.config.flags import layers_from
+from tune import sweep_lambda
 from unireco.cli import dispatch
 
 HERE = {"local": True, "precision": "fp32", "batch_size": 16}
@@ -144,15 +146,16 @@ def test_stopped_at_each_stage_it_goes_on_with_the_same_plan(labelled, tmp_path,
 
     def save_and_stop(record):
         save(record)
-        if next(saves) % 4 == 3:
-            raise Stopped
+        if (count := next(saves)) % 4 == 3:
+            signal.raise_signal(signal.SIGINT if count % 8 == 3 else signal.SIGTERM)
 
     monkeypatch.setattr(RaceRecord, "save", save_and_stop)
     stops = 0
     while not (tmp_path / "broken/report.html").exists():
         try:
             train(data=labelled, out=tmp_path / "broken", **HERE)
-        except Stopped:
+        except Stopped as stop:
+            assert f"run the same command with --out {tmp_path / 'broken'}" in str(stop)
             stops += 1
     whole, broken = (read(tmp_path / name / "race.json")["candidates"] for name in ("whole", "broken"))
     assert stops >= 4
@@ -199,3 +202,20 @@ def test_layers_that_win_become_the_run(captioned, tmp_path, monkeypatch):
     assert load_model(tmp_path / "run/model").embed_texts("a red bar").shape == (1, 16)
     train(tmp_path / "run/config.yaml", out=tmp_path / "again")
     assert_close(weights(tmp_path / "again"), weights(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("named", [True, pytest.param(False, marks=pytest.mark.thorough)])
+def test_a_sweep_with_no_recipe_takes_the_best_start_and_keeps_it(
+    named, captioned, text_encoder, tmp_path, monkeypatch
+):
+    flags = ["--data", captioned, "--lam", 0.3, "--steps", 2, "--local", "--batch_size", 16, "--precision", "fp32"]
+    flags = list(map(str, [*flags, *(["--out", tmp_path] if named else [])]))
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "best_of", lambda candidates: candidates[-1])  # which is not the first start's
+        results = sweep_lambda.main(flags)
+    if named:
+        best = yaml.safe_load((tmp_path / "best.yaml").read_text())
+        assert (best["model"]["text"], best["model"]["freeze"], best["steps"]) == (str(text_encoder), "both", 2)
+        assert (best["loss"]["name"], best["val"]["max_samples"]) == ("reco", 5000)
+    monkeypatch.setattr(starts, "LIST", None)
+    assert sweep_lambda.main(flags) == results

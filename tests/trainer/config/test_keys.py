@@ -27,9 +27,9 @@ def test_a_recipe_opens_with_its_command_and_survives_a_round_trip(name, from_fi
     assert from_file(yaml.safe_dump(config.to_dict())).to_dict() == config.to_dict()
 
 
-def test_nothing_given_is_the_demo_and_data_alone_is_small():
+def test_nothing_given_is_the_demo():
     assert demo.is_used(config_from(None, {}))
-    assert config_from(None, {"data": ["photos"]}) == config_from("small", {"data": ["photos"]})
+    assert config_from(None, {"data": ["photos"]}) == Config(data=["photos"])
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_another_encoder_drops_the_options_of_the_old_one():
 def test_a_change_in_another_working_folder_keeps_the_paths(tmp_path, monkeypatch):
     (tmp_path / "bert").mkdir()
     monkeypatch.chdir(tmp_path)
-    config = config_from("small", {"data": ["photos"], "model.text": "bert"})
+    config = config_from("align", {"data": ["photos"], "model.text": "bert"})
     monkeypatch.chdir(tmp_path / "bert")
     assert config.changed({"seed": 0}) == config
 
@@ -49,7 +49,7 @@ def test_code_that_only_a_stored_run_names_is_not_imported():
     assert trusting.resuming(stored).merged() == stored
 
 
-@pytest.mark.parametrize("recipe", ["small", "finetune-clip", "mimic-infonce"])
+@pytest.mark.parametrize("recipe", ["align", "mimic-reco", "mimic-infonce"])
 def test_compare_gives_each_loss_the_options_that_train_does(recipe):
     keys = {"data": ["photos"], "model.init": None}
     arms = read_arms(keys | {"config": recipe, "losses": list(losses.LOSSES)}, {}, files=True)
@@ -63,7 +63,7 @@ def test_a_loss_with_an_option_of_its_own_needs_only_to_be_listed(monkeypatch):
             super().__init__(lam)
 
     monkeypatch.setitem(losses.LOSSES, "margin", Margin)
-    config = config_from("small", {"loss.name": "margin", "loss.options.margin": 0.2})
+    config = config_from(None, {"loss.lam": 0.3}).changed({"loss.name": "margin", "loss.options.margin": 0.2})
     assert config.to_dict()["loss"] == {"name": "margin", "lam": 0.3, "options": {"margin": 0.2}}
     assert Config.of(config.to_dict()) == config
     assert config.changed({"loss.name": "reco"}).loss.options == {}

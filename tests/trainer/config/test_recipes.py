@@ -1,7 +1,6 @@
 import importlib
 import json
 import math
-import re
 import shutil
 
 import layouts
@@ -20,9 +19,9 @@ from trainer.launch.job import Job
 STAND_INS = {
     "emilyalsentzer/Bio_ClinicalBERT": "google-bert/bert-base-cased",
     "open_clip:RN50:openai": "open_clip:RN50-quickgelu:random",
-    "openai/clip-vit-base-patch16": "open_clip:ViT-B-16-quickgelu:random",
 }
-LARGE = ("finetune-clip", "flickr30k-reco", "mimic-infonce", "unicl-resnet50", "unicl-swin")
+LARGE = ("flickr30k-reco", "mimic-infonce", "unicl-resnet50", "unicl-swin")
+FIXED = [name for name in recipes() if name != "auto"]
 SAMPLES = 6
 
 
@@ -51,9 +50,9 @@ def flickr(root):
 LAYOUTS = layouts.LAYOUTS | {"mimic-cxr": mimic, "open-i": open_i, "flickr": flickr}  # with enough for a batch
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LARGE)) for n in recipes()])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LARGE)) for n in FIXED])
 @pytest.mark.slow
-def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
+def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, tmp_path):
     sources = [words[0] for module, words in pages.commands(recipes()[name]) if module == "pipeline.shard"]
     for source in (sources := [source for source in sources if source in LAYOUTS] or ["flickr"]):
         make_dataset(
@@ -67,8 +66,7 @@ def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
         )
     changes = {"data": [str(tmp_path / source) for source in sources], "out": str(tmp_path / "run"), "local": True}
     config = config_from(name, changes | {"steps": 2, "batch_size": 4, "log_every": 1, "model.pretrained": False})
-    stand_ins = STAND_INS | {"google/siglip2-base-patch16-224": str(siglip)}
-    text, init = (stand_ins.get(given, given) for given in (config.model.text, config.model.init))
+    text, init = (STAND_INS.get(given, given) for given in (config.model.text, config.model.init))
     config = config.changed({"model.text": text, "model.init": init, "model.text_options": config.model.text_options})
 
     run_job(Job(config, keep_checkpoints=False), track=False)
@@ -78,12 +76,9 @@ def test_a_recipe_takes_two_steps_on_data_of_its_layout(name, siglip, tmp_path):
     shutil.rmtree(tmp_path / "run" / "model")  # half a gigabyte
 
 
-@pytest.mark.parametrize(("source", "first"), [("flickr", "align"), ("open-i", "chest")])
-def test_the_hint_after_sharding_leads_with_a_recipe_for_a_laptop(source, first, tmp_path, capsys):
-    make_dataset(
-        source, LAYOUTS[source](tmp_path / "raw"), tmp_path / "set", local=True, val=0, test=0, max_rejected=0.5
-    )
-    assert re.findall(r"--config (\S+) --data", capsys.readouterr().out) == [first, "finetune-siglip"]
+def test_the_hint_after_sharding_needs_no_recipe(tmp_path, capsys):
+    make_dataset("flickr", flickr(tmp_path / "raw"), tmp_path / "set", local=True, val=0, test=0)
+    assert capsys.readouterr().out.endswith(f" train --data {tmp_path / 'set'}\n")
 
 
 @pytest.mark.parametrize("freeze", ["both", "none"], ids=["cached", "raw"])
@@ -113,7 +108,7 @@ def test_a_recipe_s_command_names_that_recipe(name):
 TEXTS = recipes() | {page: "".join(pages.blocks(page, "sh")) for page in ("reproduce.md", "using.md")}
 
 
-@pytest.mark.parametrize("name", [name for name in TEXTS if name not in ("demo", "small")])
+@pytest.mark.parametrize("name", TEXTS)
 def test_each_written_command_lacks_only_its_input(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("infra.cluster.RayExecutor.check", lambda self: None)  # some ask for eight workers

@@ -40,7 +40,7 @@ def table(tmp_path_factory):
 def job(text_encoder):
     """The job of `train --data ...` with no recipe, on tiny towers."""
     towers = {"model.image": "test_resnet", "model.text": str(text_encoder), "model.pretrained": False}
-    small = towers | {"model.frozen_text_layers": 0, "inputs.image_size": 32, "batch_size": 8}
+    small = towers | {"inputs.augment": "none", "inputs.image_size": 32, "batch_size": 8}
     return lambda data, changes=(), recipe=None: Job(config_from(recipe, small | {"data": data} | dict(changes)))
 
 
@@ -72,7 +72,8 @@ def test_labels_beside_captions_are_drawn_and_the_loss_reads_them(table, job, ca
     assert suited.config.loss.name == "unicl"
     assert 0 < sum("red" in triplet.text or "blue" in triplet.text for triplet in drawn(suited)) < 32
     assert job([str(captioned)]).config.loss.name == "reco"
-    assert job([both], {"loss.lam": 0.5}).config.loss.name == job([both], recipe="small").config.loss.name == "reco"
+    assert job([both], {"loss.lam": 0.5}).config.loss.name == "reco"
+    assert job([both], recipe="align").config.loss.name == "sigmoid"
 
 
 def test_max_tokens_grows_to_hold_long_notes(table, job, captioned):

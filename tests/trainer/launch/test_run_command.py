@@ -125,7 +125,7 @@ def test_the_demo_shards_its_emoji_and_shows_searches(text_encoder, home, tmp_pa
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow.db")
     monkeypatch.setenv("UNIRECO_HOME", str(tmp_path))
     towers = f"--model.image test_resnet --model.text {text_encoder} --model.pretrained false"
-    run.main(f"--local --steps 2 --model.frozen_text_layers 0 {towers}".split())
+    run.main(f"--local --steps 2 --inputs.image_size 32 {towers}".split())
     output = capsys.readouterr().out
     assert "emoji (1,279)" in output
     assert "text_to_image/recall_10" in output

@@ -45,7 +45,7 @@ def test_a_siglip_brings_its_keys_unless_a_flag_or_a_named_recipe_sets_them(flag
     assert not warnings_of(flags(init))
     # As given, also where that is the default.
     assert settled(flags(init | {"inputs.resize": "crop", "loss.tau": 0.1})) == [32, "crop", 12, 0, 0.1, -12]
-    assert settled(flags(init, "small")) == [128, "squash", 12, 3, 0.008, -12]
+    assert settled(flags(init | {"loss.tau": 0.008}, "align")) == [154, "squash", 12, 0, 0.008, -12]
     assert settled(flags(init | {"loss.name": "unicl"}))[-2:] == [0.01, None]  # its lowest τ
 
 
@@ -55,9 +55,9 @@ def test_a_siglip_brings_its_keys_unless_a_flag_or_a_named_recipe_sets_them(flag
         (0.008, {}, {"name": "unicl", "tau": 0.01}),
         (0.05, {}, {"name": "unicl", "tau": 0.05}),
         (0.05, {"loss.name": "infonce"}, {"name": "infonce", "tau": 0.05}),
-        (0.05, {"loss.name": "reco"}, {"name": "reco", "lam": 0.3}),
+        (0.05, {"loss.name": "reco"}, {"name": "reco", "lam": 0.6}),
         (0.05, {"loss.lam": 0.2}, {"name": "reco", "lam": 0.2}),
-        (None, {}, {"name": "reco", "lam": 0.3}),
+        (None, {}, {"name": "reco", "lam": 0.6}),
     ],
 )
 def test_a_model_with_a_temperature_brings_a_loss_that_has_one(tau, changes, expected, flags, trained, tmp_path):
@@ -92,7 +92,6 @@ def test_a_saved_siglip_still_brings_its_keys(flags, siglip, tmp_path):
 def test_a_transformers_image_tower_brings_only_the_image_s_keys(flags, dinov2):
     config = flags({"model.image": str(dinov2)})
     assert settled(config)[:4] == [32, "crop", 64, 0]
-    assert with_model_keys(config)[0].model.frozen_text_layers == config.model.frozen_text_layers > 0
 
 
 def test_any_model_brings_the_inputs_that_it_was_trained_on(flags, trained):

@@ -1,4 +1,4 @@
-# For a laptop, and the recipe to start with: frozen DINOv2-small and MiniLM, joined by linear heads.
+# A quick, fixed recipe for a laptop: frozen DINOv2-small and MiniLM, joined by linear heads.
 #
 #   unireco shard flickr flickr8k sets/flickr8k
 #   unireco train --config align --data sets/flickr8k --out runs/align

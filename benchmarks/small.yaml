@@ -1,7 +1,6 @@
-# What --data alone trains. The recipe align scores far higher in about the same time.
-# This one is for a laptop too: ResNet-18 at 128 px and MiniLM, of which the upper layers train.
+# The model of the loss studies and the speed benchmarks: ResNet-18 at 128 px and MiniLM, whose upper layers train.
 #
-#   unireco train --config small --data sets/flickr8k --steps 312 --out runs/reco-0
+#   unireco train --config benchmarks/small.yaml --data sets/flickr8k --steps 312 --out runs/reco-0
 #
 # That scores a mean recall of about 32 on Flickr8k's test split, and takes 10 minutes on one core of a Xeon.
 epochs: 5
@@ -10,6 +9,8 @@ model:
   image: resnet18.a1_in1k
   text: sentence-transformers/all-MiniLM-L6-v2
   head: linear
+  head_init: random
+  freeze: none
   dim: 512
   frozen_image_layers: 3
   frozen_text_layers: 4
