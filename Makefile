@@ -7,7 +7,7 @@ PYTEST := -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo quick test thorough fuzz lint ui gpu oldest constraints
 
-demo: .venv/.installed  ## shard, train on Ray, score and search
+demo: .venv/.installed  ## shard emoji, find the best model in three minutes, and search
 	@$(BIN)/python -m trainer.run
 
 quick: .venv/.installed-dev  ## ruff, and the tests that start no Ray and download nothing
