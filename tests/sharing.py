@@ -65,7 +65,7 @@ def train_top_layers(world, config, cache, device="cpu"):
     model, pictures, texts = job.model_at(0), [], []
     encoder = model.image.encoder
     first = encoder.blocks[0] if hasattr(encoder, "blocks") else model.image.layers()[0]
-    first.register_forward_hook(lambda _, __, out: pictures.append(len(out)))
+    next(first.children()).register_forward_hook(lambda _, __, out: pictures.append(len(out)))
     model.text.encoder.register_forward_hook(lambda *_: texts.append(model.training))
     run_worker(job, torch.device(device), world, lambda: False, model=model)
     weights = {name: weight.cpu() for name, weight in model.state_dict().items()}

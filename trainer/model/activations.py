@@ -1,6 +1,6 @@
 """What the frozen lower layers of a vision transformer give for each picture, kept so that they run only once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
@@ -31,22 +31,20 @@ class ActivationCache:
     """
 
     def __init__(self, tower: nn.Module) -> None:
-        self.tower, self.lower, self.room = tower, _frozen_layers(tower), 0
+        self.lower, self.room = _frozen_layers(tower), 0
         self._held: dict[tuple[str, torch.dtype], Tensor] = {}
 
     @contextmanager
     def standing_in(self, names: Sequence[str]) -> Iterator[None]:
         """Around the tower's pass over the pictures with these names. A name must always mean the same pixels."""
-        layers = self.tower.get_submodule(path := self._stack_path())
-        stand_in = _Call(partial(self._activations, names))
-        self.tower.set_submodule(path, nn.Sequential(stand_in, *list(layers.children())[len(self.lower) :]))
+        # Only `forward` is replaced, and no module, since another thread may be saving the model.
+        for layer in self.lower:
+            layer.forward = partial(self._activations, names) if layer is self.lower[0] else _pass_on
         try:
             yield
         finally:
-            self.tower.set_submodule(path, layers)
-
-    def _stack_path(self) -> str:
-        return next(name for name, module in self.tower.named_modules() if module is self.lower[0]).rpartition(".")[0]
+            for layer in self.lower:
+                del layer.forward
 
     def _activations(self, names: Sequence[str], tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         device = tokens.device.type
@@ -56,7 +54,7 @@ class ActivationCache:
         if missing:
             states = torch.stack(list(missing.values()))
             for layer in self.lower:
-                states = layer(states, *args, **kwargs)
+                states = type(layer).forward(layer, states, *args, **kwargs)
             missing = dict(zip(missing, states, strict=True))
             kept = states[: self.room // states[0].nbytes].clone()  # a view would keep the rest alive too
             self._held.update(zip(missing, kept, strict=False))
@@ -64,10 +62,8 @@ class ActivationCache:
         return torch.stack([missing[key] if key in missing else self._held[key] for key in keys])
 
 
-class _Call(nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.forward = function
+def _pass_on(tokens: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tokens
 
 
 def _frozen_layers(tower: nn.Module) -> list[nn.Module]:

@@ -88,6 +88,13 @@ def test_only_activations_that_cannot_change_are_cached(kind, changes, top_layer
     assert model.activations is None
 
 
+def test_the_model_can_be_saved_in_the_middle_of_a_pass(top_layer):
+    model = Job(top_layer(changes={"model.lora": 2})).model_at(0)
+    model.activations, modules = ActivationCache(model.image), dict(model.named_modules())
+    with model.reusing_activations(["a picture"]):
+        assert dict(model.named_modules()) == modules
+
+
 def test_a_resumed_run_needs_none_of_the_activations_that_it_lost(top_layer, tmp_path):
     config = top_layer()
     train_top_layers(World(), config, tmp_path / "cache")
