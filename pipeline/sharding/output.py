@@ -214,7 +214,8 @@ def _write_index(out: Location, stored: Stored, removal: Removal, written: Writt
     Returns:
         The classes that its samples have, or are uncertain of.
     """
-    pieces, classes = chain(removal.cut_index(stored.index()), written.index(len(stored.shards))), set()
+    pieces = chain(removal.cut_index(stored.index()), written.index(len(stored.shards)))
+    classes: set[str] = set()
     kept = list(dict.fromkeys(chain(stored.kept_columns(), *(shard.kept_columns for shard in written.shards))))
     schema = INDEX_SCHEMA.append(pa.field(EXTRA, pa.struct(dict.fromkeys(kept, pa.string())))) if kept else INDEX_SCHEMA
     with (

@@ -34,7 +34,7 @@ def test_sharding_reads_the_uris_of_an_image_column_many_at_once(s3, bucket, upl
     assert sharding.result().manifest["kept"] == len(s3.held) == 8
 
 
-def test_an_append_in_s3_gives_what_it_gives_on_a_disk(s3, bucket, upload, tmp_path):
+def test_an_append_and_an_update_in_s3_give_what_they_give_on_a_disk(s3, bucket, upload, tmp_path):
     first = tiny.write_folder(tmp_path / "first", captions=True, classes=True, sizes={"train": 12})
     second = tiny.write_folder(tmp_path / "second", captions=True, classes=True, sizes={"train": 6}, seed=1)
     shutil.copytree(first / "train/red", second / "train/blue", dirs_exist_ok=True)  # stored pictures, refiled
@@ -43,6 +43,12 @@ def test_an_append_in_s3_gives_what_it_gives_on_a_disk(s3, bucket, upload, tmp_p
         there = make_dataset("folder", upload(raw), bucket / "set", local=True, append=True)
         assert there.manifest["shards"] == here.manifest["shards"] and there.fingerprint == here.fingerprint
     assert len(there) == 21 and there.index == here.index and not (bucket / "set/unfinished").exists()
+
+    updated = [
+        make_dataset("folder", second, each.location, local=True, update=True, max_removed=1) for each in (here, there)
+    ]
+    assert updated[0].fingerprint == updated[1].fingerprint and len(updated[1]) < len(there)
+    assert list(map(there.read, range(21))) == list(map(here.read, range(21)))  # as they were opened
     check_dataset(str(there.location))
 
 

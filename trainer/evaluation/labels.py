@@ -175,10 +175,10 @@ class Labels:
         for name, columns in self.scored_attributes(targets).items():
             places, numbers = np.nonzero(targets[:, columns] == 1)
             classes = [self.classes[column] for column in columns]
-            parts[name] = places, scores.accuracy(predictions[np.ix_(places, columns)], numbers, classes)
+            parts[name] = places, scores.accuracy(predictions[:, columns][places], numbers, classes)
 
         def measure(weights: np.ndarray) -> dict[str, float]:
-            by_attribute, by_class = {}, {}
+            by_attribute, by_class = {}, dict[str, float]()
             for name, (places, accuracy) in parts.items():
                 by_class |= accuracy(weights[places])
                 by_attribute[f"accuracy/{name}"] = by_class.pop("accuracy")

@@ -58,7 +58,7 @@ class CachedTexts:
         groups: list[Tensor] = []
         tokenize = features.model.tokenize
         for number, member in enumerate(mix.members):
-            captions, class_sets = set(), set()
+            captions, class_sets = set(), set[tuple[str, ...]]()
             for row in member.rows.tolist():
                 sample = member.dataset.read(row)
                 self.samples[number, row] = replace(sample, images=[b""] * len(sample.images))

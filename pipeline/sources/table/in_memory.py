@@ -72,7 +72,8 @@ def _from_pandas(frame: Any, picture_names: Collection[str]) -> tuple[pa.Table, 
     if frame.ndim != 2:
         raise UserError("A Series is one column. Give the whole DataFrame.")
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    names, columns, pictures = [], [], {}
+    names, columns = [], []
+    pictures: dict[str, Iterator] = {}
     for label, series in (frame.reset_index(levels) if levels else frame).items():
         names.append(name := str(label))
         cells = (None if is_blank else cell for cell, is_blank in zip(series, series.isna(), strict=True))
@@ -102,7 +103,7 @@ def _from_arrow(given: Any, picture_names: Collection[str]) -> tuple[pa.Table, d
     return table, {name: (cell.as_py() for cell in table[name]) for name in embedded}
 
 
-def _is_text(cell: object) -> bool:
+def _is_text(cell: Any) -> bool:
     """Whether a cell names pictures, by their paths or ids."""
     if isinstance(cell, list) or getattr(cell, "ndim", None) == 1:
         return all(isinstance(each, str) for each in cell)

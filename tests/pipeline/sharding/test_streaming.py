@@ -119,7 +119,7 @@ def test_spill_that_another_has_written_is_never_unpickled(tmp_path):
 
 
 @pytest.mark.ray
-def test_ray_shards_and_appends_the_same_bytes(tmp_path, shard, call_it_large):
+def test_ray_shards_appends_and_updates_the_same_bytes(tmp_path, shard, call_it_large):
     jobs = [
         (source, make(write(tmp_path / kind, {"README": ""})), more)
         for kind, (source, make, more) in INPUTS.items()
@@ -135,4 +135,6 @@ def test_ray_shards_and_appends_the_same_bytes(tmp_path, shard, call_it_large):
         shutil.copytree(on_ray[0].location.path, tmp_path / "here")
         for out, local in ((on_ray[0].location, False), (tmp_path / "here", True)):
             assert len(shard("table", grown, out, append=True, local=local, **jobs[0][2])) > len(on_ray[0])
+            updated = shard("table", jobs[0][1], out, update=True, max_removed=1, local=local, **jobs[0][2])
+            assert sorted(updated.index["id"].to_pylist()) == sorted(on_ray[0].index["id"].to_pylist())
     assert contents(on_ray[0].location.path) == contents(tmp_path / "here")

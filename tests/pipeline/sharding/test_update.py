@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -154,6 +155,22 @@ def test_a_picture_that_moves_to_another_class_folder_keeps_its_split(raw, shard
     (raw / name).rename(raw / name.replace("dog", "cat"))
     expected = {each.replace("dog", "cat") if each == name else each: own for each, own in splits(first).items()}
     assert splits(shard("folder", raw, first.location, update=True, test=None)) == expected
+
+
+@pytest.mark.parametrize("release", ["5fb1dc1", "477af60"])
+def test_an_earlier_release_s_data_set_is_updated(tmp_path, shard, release):
+    fixtures = Path(__file__).parents[2] / "release" / "fixtures"
+    raw = shutil.copytree(fixtures / "inputs/raw", tmp_path / "raw")
+    first = DataSet(shutil.copytree(fixtures / release / "shapes", tmp_path / "set"))
+    old = facts(first)
+    header, gone, changed, *rest = (raw / "shapes.csv").read_text().splitlines()
+    (raw / "shapes.csv").write_text("\n".join([header, changed.replace(" ", " new ", 1), *rest]))
+    updated = shard("table", raw / "shapes.csv", first.location, update=True, val=None, test=None)
+    differing = {name for name, own in old.items() if facts(updated).get(name) != own}
+    assert (differing, len(updated)) == ({line.partition(",")[0] for line in (gone, changed)}, len(old) - 1)
+    assert splits(updated).items() < splits(first).items()
+    assert facts(updated.as_of(first.fingerprint)) == old
+    check.main([str(first.location)])
 
 
 def test_row_numbers_are_no_ids_to_update_by(raw, shard):

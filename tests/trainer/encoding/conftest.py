@@ -15,9 +15,9 @@ def encoded(monkeypatch):
     counts, pixels, texts = [0, 0], Encoder.pixels, Encoder.texts
 
     def count(side, method):
-        def counting(encoder, items):
+        def counting(encoder, items, *others):
             counts[side] += len(items) if hasattr(encoder.model, "image_head") else 0  # not as a model is being built
-            return method(encoder, items)
+            return method(encoder, items, *others)
 
         return counting
 

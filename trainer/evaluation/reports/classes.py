@@ -47,7 +47,7 @@ def class_predictions(
     elif attributes:
         for name, columns in attributes.items():
             places, numbers = np.nonzero(targets[:, columns] == 1)
-            classes, own = [value_of(classifier.classes[at]) for at in columns], values[np.ix_(places, columns)]
+            classes, own = [value_of(classifier.classes[at]) for at in columns], values[:, columns][places]
             _add_confusions(predictions, samples.rows[places], classifier, classes, own, numbers, f": {name}")
     else:
         _add_curves(predictions, samples, classifier, values, targets, val_targets, counted)
