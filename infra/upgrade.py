@@ -116,6 +116,14 @@ def study(record: Record) -> Record:
     return record | {"settings": settings, "data": data}
 
 
+def former_defaults(keys: Record, record: Mapping[str, Any]) -> Record:
+    """Those of a study's training keys whose values were once the defaults. `record` is its study.json."""
+    defaults = dict(TRAINING_KEYS)
+    if is_old(record):  # a loss that was given no τ took the default of the recipe's loss, not its own
+        defaults["loss.tau"] = keys.get("loss.tau")
+    return {key: value for key, value in keys.items() if key in defaults and value == defaults[key]}
+
+
 def model(record: Record) -> Record:
     """The config.json of a model folder."""
     return _filled({"defaults": {}} | record, MODEL_KEYS)

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import layouts
 import pytest
+from release.documented import DOCUMENTED, REMOVED, UPGRADE_STEPS
 
 import pipeline
 import trainer
@@ -26,9 +27,6 @@ LINES = [
     *(f"evaluate {task}" for task in TASKS),
 ]
 PACKAGES = ("infra", "pipeline", "trainer", "tune")
-DOCUMENTED = (layouts.REPOSITORY / "tests/release/documented_commands.txt").read_text().splitlines()[1:]
-REMOVED = ["--blend"]
-UPGRADE_STEPS = {"--views frontal": "--view_position frontal"}
 
 
 @pytest.fixture

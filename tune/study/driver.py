@@ -141,10 +141,7 @@ def _as_begun(arm: Arm, record: Record, is_named: bool) -> Arm:
     layers, known = arm.config.layers, lasting_settings(arm.config) | arm.config.val.scoring_rules()
     own = {key.removesuffix(f" of {arm.name}"): value for key, value in record["settings"].items()}
     if not is_named:
-        old_defaults = dict(upgrade.TRAINING_KEYS)
-        if upgrade.is_old(record):  # a loss that was given no τ took the default of the recipe's loss, not its own
-            old_defaults["loss.tau"] = own.get("loss.tau")
-        own = {key: value for key, value in own.items() if key in old_defaults and value == old_defaults[key]}
+        own = upgrade.former_defaults(own, record)
     stored = {
         key: value
         for key, value in own.items()
