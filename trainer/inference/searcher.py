@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from infra import env
 from infra.errors import UserError
@@ -78,7 +79,8 @@ class Searcher:
         self.samples = Split.of(DataSet(dataset), split, views=views)
         self.handle = ModelHandle(model, EncodingOptions(**options).local_by_default())
         self._stored, self._filter = Location(embeddings) if embeddings else None, SampleFilter(self.samples)
-        self._held = list(self._read_embeddings()) if preload else None
+        # Stored by dimension, which halves the time of their product with a query.
+        self._held = [part.T.contiguous().T for part in self._read_embeddings()] if preload else None
 
     def search(
         self,
@@ -129,10 +131,10 @@ class Searcher:
             raise UserError("hubness corrects a search by text. Leave it out with an image.")
         places, bias = self._filter.passing(where or {}), self._hub_bias if hubness else 0
         model = self.handle.features.model
-        wanted = (model.embed_texts([query]) if isinstance(query, str) else model.embed_images([query])).numpy()[0]
-        # NumPy's product of a matrix and a vector takes half the time of torch's.
-        scores = (np.concatenate([part @ wanted for part in self._held or self._read_embeddings()]) - bias)[places]
-        require_finite(torch.from_numpy(scores)[:, None])
+        (wanted,) = model.embed_texts([query]) if isinstance(query, str) else model.embed_images([query])
+        require_finite(wanted[None])
+        cosines = torch.cat([part @ wanted for part in self._held or self._read_embeddings()])
+        scores = (cosines.numpy() - bias)[places]
         near = (
             np.flatnonzero(scores >= np.partition(scores, -top)[-top]) if top < len(scores) else np.arange(len(scores))
         )
@@ -147,14 +149,15 @@ class Searcher:
         hubness = Hubness(self.samples.dataset)
         with self.handle.running(None, self.samples.dataset.location) as features:
             bias_of = hubness.of_images(features)
-        return np.concatenate([bias_of(torch.from_numpy(part)) for part in self._held or self._read_embeddings()])
+        return np.concatenate([bias_of(part) for part in self._held or self._read_embeddings()])
 
-    def _read_embeddings(self) -> Iterator[np.ndarray]:
+    def _read_embeddings(self) -> Iterator[Tensor]:
         samples, handle = self.samples, self.handle
         warn_if_enlarged(samples.dataset, handle.model.architecture.preprocess.size)
         if self._stored:
-            yield from (part.numpy() for part in stored_embeddings(self._stored, handle.fingerprint, samples))
+            yield from stored_embeddings(self._stored, handle.fingerprint, samples)
             return
         with handle.running(None, samples.dataset.location) as features:
             for start in range(0, len(samples.rows), SAMPLES_AT_ONCE):
-                yield samples.part(slice(start, start + SAMPLES_AT_ONCE)).embed(features).numpy()
+                require_finite(part := samples.part(slice(start, start + SAMPLES_AT_ONCE)).embed(features))
+                yield part

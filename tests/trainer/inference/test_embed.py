@@ -2,19 +2,22 @@ import json
 import shutil
 
 import damage
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import tiny
 import torch
 
 from infra import cluster
 from infra.errors import UserError
 from infra.storage import Location, temporary_name
-from pipeline import DataSet
-from trainer import load_model
+from pipeline import DataSet, make_dataset
+from trainer import Searcher, load_model
 from trainer.embed import main
 from trainer.encoding import workers
 from trainer.encoding.inputs import ImageBatches
 from trainer.inference import embeddings
+from trainer.model.encoder import Encoder
 from trainer.model.fingerprint import fingerprint
 from trainer.model.folder import save_model
 
@@ -110,6 +113,42 @@ def test_a_second_call_makes_only_what_is_missing(trained, captioned, tmp_path, 
     embed(trained / "model", captioned, out, "--local")
     assert [name for name, stamp in stamps(out).items() if stamp != before[name]] == ["part-000001.parquet"]
     assert_holds(out, trained / "model", captioned)
+
+
+def test_after_an_update_only_new_pictures_are_encoded(trained, tmp_path, monkeypatch):
+    model, out, encoded, real = trained / "model", tmp_path / "out", [], Encoder.pixels
+
+    def products(numbers):
+        rows = [(f"P{number}", tiny.draw("red", "bar", number), "red", "new") for number in numbers]
+        return pd.DataFrame(rows, columns=["id", "image", "label", "state"])
+
+    def shard(frame, **options):
+        return make_dataset("table", frame, tmp_path / "set", local=True, quiet=True, **options)
+
+    monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / "cache"))
+    dataset = shard(products(range(60)), id_column="id", keep_columns=["state"], shard_size=4)
+    embed(model, dataset.location, out, "--local")
+    now = products(range(5, 110))
+    now.loc[:4, "label"], now.loc[7, "state"] = "blue", "used"
+    dataset = shard(now, update=True)
+    with pytest.raises(UserError, match="has changed since"):
+        Searcher(model, dataset, embeddings=out)
+
+    loaded = load_model(model)
+    monkeypatch.setattr(Encoder, "pixels", lambda self, some, *rest: encoded.append(len(some)) or real(self, some, *rest))
+    hits = Searcher(loaded, dataset, precision="fp32").search("red", top=999)
+    assert sum(encoded) == 50
+    expected = now.set_index("id")[["label", "state"]].sort_index().to_numpy().tolist()
+    assert hits.set_index("id")[["class", "state"]].sort_index().to_numpy().tolist() == expected
+
+    shutil.rmtree(tmp_path / "cache")  # the folder's own embeddings serve, but for the six corrected samples
+    encoded.clear()
+    embed(model, dataset.location, out, "--local")
+    assert sum(encoded) <= 56 + 1  # loading a model encodes one picture
+    assert_holds(out, model, dataset)
+    stored = pq.read_table(out).to_pandas().set_index("id")
+    assert stored[["class", "state"]].sort_index().to_numpy().tolist() == expected
+    assert Searcher(loaded, dataset, embeddings=out).search("red")["id"].tolist() == hits["id"][:10].tolist()
 
 
 def test_a_part_that_was_cut_short_is_made_again(trained, captioned, tmp_path, capsys):
