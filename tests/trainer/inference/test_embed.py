@@ -135,7 +135,9 @@ def test_after_an_update_only_new_pictures_are_encoded(trained, tmp_path, monkey
         Searcher(model, dataset, embeddings=out)
 
     loaded = load_model(model)
-    monkeypatch.setattr(Encoder, "pixels", lambda self, some, *rest: encoded.append(len(some)) or real(self, some, *rest))
+    monkeypatch.setattr(
+        Encoder, "pixels", lambda self, some, *rest: encoded.append(len(some)) or real(self, some, *rest)
+    )
     hits = Searcher(loaded, dataset, precision="fp32").search("red", top=999)
     assert sum(encoded) == 50
     expected = now.set_index("id")[["label", "state"]].sort_index().to_numpy().tolist()
