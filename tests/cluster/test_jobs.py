@@ -152,7 +152,7 @@ def submit_auto(two_nodes, siglip, text_encoder, upload, captioned, bucket, mlfl
     command = ["trainer.run", "--data", upload(captioned), "--out", bucket / "run"]
     command += ["--starts", siglip, bucket / "pair.yaml", "--loss.name", "infonce", "--optim.head_lr", 1e-3]
     variables = {"MLFLOW_TRACKING_URI": mlflow.uri, "HF_HOME": str(tmp_path / "no-models")}
-    return lambda: two_nodes.submit(*command, checkout=True, **variables)
+    return lambda: two_nodes.submit(*command, **variables)
 
 
 def assert_auto_finished(log, run, mlflow):
