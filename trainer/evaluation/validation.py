@@ -99,7 +99,7 @@ class Validator:
                     zero_shot = task.of_all_classes(found)
             scores |= {f"{name}/val/{metric}": value for metric, value in own.items()}
             means.append(fmean(own[metric] for metric in in_score(own)))
-            outputs[name] = ValOutputs(split, images, split.vectors(features.model, images), zero_shot)
+            outputs[str(name)] = ValOutputs(split, images, split.vectors(features.model, images), zero_shot)
         validated = ValScores({SCORE: fmean(means)} | scores if means else {})
         validated.outputs = outputs
         return validated

@@ -4,12 +4,13 @@ import itertools
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 from layouts import as_csv, write
 
 from pipeline import make_dataset
-from trainer import load_model, train
+from trainer import load_model, predict, train
 from trainer.data.mix import Mix
 from trainer.data.triplets import Triplets
 from trainer.encoding.features import FeatureCache
@@ -104,3 +105,17 @@ def test_each_task_scores_and_reports_each_attribute(shop, run, tmp_path, task, 
     assert task[0] != "probe" or each["colour"] > 70
     (page,) = tmp_path.rglob("report.html")
     assert all(f"Confusion matrix: {name}" in page.read_text() for name in each)
+
+
+def test_predict_names_one_class_of_each_attribute_and_keeps_a_corrected_file(shop, run, tmp_path):
+    words = [str(run / "model"), str(shop.location), str(out := tmp_path / "out.csv"), "--local"]
+    for _ in range(2):
+        predict.main(words)
+    table = pd.read_csv(out, keep_default_na=False).query("not unlike_training")
+    for name in shop.attributes:
+        own = table[shop.attributes[name]]
+        assert (own.idxmax(axis=1) == f"{name}=" + table[f"predicted_{name}"]).all()
+        np.testing.assert_allclose(own.sum(axis=1), 1)
+    out.write_text(out.read_text().replace(f",{table['predicted_shape'].iloc[0]},", ",other,", 1))
+    with pytest.raises(ValueError, match="never overwritten"):
+        predict.main(words)
