@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from infra.cluster import Allocation, Executor
@@ -34,6 +34,8 @@ class Encoders:
         handle = _StartHandle(self, config, dicom)
         if self.executor.in_this_process:
             return handle.features
+        # Every worker loads it now. One that did so later would be timed as slow.
+        list(self.pool(partial(_load, handle), range(self.allocation.workers)))
         if is_joined():  # its workers may have other hardware than this process, which will read what they encode
             precisions = {handle.precision_of("image"), handle.precision_of("text")}
             handle.fix_precision(precisions.pop() if len(precisions) == 1 else "fp32")
@@ -106,6 +108,10 @@ class _StartHandle(ModelHandle):
 
 
 _COPIES: dict[str, _StartHandle] = {}  # in a worker
+
+
+def _load(handle: _StartHandle, worker: int) -> int:
+    return handle.features.width("image")
 
 
 def _workers_copy(state: dict[str, Any]) -> _StartHandle:
