@@ -23,7 +23,8 @@ from trainer.training.cached import CachedBatches
 
 LOSSES = ("unicl", "sigmoid", "reco")  # between them they have every option that a user may hold
 FEWEST_STEPS = 60  # of a start's first trial, however few the samples
-SAMPLES_A_SECOND = 15_000  # that heads train on, roughly, on one core
+LARGE_BATCH, SAMPLES_FOR_LARGE_BATCHES = 256, 2048  # it takes half the time for an epoch, and has more negatives
+SAMPLES_A_SECOND = 6_000  # that heads train on, roughly, on one core
 FEATURE_BYTES = 2**31  # of a start's training samples, which every trial holds in memory
 
 
@@ -83,11 +84,15 @@ class Contender:
     def first_keys(self, kind: str) -> dict[str, Any]:
         """Those of its first trial of a kind, with a length that suits its samples and the time for a trial."""
         limit = None if self.samples == self.workload.train.count(None) else self.limit
-        keys, steps_an_epoch = self.keys | {"max_samples": limit}, max(self.samples // self.config.batch_size, 1)
+        keys = self.keys | {"max_samples": limit}
         if kind != "heads":
             return over(keys, NO_TRAINING, PROBE if kind == "probe" else {})
-        epochs = max(keys.get("epochs") or 1, min(FEWEST_STEPS / steps_an_epoch, 3 * (keys.get("epochs") or 1)))
-        return over(keys, {"epochs": float(f"{min(epochs, SAMPLES_A_SECOND * self.trial_seconds / self.samples):.2g}")})
+        if min(self.limit, *self.workload.train.sizes) >= SAMPLES_FOR_LARGE_BATCHES:
+            keys["batch_size"] = LARGE_BATCH
+        usual, steps_an_epoch = keys.get("epochs") or 1, max(self.samples // self.config_with(keys).batch_size, 1)
+        epochs = min(max(usual, FEWEST_STEPS / steps_an_epoch), 3 * usual)
+        affordable = SAMPLES_A_SECOND * self.trial_seconds / self.samples
+        return over(keys, {"epochs": float(f"{min(epochs, affordable):.2g}")})
 
     def with_steps_for(self, config: Config, seconds: float) -> Config:
         """The config, cut to the steps that fit in this time when the towers run at each."""

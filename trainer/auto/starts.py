@@ -13,7 +13,7 @@ from trainer.config.yaml_text import parse_yaml
 LIST = resources.files("trainer.auto") / "starts.yaml"
 FROZEN = {"model.freeze": "both", "inputs.augment": "none", "model.lora": 0}  # so that trials share the features
 # For a model that has one space already. Its heads should move little.
-ADAPTING = {"epochs": 10, "loss.name": "unicl", "loss.tau": 0.02, "optim.head_lr": 1e-4}
+ADAPTING = {"epochs": 10, "loss.name": "unicl", "loss.tau": 0.03, "optim.head_lr": 3e-4}
 
 
 @dataclass(frozen=True)
