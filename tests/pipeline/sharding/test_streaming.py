@@ -118,8 +118,18 @@ def test_spill_that_another_has_written_is_never_unpickled(tmp_path):
         first.load()
 
 
+def test_many_tasks_update_as_one_does(tmp_path, shard, call_it_large):
+    first = shard("table", messy_table(tmp_path / "whole"), **INPUTS["table"][2])
+    copy, fewer = shutil.copytree(first.location.path, tmp_path / "copy"), messy_table(tmp_path / "fewer", ROWS // 2)
+    options = {"update": True, "max_removed": 1, **INPUTS["table"][2]}
+    assert len(shard("table", fewer, first.location, **options)) < len(first)
+    call_it_large()
+    shard("table", fewer, copy, **options)
+    assert contents(copy) == contents(first.location.path)
+
+
 @pytest.mark.ray
-def test_ray_shards_appends_and_updates_the_same_bytes(tmp_path, shard, call_it_large):
+def test_ray_shards_and_appends_the_same_bytes(tmp_path, shard, call_it_large):
     jobs = [
         (source, make(write(tmp_path / kind, {"README": ""})), more)
         for kind, (source, make, more) in INPUTS.items()
@@ -135,6 +145,4 @@ def test_ray_shards_appends_and_updates_the_same_bytes(tmp_path, shard, call_it_
         shutil.copytree(on_ray[0].location.path, tmp_path / "here")
         for out, local in ((on_ray[0].location, False), (tmp_path / "here", True)):
             assert len(shard("table", grown, out, append=True, local=local, **jobs[0][2])) > len(on_ray[0])
-            updated = shard("table", jobs[0][1], out, update=True, max_removed=1, local=local, **jobs[0][2])
-            assert sorted(updated.index["id"].to_pylist()) == sorted(on_ray[0].index["id"].to_pylist())
     assert contents(on_ray[0].location.path) == contents(tmp_path / "here")

@@ -163,11 +163,12 @@ def test_an_earlier_release_s_data_set_is_updated(tmp_path, shard, release):
     raw = shutil.copytree(fixtures / "inputs/raw", tmp_path / "raw")
     first = DataSet(shutil.copytree(fixtures / release / "shapes", tmp_path / "set"))
     old = facts(first)
-    header, gone, changed, *rest = (raw / "shapes.csv").read_text().splitlines()
-    (raw / "shapes.csv").write_text("\n".join([header, changed.replace(" ", " new ", 1), *rest]))
+    lines = [line for line in (raw / "shapes.csv").read_text().splitlines() if not line.startswith("0.png")]
+    (raw / "shapes.csv").write_text("\n".join(lines).replace("\n1.png,", "\n1.png,new "))
     updated = shard("table", raw / "shapes.csv", first.location, update=True, val=None, test=None)
-    differing = {name for name, own in old.items() if facts(updated).get(name) != own}
-    assert (differing, len(updated)) == ({line.partition(",")[0] for line in (gone, changed)}, len(old) - 1)
+    new = facts(updated)
+    differing = {name for name, own in old.items() if new.get(name) != own}
+    assert (differing, len(updated)) == ({"0.png", "1.png"}, len(old) - 1)
     assert splits(updated).items() < splits(first).items()
     assert facts(updated.as_of(first.fingerprint)) == old
     check.main([str(first.location)])
