@@ -64,7 +64,7 @@ def moves_for(config: Config, *, has_labels: bool, has_both: bool, width: int, s
 def _losses(config: Config) -> list[Keys]:
     """Each loss, and then the λ and τ of whichever leads. A move that the leader has no option for is passed over."""
     # A model that was trained with a temperature has low cosines, and so needs a low τ.
-    tau, bias, taus = (0.03, -5.0, (0.05, 0.015)) if config.model.init else (0.07, -10.0, (0.15, 0.03))
+    tau, bias, taus = (0.03, -5.0, (0.05, 0.015)) if config.model.init else (0.07, -10.0, (0.12, 0.2, 0.04))
     return [
         {"loss.name": "unicl", "loss.tau": tau},
         {"loss.name": "sigmoid", "loss.tau": tau, "loss.bias": bias},
