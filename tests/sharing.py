@@ -69,4 +69,4 @@ def train_top_layers(world, config, cache, device="cpu"):
     model.text.encoder.register_forward_hook(lambda *_: texts.append(model.training))
     run_worker(job, torch.device(device), world, lambda: False, model=model)
     weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
-    return {"weights": weights, "pictures": sum(pictures), "steps through the text tower": sum(texts)}
+    return {"last weights": weights, "pictures": sum(pictures), "steps through the text tower": sum(texts)}

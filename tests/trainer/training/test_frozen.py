@@ -35,7 +35,7 @@ def with_and_without_caches(config, tmp_path, device="cpu"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cached, "MAX_FEATURES", 0)
         theirs = train_top_layers(World(), config.changed({"out": tmp_path / "plain"}), tmp_path / "other", device)
-    assert_close(ours["weights"], theirs["weights"], atol=1e-5, rtol=1e-4)
+    assert_close(ours["last weights"], theirs["last weights"], atol=1e-5, rtol=1e-4)
     return ours, theirs
 
 

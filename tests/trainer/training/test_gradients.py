@@ -165,7 +165,7 @@ def test_two_ranks_train_the_weights_of_one_on_cached_activations(two_ranks, pla
     monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path))
     alone = sharing.train_top_layers(World(), plain("infonce", sharing.TOP_LAYER, out=tmp_path / "run"), tmp_path)
     for results in two_ranks:
-        assert_close(results["weights"], alone["weights"], atol=1e-5, rtol=1e-4)
+        assert_close(results["last weights"], alone["last weights"], atol=1e-5, rtol=1e-4)
         assert results["pictures"] < alone["pictures"]
         assert results["steps through the text tower"] == 0
 
