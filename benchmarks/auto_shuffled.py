@@ -17,7 +17,7 @@ import pandas as pd
 from infra import console
 from pipeline import DataSet, make_dataset
 from trainer import train
-from trainer.auto import planner, top_layers
+from trainer.auto import planner, screening, top_layers
 from trainer.auto.starts import Start
 
 
@@ -40,7 +40,7 @@ def main() -> None:
 
     claims, start = 0, Start.of("the start", {"model.init": args.start})
     with (
-        patch.object(planner, "starts_for", return_value=[start]),
+        patch.object(screening, "starts_for", return_value=[start]),
         patch.object(planner, "PASSES", 0),
         patch.object(top_layers, "NOTHING_TO_GAIN", 0),
     ):

@@ -13,6 +13,7 @@ FOR_FIRST_SAMPLES = 0.08  # of each start
 FOR_THE_RACE = 0.12
 FOR_A_TRIAL = 0.02
 FOR_THE_VERDICT = 0.15
+FOR_AUGMENTING = 0.35  # the winner's run, if the user holds inputs.augment
 FOR_A_START, FOR_AN_OPTIONAL_START = 0.6, 0.08  # with the fewest samples that it can be tried on
 OVERRUN = 0.05  # by which the last stages may pass the limit, rather than be cut short
 
@@ -36,7 +37,7 @@ def sizes_for(contenders: Sequence[Contender], load: Workload, limit: float) -> 
     config = kept[0].config
 
     val = load.val.limit_for(FOR_VAL * limit / sum(load.val.seconds_each(each.pace) for each in kept))
-    val = config.val.max_samples if val == max(load.val.sizes) else max(val, FEWEST_SCORED)
+    val = config.val.max_samples if val == max(load.val.sizes, default=0) else max(val, FEWEST_SCORED)
 
     share = sum(load.prompts(each.config) * each.pace.text for each in kept) / (FOR_PROMPTS * limit)
     lines = max(len(entry.prompts or []) for entry in config.data)

@@ -11,8 +11,8 @@ from infra.home import output
 from infra.tracking.store import Store
 from pipeline.dataset.reader import DataSet
 from trainer.auto.entry import is_auto, train
-from trainer.auto.planner import download_starts
 from trainer.auto.record import with_earlier_keys
+from trainer.auto.screening import download_starts
 from trainer.config import Config, Layers
 from trainer.evaluation.reports.verdict import verdict_lines
 from trainer.evaluation.task import Split

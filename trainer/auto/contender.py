@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from infra import plugins
-from infra.errors import UserError
+from infra import console, plugins
+from infra.wording import plural
 from trainer.auto.bench import Bench
 from trainer.auto.encoders import Encoders, Pace
 from trainer.auto.moves import NO_TRAINING, PROBE, Move, first_moves, moves_for
+from trainer.auto.record import RaceRecord
 from trainer.auto.starts import Start, over
 from trainer.auto.workload import Workload
 from trainer.config import Config, loss_keys
@@ -21,7 +22,6 @@ from trainer.evaluation.validation import Validator
 from trainer.launch.job import settle
 from trainer.training.cached import CachedBatches
 
-LOSSES = ("unicl", "sigmoid", "reco")  # between them they have every option that a user may hold
 FEWEST_STEPS = 60  # of a start's first trial, however few the samples
 LARGE_BATCH, SAMPLES_FOR_LARGE_BATCHES = 256, 2048  # it takes half the time for an epoch, and has more negatives
 SAMPLES_A_SECOND = 6_000  # that heads train on, roughly, on one core
@@ -56,12 +56,18 @@ class Contender:
         self.pace = Pace(0, 0)
         self.limit = 0
         self.trial_seconds = 0.0
+        self._seconds_each = 0.0  # of the last training samples that it encoded
         self._batches: CachedBatches | None = None
 
     @property
     def is_joint(self) -> bool:
         """Whether it can be scored untrained."""
         return self.config.model.init is not None
+
+    @property
+    def must_augment(self) -> bool:
+        """Whether the user holds `inputs.augment`, so that the winner cannot train on cached features."""
+        return self.config.inputs.augment != "none"
 
     @property
     def samples(self) -> int:
@@ -117,22 +123,28 @@ class Contender:
         assert self._batches
         return Bench(self.features, self._batches, self.validator, self.config, self.workload.pinned)
 
-    def encode_for(self, seconds: float) -> int:
-        """Encode more training samples for about this long, and return the `max_samples` that it reached.
+    def encode_within(self, seconds: float, record: RaceRecord, stage: str) -> None:
+        """Encode more training samples for about this long, or else as many as an earlier command did at this stage."""
+        before = self.samples
+        self.encode(record.decide(f"{stage} samples of {self.name}", lambda: self._encode_for(seconds, record)))
+        if self.samples > before:
+            console.say(f"{self.name} has encoded {plural(self.samples, 'training sample')}.")
 
-        It goes in pieces that the time left would allow at its pace. What the store has already takes no time.
-        """
-        deadline, train = time.monotonic() + seconds, self.workload.train
-        each = train.seconds_each(self.pace)
+    def _encode_for(self, seconds: float, record: RaceRecord) -> int:
+        """Returns the `max_samples` that it reached. What the store has already takes no time."""
+        deadline, load = time.monotonic() + seconds, self.workload
         while self.limit < self.most:
+            record.check_max_minutes()
             before, began = self.samples, time.monotonic()
+            each = max(load.train.seconds_each(self.pace), self._seconds_each)
             affordable = (deadline - began) / each
-            if self.limit and affordable < max(before / 20, self.workload.batch_size / 4):
+            if self.limit and affordable < max(before / 20, load.batch_size / 4):
                 break
-            # Half at a time, since the pace is an estimate.
-            piece = affordable if affordable < 2 * self.workload.batch_size else affordable / 2
-            self.encode(min(max(train.limit_for(before + piece), self.limit + 1, self.workload.fewest), self.most))
-            each = max(train.seconds_each(self.pace), (time.monotonic() - began) / (self.samples - before))
+            # The pace is an estimate, and prompts for sets of classes come on top. So no piece is a large bet.
+            piece = min(affordable if affordable < before / 2 else affordable / 2, before, record.until_stop / each)
+            self.encode(min(max(load.train.limit_for(before + piece), self.limit + 1, load.fewest), self.most))
+            self._seconds_each = (time.monotonic() - began) / (self.samples - before) if piece >= before / 20 else 0
+            record.save()
         return self.limit
 
     def encode(self, limit: int) -> None:
@@ -150,6 +162,4 @@ def _loss_with_held_options(start: Start, asked: Config) -> Keys:
     own = start.keys["loss.name"]
     if "loss.name" in held or plugins.is_plugin(own):
         return {}
-    if name := next((name for name in (own, *LOSSES) if held <= set(loss_keys(name))), None):
-        return {"loss.name": name}
-    raise UserError(f"No loss has all of {', '.join(sorted(held))}. Drop some, or give loss.name.")
+    return {"loss.name": own if held <= set(loss_keys(own)) else asked.loss.name}

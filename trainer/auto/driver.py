@@ -14,7 +14,7 @@ from infra.wording import plural
 from trainer.auto import budget, top_layers
 from trainer.auto.encoders import Encoders, encoding_options, with_workers
 from trainer.auto.mlflow_runs import MirroredRace
-from trainer.auto.planner import Planner
+from trainer.auto.planner import Choice, Planner
 from trainer.auto.record import RaceRecord, with_earlier_keys
 from trainer.auto.workload import Workload
 from trainer.config import MACHINE_KEYS, Config, DataConfig, Layers, flatten
@@ -53,14 +53,15 @@ def run_auto(config: Config) -> dict[str, Any]:
                 {"id": uuid.uuid4().hex, "data": data, "samples": workload.samples, "recipe": AUTO, "val_data": others}
             )
             record.save()
+        for warning in pinned.left_out("run"):
+            console.warn(warning)
         is_done = run.is_finished() and run.report_file.exists() and not _watches_others(config, run)
         executor = cluster.LocalExecutor() if is_done else executor
-        with executor.start(*shared_places(config, run)) as allocation:
+        with executor.start(*shared_places(config, run)):
             with mirrored(MirroredRace(record)):
                 if "plan" not in record.decisions:
                     _announce(record, workload)
-                planner = Planner(config, workload, record, options, executor, allocation)
-                plan = record.decide("plan", planner.plan)
+                plan = record.decide("plan", lambda: Planner(config, workload, record).plan(executor))
                 job = Job(_planned(plan["config"], config), keep_checkpoints=False)
                 results = _run_winner(job, record, plan)
             if not is_done:
@@ -86,13 +87,16 @@ def _stopping_at_signals(record: RaceRecord) -> Iterator[None]:
 
 
 def _with_samples_for_a_verdict(config: Config, pinned: PinnedDataSets) -> Config:
-    """With no test split, a part of val is kept from all that chooses, if both parts can then be scored."""
-    with console.quiet():
-        Validator(config, pinned)  # which, like Judge, refuses bad keys before any model is loaded
-        if Judge(config, pinned).can_judge or "val.hold_out" in config.layers.chosen():
+    """If a data set has no test split, a part of val is kept from all that chooses, as long as both can be scored."""
+
+    def judged(config: Config) -> set[str]:
+        return {part.data for part in Judge(config, pinned).parts}
+
+    with console.quiet():  # these also refuse bad keys, before any model is loaded
+        if judged(config) >= Validator(config, pinned).tasks.keys() or "val.hold_out" in config.layers.chosen():
             return config
         divided = config.changed({"val.hold_out": HOLD_OUT})
-        return divided if Judge(divided, pinned).can_judge and Validator(divided, pinned).names else config
+        return divided if judged(divided) > judged(config) and Validator(divided, pinned).names else config
 
 
 def _watches_others(config: Config, run: RunFolder) -> bool:
@@ -112,6 +116,7 @@ def _announce(record: RaceRecord, workload: Workload) -> None:
 def _planned(settings: dict[str, Any], asked: Config) -> Config:
     """A config of the plan, on this machine and with the data sets where they are now."""
     keys = {key: value for key, value in flatten(settings).items() if key not in MACHINE_KEYS}
+    # A stored module:Class is imported only if the user names it again, which a file among the starts may do.
     stored = keys if asked.starts else Layers(asked=(asked.layers.chosen(),)).resuming(keys).stored
     machine = {key: value for key, value in asked.layers.chosen().items() if key in MACHINE_KEYS}
     pairs = zip(asked.data, DataConfig.list_of(settings["data"]), strict=True)
@@ -120,7 +125,7 @@ def _planned(settings: dict[str, Any], asked: Config) -> Config:
     return Config.of_layers(layers.changed({"data": data, "workers": 1}))
 
 
-def _run_winner(job: Job, record: RaceRecord, plan: dict[str, Any]) -> dict[str, Any]:
+def _run_winner(job: Job, record: RaceRecord, plan: Choice) -> dict[str, Any]:
     """Make the winner the run in the folder. Heads are trained again, in this process, which has their features."""
     winner = None if plan["winner"] is None else record.candidates[plan["winner"]]
     if winner:
@@ -133,17 +138,18 @@ def _run_winner(job: Job, record: RaceRecord, plan: dict[str, Any]) -> dict[str,
         return run_job(job, track=False, executor=here if can_cache(job.config, job.mix) else None)
 
 
-def _judge(job: Job, record: RaceRecord, plan: dict[str, Any], asked: Config, encoders: Encoders) -> None:
+def _judge(job: Job, record: RaceRecord, plan: Choice, asked: Config, encoders: Encoders) -> None:
     """Write the verdict and the report, on as many samples as there is time for."""
     config, run = job.config, job.run
 
     def samples() -> int:
-        affordable = (record.left + budget.OVERRUN * record.limit) / plan["seconds_a_test_sample"]
-        each = int(affordable / (len(config.scored_data()) + len(config.watch)))
+        prompts, a_sample = plan["verdict_seconds"]
+        affordable = (record.left + budget.OVERRUN * record.limit - prompts) / a_sample
+        each = int(affordable / max(len(config.scored_data()) + len(config.watch), 1))
         return min(max(each, budget.FEWEST_SCORED), asked.val.max_samples)
 
     judge, verdict = Judge(config, job.pinned, record.decide("verdict samples", samples)), None
-    if judge.can_judge:
+    if judge.can_judge or config.watch:
         dicom, baseline = dicom_of([member.dataset for member in job.mix.members]), plan["baseline"]
         with console.progress("Scoring the verdict"):
             start = baseline and (baseline["name"], encoders.open(_planned(baseline["config"], asked), dicom))

@@ -107,7 +107,7 @@ class Race:
         alike = self._alike(contender.name, move.kind, contender.samples)
         best = best_of(alike)
         if not proposal.required:
-            leader, own = best_of(self.record.candidates), best_of(self._alike(contender.name))
+            leader, own = best_of(self.record.candidates), best_of(self.record.of_start(contender.name))
             if leader and own and (leader.score or 0) - (own.score or 0) > OUT_OF_REACH:
                 return None
             if self.record.left - self.reserve < 2 * (best.seconds if best else 0):
@@ -122,9 +122,8 @@ class Race:
         words = in_words(config, contender.config_with(contender.first_keys("heads")), move.kind)
         return Candidate(contender.name, move.kind, keys, (self.stage, place), words, contender.samples)
 
-    def _alike(self, start: str, kind: str | None = None, samples: int | None = None) -> list[Candidate]:
-        own = [each for each in self.record.candidates if each.start == start]
-        return own if kind is None else [each for each in own if (each.kind, each.samples) == (kind, samples)]
+    def _alike(self, start: str, kind: str, samples: int) -> list[Candidate]:
+        return [each for each in self.record.of_start(start) if (each.kind, each.samples) == (kind, samples)]
 
     def _bars(self, trial: Candidate) -> list[float]:
         """The median rule: at each validation, the median of the best scores that like trials had by then."""

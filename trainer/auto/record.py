@@ -1,5 +1,6 @@
 """race.json: what `auto` has measured and decided so far. A command that was killed goes on from it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -108,9 +109,16 @@ class RaceRecord:
         record = {"asked": self.asked, "seconds": self.seconds, "decisions": self.decisions}
         write_record(self.run.race_file, record | {"candidates": candidates})
 
+    def of_start(self, name: str) -> list[Candidate]:
+        return [each for each in self.candidates if each.start == name]
+
+    @property
+    def until_stop(self) -> float:
+        """The seconds that `max_minutes`, a scheduler's limit, leaves to this command."""
+        return 60 * (self.max_minutes or math.inf) - (time.monotonic() - self._opened)
+
     def check_max_minutes(self) -> None:
-        """Raise Stopped once the scheduler's limit has passed."""
-        if self.max_minutes and time.monotonic() - self._opened > 60 * self.max_minutes:
+        if self.until_stop <= 0:
             raise self.stopped()
 
     def stopped(self) -> Stopped:

@@ -30,6 +30,8 @@ class Start:
         own = as_layer((flags.read_settings(recipe) if recipe else {}) | flags.typed(keys or {}))
         own = {key: value for key, value in own.items() if key not in ("data", "out")}
         below = ADAPTING if own.get("model.init") else as_layer(flags.read_settings("align"))
+        if own.get("model.head") == "mlp":  # which CCA cannot solve
+            below = over(below, {"model.head_init": "random"})
         return cls(name, over(below, own, FROZEN), **conditions)
 
 

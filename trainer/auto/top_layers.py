@@ -41,7 +41,8 @@ def try_within(
         executor, allocation: Those that encoded.
     """
     record.check_max_minutes()
-    if not (chosen := record.decide("layers", lambda: _choose(seconds, leader, record, bool(allocation.gpus)))):
+    usable = seconds * min(asked.workers / allocation.workers, 1)  # the pace is that of all the workers that encoded
+    if not (chosen := record.decide("layers", lambda: _choose(usable, leader, record, bool(allocation.gpus)))):
         return
     if record.candidates[-1].kind != "layers":
         record.candidates.append(Candidate(leader.name, "layers", slot=("layers", 0), samples=leader.samples, **chosen))
@@ -49,11 +50,12 @@ def try_within(
         return
     run, began = RunFolder(record.run.trial), time.monotonic()
     seconds += budget.OVERRUN * record.limit
-    minutes = min(max(seconds, 1) / 60, asked.max_minutes or math.inf)
+    minutes = max(min(seconds, record.until_stop), 1) / 60
     machine = {"out": str(run.location), "workers": asked.workers, "max_minutes": minutes}
     try:
         with console.quiet():
-            job = Job(leader.config_with(candidate.keys).changed(machine), False, leader.workload.pinned.fingerprints())
+            config, began_with = leader.config_with(candidate.keys), leader.workload.pinned.fingerprints()
+            job = Job(config.changed(machine), keep_checkpoints=False, began_with=began_with)
             results = run_job(job, track=False, executor=executor if executor.in_this_process else None)
         candidate.status, candidate.score = COMPLETE, results["metrics"][asked.val.metric]
     except Stopped:
@@ -99,7 +101,7 @@ def least_seconds(leader: Contender) -> float:
 
 def _choose(seconds: float, leader: Contender, record: RaceRecord, on_gpu: bool) -> dict[str, Any] | None:
     """The `keys` and `settings` of the most thorough run that fits, or None."""
-    own = [each for each in record.candidates if each.start == leader.name]
+    own = record.of_start(leader.name)
     best, heads = best_of(own), best_of([each for each in own if each.kind == "heads"])
     if not (best and heads) or (best.score or 0) >= NOTHING_TO_GAIN:
         return None
@@ -126,7 +128,8 @@ def _depth(leader: Contender) -> int:
 
 
 def _cost_of_top(leader: Contender) -> tuple[float, float]:
-    return _cost(leader, LAYERS / depth, 0) if (depth := _depth(leader)) > LAYERS else (math.inf, math.inf)
+    depth = 0 if leader.must_augment else _depth(leader)  # augmented pictures have no activations to cache
+    return _cost(leader, LAYERS / depth, 0) if depth > LAYERS else (math.inf, math.inf)
 
 
 def _cost(leader: Contender, share: float, text: float) -> tuple[float, float]:

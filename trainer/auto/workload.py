@@ -16,6 +16,7 @@ from trainer.evaluation.task import Split
 from trainer.evaluation.validation import divide_val
 
 BATCH_SIZES = (64, 32, 16, 8, 4, 2)
+TEMPLATES = 12  # that each built-in set of prompts has for a class
 SAMPLES_READ = 64  # of each data set, whose texts are counted and timed
 
 
@@ -47,6 +48,7 @@ class Workload:
 
     Attributes:
         train, val, test: Their amounts. `test` has the watched data sets too.
+        watched_prompts: How many prompts score the classes of those.
         batch_size: The user's, or the largest usual one that the data can fill.
         fewest: The lowest `max_samples` that fills a batch.
         some: Training samples to time an encoder on, and `texts` to go with them.
@@ -77,12 +79,16 @@ class Workload:
         tests = [len(dataset.rows("test")) or len(val[1].rows) for dataset, val in zip(scored, vals, strict=True)]
         watched = [pinned.open(entry.path) for entry in config.watch]
         tests += [len(dataset.rows("test")) or len(dataset.rows("val")) for dataset in watched]
+        self.watched_prompts = TEMPLATES * sum(len(dataset.classes) for dataset in watched)
+        self._other_prompts = TEMPLATES * sum(len(each.classes) for each in scored if each not in self.datasets)
         self.val, self.test = Amount([len(val[0].rows) for val in vals], 1, queries), Amount(tests, 1, queries)
 
     def prompts(self, config: Config) -> int:
         """How many prompts score the classes, under these settled keys."""
         entries = zip(config.data, self.datasets, strict=True)
-        return sum(len(each.classes) * "".join(entry.prompts or []).count("{}") for entry, each in entries)
+        return self._other_prompts + sum(
+            len(each.classes) * "".join(entry.prompts or []).count("{}") for entry, each in entries
+        )
 
 
 def _first_mix_that_fills(config: Config, pinned: PinnedDataSets) -> Mix:

@@ -197,6 +197,10 @@ class LossConfig(ConfigGroup):
     def __post_init__(self) -> None:
         from trainer import losses
 
+        if "name" not in self._named:  # an option such as tau asks for a loss that has it
+            wanted = set(self.arguments())
+            suited = (name for name in (self.name, "unicl", "sigmoid") if wanted <= set(losses.default_options(name)))
+            self._set(name=next(suited, self.name))
         if not plugins.is_plugin(self.name) and (misplaced := sorted(self.options.keys() & _LOSS_FIELDS)):
             raise UserError(f"Set {self.name}'s {misplaced[0]} as loss.{misplaced[0]}, and not under loss.options.")
         losses.make_loss(self.name, **self.arguments())

@@ -122,7 +122,8 @@ class Prompts:
         """
         from torch.nn import functional as F
 
-        is_normal = [self.lines == TEMPLATES["chest-pairs"] and name.casefold() in NORMAL_NAMES for name in names]
+        are_chest_pairs = self.lines == TEMPLATES["chest-pairs"][: len(self.lines)]  # a short run keeps only some
+        is_normal = [are_chest_pairs and name.casefold() in NORMAL_NAMES for name in names]
         names = [DISEASE if normal else name for name, normal in zip(names, is_normal, strict=True)]
         sides = list(zip(*map(_sides, sorted(self.lines)), strict=True))
         texts = [prompt(template, [name]) for side in sides for name in names for template in side]

@@ -172,6 +172,18 @@ def test_the_users_keys_are_held(captioned, tmp_path):
 
 
 @pytest.mark.usefixtures("short_race")
+def test_a_temperature_alone_and_an_augmentation_are_held_too(captioned, tmp_path, capsys):
+    train(data=captioned, out=tmp_path, loss={"tau": 0.05}, inputs={"augment": "crop"}, **HERE)
+    config = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert (config["loss"]["tau"], config["inputs"]["augment"]) == (0.05, "crop")
+    assert "The winner was then trained with it" in capsys.readouterr().out
+
+
+def test_a_start_with_mlp_heads_is_not_solved_by_cca():
+    assert starts.Start.of("own", {"model.head": "mlp"}).keys["model.head_init"] == "random"
+
+
+@pytest.mark.usefixtures("short_race")
 def test_with_too_little_time_it_trains_on_a_part_and_says_what_more_would_buy(labelled, tmp_path, capsys):
     train(data=labelled, out=tmp_path, minutes=0.001, **HERE)
     assert read(tmp_path / "run.json")["samples"] == {"labelled": 16}

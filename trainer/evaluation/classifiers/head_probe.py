@@ -24,6 +24,7 @@ from trainer.training.cached import CachedBatches
 from trainer.training.head_init import row_space
 
 CUTOFF = 1e-3  # of T's largest singular value. Classes that the text encoder hardly tells apart stay so.
+MOST_WORK = 10**10  # samples × classes × features. Beyond it the samples are thinned, or a fit would take minutes.
 BIAS_SHARE = 0.5  # of a typical input's length
 FEWEST_POSITIVES = 8  # of a finding, for it to be corrected. Each takes a direction from what retrieval needs.
 
@@ -52,6 +53,8 @@ def examples_of(features: FeatureCache, batches: CachedBatches, config: Config) 
             positives = (targets == 1).sum(0)
             common = positives >= min(FEWEST_POSITIVES, positives.max())
             targets, weights = targets[:, common], weights[common]
+        step = -(-len(places) * len(weights) * batches.images.shape[1] // MOST_WORK)
+        places, targets = places[::step], targets[::step]
         images = batches.images[[batches.first_image[number, row] for row in rows[places].tolist()]]
         yield Examples(images, torch.from_numpy(targets), list(labels.attributes.values()), weights.float())
 
