@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.auto.screening import best_start
-
 from trainer.config import Config
 from trainer.config.layers import Keys
 from trainer.data.pinned import PinnedDataSets

@@ -14,7 +14,7 @@ from infra.errors import Stopped
 from infra.tracking.mirror import ID_TAG
 from infra.tracking.store import Store
 from trainer import Config, load_model, train
-from trainer.auto import driver, planner, starts, top_layers
+from trainer.auto import driver, planner, screening, starts, top_layers
 from trainer.auto.entry import is_auto
 from trainer.auto.record import RaceRecord
 from trainer.config.flags import layers_from
@@ -223,7 +223,7 @@ def test_a_sweep_with_no_recipe_takes_the_best_start_and_keeps_it(
     flags = ["--data", captioned, "--lam", 0.3, "--steps", 2, "--local", "--batch_size", 16, "--precision", "fp32"]
     flags = list(map(str, [*flags, *(["--out", tmp_path] if named else [])]))
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "best_of", lambda candidates: candidates[-1])  # which is not the first start's
+        patch.setattr(screening, "first_score", lambda contender, record: contender.name == "pair")
         results = sweep_lambda.main(flags)
     if named:
         best = yaml.safe_load((tmp_path / "best.yaml").read_text())
