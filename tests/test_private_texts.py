@@ -22,7 +22,8 @@ def reports(tmp_path_factory):
     for number in range(48):
         colour, split = list(tiny.COLOURS)[number % 4], ("train", "train", "val", "test")[number // 12]
         tiny.draw(colour, "square", number).save(raw / f"{number}.png")
-        rows.append((f"{number}.png", f"{MARKER} {f'a {colour} bar ' * (number % 9)}{MARKER}", colour, split))
+        report = f"{MARKER} is seen. There is {f'a {colour} bar ' * (number % 9)}{MARKER}"
+        rows.append((f"{number}.png", report, colour, split))
     layouts.write(raw, {"t.csv": layouts.as_csv(("image", "findings", "label", "split"), *rows)})
     make_dataset("table", raw / "t.csv", raw / "set", local=True, val=0, test=0, quiet=True)
     return raw

@@ -136,6 +136,7 @@ def test_embeddings_carry_on_with_the_same_rows(stored):
     call(commands.EMBED, stored, "embeddings")
     after = pq.read_table(stored / "embeddings").to_pydict()
     torch.testing.assert_close(after.pop("embedding"), before.pop("embedding"), atol=1e-4, rtol=0)
+    assert all(after.pop("class"))  # in every part, so that they still read as one table
     assert after == before  # with the model's fingerprint
 
 

@@ -12,7 +12,7 @@ from infra.output_file import claim_page
 from infra.storage import Location
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image, to_jpeg
-from trainer.data.prompts import is_chest
+from trainer.data.preview import is_grey
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation.task import Split
 from trainer.inference.columns import Where
@@ -63,7 +63,8 @@ def search_samples(searcher: Searcher, query: SearchQuery, results: Page | None)
 
 
 def _has_reports(dataset: DataSet, rows: list[int]) -> bool:
-    return any(dataset.read(row).is_report for row in rows) or is_chest(dataset)
+    """A report of one sentence is stored as a caption is, so the texts of films and scans all count as reports."""
+    return any(dataset.read(row).is_report for row in rows) or is_grey(dataset)
 
 
 def _values(hits: Hits, at: int) -> list[str]:

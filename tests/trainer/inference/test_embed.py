@@ -2,7 +2,6 @@ import json
 import shutil
 
 import damage
-import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import tiny
@@ -116,6 +115,8 @@ def test_a_second_call_makes_only_what_is_missing(trained, captioned, tmp_path, 
 
 
 def test_after_an_update_only_new_pictures_are_encoded(trained, tmp_path, monkeypatch):
+    import pandas as pd  # which the bare GPU box lacks, and it collects this file
+
     model, out, encoded, real = trained / "model", tmp_path / "out", [], Encoder.pixels
 
     def products(numbers):

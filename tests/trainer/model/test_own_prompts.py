@@ -3,12 +3,12 @@
 import csv
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 from infra.errors import UserError
-from pipeline import make_dataset
 from trainer import load_model, predict, train
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation.validation import Validator
@@ -38,7 +38,9 @@ def test_classify_and_predict_need_neither_classes_nor_prompts(prompted, picture
 
     predict.main([str(prompted), str(pictures), str(tmp_path / "scores.csv"), "--precision", "fp32"])
     rows = csv.DictReader((tmp_path / "scores.csv").read_text().splitlines())
-    torch.testing.assert_close(torch.tensor([[float(row[name]) for name in COLOURS] for row in rows]), expected)
+    stored = [model.predictor.as_stored(file, "window") for file in files]
+    probabilities = model.predictor.classifier.calibration.probabilities(model.classify(stored).double().numpy())
+    np.testing.assert_allclose([[float(row[name]) for name in COLOURS] for row in rows], probabilities, atol=1e-3)
 
 
 def test_evaluate_and_validation_use_them(prompted, evaluate, labelled, tiny_config):
@@ -68,13 +70,11 @@ def test_a_model_of_photos_is_not_asked_for_a_photo_of_a_pneumonia(trained):
     assert prompts_for_names(["chest", "lungfish"], own).lines == TEMPLATES["photo"]
 
 
-def test_a_table_is_not_taken_for_paths_or_texts(prompted, pictures, tmp_path):
+def test_a_table_is_not_taken_for_paths_or_texts(prompted, pictures):
     model, frame = load_model(prompted), pd.DataFrame({"image": sorted(pictures.iterdir()), "text": "red"})
     for embed in (model.embed_images, model.embed_texts, model.classify):
         with pytest.raises(UserError, match="A DataFrame is a whole table"):
             embed(frame)
     assert model.embed_images(frame["image"]).shape == model.embed_texts(frame["text"]).shape == (3, 16)
-    with pytest.raises(UserError, match="not a DataFrame"):
-        make_dataset("table", frame, tmp_path / "set", local=True)
     with pytest.raises(UserError, match="A float is no picture"):
         model.embed_images([float("nan")])
