@@ -50,7 +50,6 @@ def moves_for(config: Config, *, has_labels: bool, has_both: bool, width: int, s
         *({"optim.head_lr": float(f"{factor * rate:.3g}")} for factor in (3, 1 / 3)),
         *_losses(config),
         *shares,
-        {"epochs": 3 * epochs},
         *ridges,
         *({"batch_size": size} for size in (4 * config.batch_size,) if samples >= 4 * size),
         {"optim.head_lr": float(f"{10 * rate:.3g}")},
@@ -59,6 +58,11 @@ def moves_for(config: Config, *, has_labels: bool, has_both: bool, width: int, s
         heads.append({"model.head": "mlp", "model.head_init": "random", "optim.head_lr": 1e-3, "epochs": 3 * epochs})
     probes = [*({"model.probe": penalty} for penalty in PENALTIES), *ridges[:2]] if has_labels else []
     return [*(Move("probe", each) for each in probes), *(Move("heads", each) for each in heads)]
+
+
+def last_move(first: Keys) -> Move:
+    """A longer training. It comes once, at the end, since every later trial would be as long."""
+    return Move("heads", {"epochs": 3 * first["epochs"]})
 
 
 def _losses(config: Config) -> list[Keys]:

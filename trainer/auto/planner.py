@@ -15,6 +15,7 @@ from infra.errors import UserError
 from trainer.auto import budget, top_layers
 from trainer.auto.contender import Contender
 from trainer.auto.encoders import encoding_options, with_workers
+from trainer.auto.moves import last_move
 from trainer.auto.race import Proposal, Race, best_of
 from trainer.auto.record import RaceRecord
 from trainer.auto.screening import first_score, first_stage, screen
@@ -70,6 +71,7 @@ class Planner:
         proposals = [Proposal(each, move, required=True) for each in racing for move in each.first_moves()]
         by_start = [[Proposal(each, move) for move in each.moves()] for each in racing]
         proposals += PASSES * list(filter(None, chain.from_iterable(zip_longest(*by_start))))
+        proposals += [Proposal(each, last_move(each.first_keys("heads"))) for each in racing]
         executor = cluster.make_executor(self.config.local, gpus_per_worker=0, wait=self.config.wait)
         reserve, for_layers = self._to_finish(racing[0]), top_layers.least_seconds(racing[0])
         if self.record.left - reserve - for_layers >= self._for_the_race() / 2:  # they gain more than late trials do
