@@ -81,7 +81,7 @@ def test_a_stopped_run_ends_with_the_weights_that_its_own_release_gives(stored, 
     with pytest.raises(Stopped):  # so that the second attempt reads what this release made of the old folder
         call(command, stored, half.name, "--max_minutes", 1e-9)
     # A stored run needs no recipe, and so can be carried on by a command that names a retired one.
-    call(command.replace("{root}/recipe.yaml", "small") if name == "run" else command, stored, half.name)
+    call(command.replace("{root}/recipe.yaml", "small --log_every 1") if name == "run" else command, stored, half.name)
     assert re.findall(r"from step (\d+)", capsys.readouterr().out) == [str(step), str(step + 1)]
     assert losses(half) == pytest.approx(losses(unbroken), rel=1e-3)
     assert read(half / "results.json")["best"] == pytest.approx(read(unbroken / "results.json")["best"])

@@ -71,7 +71,7 @@ class Bench:
         features = RememberedFeatures(model, self.answers)
         callbacks = starting_callbacks(model, config, lambda: solve_heads(features, batches, config))
         trainer = Trainer(model, config, mix.steps, World())
-        callbacks = [Validation(self.validator, trainer, features), _Lines(trainer, on_line), *callbacks]
+        callbacks = [Validation(self.validator, trainer, features), _PassOnScores(trainer, on_line), *callbacks]
         steps = (batches[index].to(CPU) for index in range(mix.steps))
         fit(trainer.train_step, steps, TrainState(0, mix.steps), callbacks, World())
 
@@ -103,7 +103,7 @@ class RememberedFeatures(FeatureCache):
         return self.answers[request]
 
 
-class _Lines(Callback):
+class _PassOnScores(Callback):
     def __init__(self, trainer: Trainer, on_line: OnLine) -> None:
         self.trainer, self.on_line = trainer, on_line
 

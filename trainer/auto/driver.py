@@ -152,7 +152,7 @@ def _judge(job: Job, record: RaceRecord, plan: Choice, asked: Config, encoders: 
     if judge.can_judge or config.watch:
         dicom, baseline = dicom_of([member.dataset for member in job.mix.members]), plan["baseline"]
         with console.progress("Scoring the verdict"):
-            start = baseline and (baseline["name"], encoders.open(_planned(baseline["config"], asked), dicom))
+            start = (baseline["name"], encoders.open(_planned(baseline["config"], asked), dicom)) if baseline else None
             verdict = judge.verdict(encoders.open(config.changed({"model.init": str(run.model)}), dicom), start)
     else:
         console.say("There is no verdict, since no test or val split has enough samples with texts or classes.")

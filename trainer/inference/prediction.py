@@ -104,7 +104,7 @@ def write_predictions(
                 _draw_maps(maps, handle, predictor, samples, place, dicom)
     kind = "probabilities" if chosen.calibration else "scores, which rise with a class but are not probabilities"
     console.say(f"Wrote {file}: {count:,} rows of {len(chosen.classes):,} {kind}.")
-    if predictor.outliers:
+    if unlike:
         console.say(
             f"Pictures unlike the model's training data: {unlike:,} of {count:,}, where about 1% is usual. "
             f"The column {UNLIKE} marks them. They get no predicted class, and their scores cannot be trusted."

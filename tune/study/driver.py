@@ -152,7 +152,8 @@ def _as_begun(arm: Arm, record: Record, is_named: bool) -> Arm:
 
 def _settings(plan: StudyPlan, pinned: PinnedDataSets) -> dict[str, Any]:
     """All that decides the study's result. A folder is carried on only with the same."""
-    settings = {"losses": [arm.name for arm in plan.arms], "trials": plan.draws, "stop_early": plan.stop_early}
+    losses = [arm.name for arm in plan.arms]
+    settings: dict[str, Any] = {"losses": losses, "trials": plan.draws, "stop_early": plan.stop_early}
     if plan.config.layers.recipe_name == START:
         settings[START] = dict(plan.config.layers.recipe)
     for arm in plan.arms:

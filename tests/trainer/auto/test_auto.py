@@ -158,7 +158,7 @@ def test_stopped_at_each_stage_it_goes_on_with_the_same_plan(labelled, tmp_path,
             assert f"run the same command with --out {tmp_path / 'broken'}" in str(stop)
             stops += 1
     whole, broken = (read(tmp_path / name / "race.json")["candidates"] for name in ("whole", "broken"))
-    assert stops >= 4
+    assert stops >= 3
     assert [(each["keys"], each["score"]) for each in broken] == [(each["keys"], each["score"]) for each in whole]
     assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
 

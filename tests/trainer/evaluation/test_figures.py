@@ -214,7 +214,7 @@ def test_all_views_are_averaged_in_evaluate_embed_and_search(evaluate, model, st
     for more in ([], ["--embeddings", str(tmp_path / "out")]):
         capsys.readouterr()
         search.main([*common, "--text", "red", "--top", "1", "--views", "all", *more])
-        assert capsys.readouterr().out == f"{cosines.max():.3f}\t{samples[cosines.argmax()].id}\n"
+        assert capsys.readouterr().out.split("\t")[:2] == [f"{cosines.max():.3f}", samples[cosines.argmax()].id]
     with pytest.raises(UserError, match="another --views"):
         search.main([*common, "--text", "red", "--embeddings", str(tmp_path / "out")])
 

@@ -115,7 +115,7 @@ def test_the_log_config_and_mlflow_show_the_model_that_ran(captioned, trained, t
 def test_a_run_carries_on_with_ignored_keys_stored_and_without_its_first_model(flags, siglip, tmp_path):
     init = shutil.copytree(siglip, tmp_path / "init")
     keys = {"model.init": str(init), "loss.name": "sigmoid", "steps": 3, "batch_size": 8, "local": True}
-    config = flags(keys | {"out": str(tmp_path / "run")})
+    config = flags(keys | {"keep": "last", "out": str(tmp_path / "run")})
     with pytest.raises(Stopped):
         run_job(Job(config.changed({"max_minutes": 1e-9})), track=False)
     file = tmp_path / "run" / "config.yaml"

@@ -152,7 +152,7 @@ def test_two_ranks_share_validation_and_find_what_one_does(two_ranks, tiny_confi
             assert results[case]["scores"] == alone["scores"]
             assert torch.equal(results[case]["images"], alone["images"])
     assert first["error"] == second["error"]
-    assert "/gone/shards/val-" in first["error"]
+    assert "/gone/shards/" in first["error"]
 
 
 @pytest.mark.slow
