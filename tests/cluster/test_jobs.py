@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 import urllib.error
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from cluster.checks import assert_mirrored, assert_same_run, in_mlflow
 from cluster.nodes import Cluster
 from cluster.services import KEY, SECRET, wait_for
 
+from infra.errors import UserError
 from infra.storage import Location
 from pipeline import DataSet, make_dataset
 from trainer import embed
@@ -161,8 +163,8 @@ def assert_auto_finished(log, run, mlflow):
     assert {each["status"] for each in candidates} <= {"complete", "stopped early"}
     best = max(each["score"] for each in candidates if each["status"] == "complete")
     assert (run / "results.json").read_json()["metrics"]["val/score"] == pytest.approx(best)
-    assert "Training helped." in log
-    assert (run / "verdict.json").read_json()["split"] == "test" and (run / "report.html").exists()
+    verdict = (run / "verdict.json").read_json()
+    assert verdict["gain"]["value"] > 0 and "On 12 test samples" in log and (run / "report.html").exists()
 
     (parent,) = in_mlflow(mlflow.client, run)
     children = mlflow.client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId='{parent.info.run_id}'")
@@ -171,7 +173,6 @@ def assert_auto_finished(log, run, mlflow):
 
 def test_auto_into_s3_with_no_model_hub(submit_auto, s3, bucket, mlflow):
     log = succeeded(submit_auto())
-    print(log)
     assert_auto_finished(log, bucket / "run", mlflow)
     assert "SigLIP 2 base is left out." in log
     assert any("/run/.ray/" in request and "experiment_state" in request for request in s3.requests)  # Ray Tune's file
@@ -183,14 +184,17 @@ def test_auto_goes_on_after_it_is_stopped_and_killed(submit_auto, two_nodes, buc
         candidates = (bucket / "run/race.json").read_json()["candidates"]
         return [each for each in candidates if each["slot"][0] == "race" and each["status"] != "running"]
 
+    def has_raced(more_than):
+        with suppress(UserError):  # the file may be replaced while it is read
+            return len(raced()) > more_than
+
     def end_in_the_race(number, after):
         job = submit_auto()
-        wait_for(lambda: len(raced()) > after, job)
+        wait_for(lambda: has_raced(after), job)
         processes = [*two_nodes.head.family(), *two_nodes.node.family()]
         (driver,) = (each for each in processes if each.cmdline()[1:3] == ["-m", "trainer.run"])
         driver.send_signal(number)
         assert job.wait() == 1
-        print(job.output())
         return job.output()
 
     log = end_in_the_race(signal.SIGTERM, after=0)
@@ -199,7 +203,6 @@ def test_auto_goes_on_after_it_is_stopped_and_killed(submit_auto, two_nodes, buc
     end_in_the_race(signal.SIGKILL, after=len(raced()))
     before = raced()
     log = succeeded(submit_auto())
-    print(log)
     assert "Carrying on after" in log and all(each in raced() for each in before)
     assert_auto_finished(log, bucket / "run", mlflow)
 

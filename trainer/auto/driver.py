@@ -75,15 +75,15 @@ def run_auto(config: Config) -> dict[str, Any]:
 @contextmanager
 def _stopping_at_signals(record: RaceRecord) -> Iterator[None]:
     """End at Ctrl-C or SIGTERM with a cure that names the run folder. All that was decided is saved already."""
-    in_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main else None
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield
     except KeyboardInterrupt:
         raise record.stopped() from None
     finally:
-        if in_main:
-            signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _with_samples_for_a_verdict(config: Config, pinned: PinnedDataSets) -> Config:
