@@ -139,7 +139,7 @@ class Parser(argparse.ArgumentParser):
 
     def _add(self, flag: Flag, spelling: str, is_common: bool, as_words: bool = False) -> None:
         self._flags[spelling] = flag
-        metavar, text = _metavar(flag), _help(flag)
+        metavar, text = flag_metavar(flag), flag_help(flag)
         if flag.positional:
             self.add_argument(flag.name, action=_Call, receive=self._words.append, metavar=metavar, help=text)
             return
@@ -159,7 +159,7 @@ class Parser(argparse.ArgumentParser):
     def _add_shared_flags(self) -> None:
         if not (self._subcommands or self._passed_on):
             needed = [
-                f"{_metavar(flag)}" if flag.positional else f"--{name} {_metavar(flag)}"
+                f"{flag_metavar(flag)}" if flag.positional else f"--{name} {flag_metavar(flag)}"
                 for name, flag in self._flags.items()
                 if flag.required
             ]
@@ -239,7 +239,7 @@ class Parser(argparse.ArgumentParser):
                 self.error(f"There is one argument too many: {words[len(wanted)]!r}")
             self._given[wanted[-1].name] = words[len(wanted) - 1 :]
         missing = [
-            f"{_metavar(flag)}" if flag.positional else f"--{name}"
+            f"{flag_metavar(flag)}" if flag.positional else f"--{name}"
             for name, flag in self._flags.items()
             if flag.required and flag.name not in self._given
         ]
@@ -253,7 +253,7 @@ def _read_word(flag: Flag, word: str) -> Any:
     return read_value(flag.types, word) if is_checked else word
 
 
-def _metavar(flag: Flag) -> str | tuple[str, ...]:
+def flag_metavar(flag: Flag) -> str | tuple[str, ...]:
     if flag.metavar:
         return flag.metavar[0] if len(flag.metavar) == 1 else flag.metavar
     if bool in flag.types:
@@ -263,7 +263,7 @@ def _metavar(flag: Flag) -> str | tuple[str, ...]:
     return flag.name.rpartition(".")[2].upper()
 
 
-def _help(flag: Flag) -> str:
+def flag_help(flag: Flag) -> str:
     """The flag's line of the docstring, and its default if that is a plain value."""
     text, default = flag.help, flag.default
     if default is True:

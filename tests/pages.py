@@ -7,10 +7,11 @@ from pathlib import Path
 from unireco.cli import COMMANDS
 
 DOCS = Path(__file__).parents[1] / "docs"
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return [code for kind, code in FENCED.findall((DOCS / page).read_text("utf-8")) if kind == language]
 
 
 def commands(text):
