@@ -41,7 +41,7 @@ def choose_device(gpus: float | None = None) -> torch.device:
         if gpus:
             raise UserError(
                 f"gpus_per_worker asks for a GPU, and torch {torch.__version__} sees none on this machine. "
-                "Set it to 0 to use the CPU, or see docs/install.md for a build of torch that suits the card."
+                "Set it to 0 to use the CPU, or see docs/install.md for a build of torch that suits the GPU."
             )
         return torch.device("cpu")
     device = torch.device("cuda" if torch.cuda.device_count() else "mps")
@@ -100,5 +100,5 @@ def _check_cuda() -> None:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise UserError(
             f"This machine has a GPU that torch {torch.__version__} cannot use: {cause}. Install a build of torch "
-            "that suits the card and its driver (docs/install.md), or set CUDA_VISIBLE_DEVICES= to use the CPU."
+            "that suits the GPU and its driver (docs/install.md), or set CUDA_VISIBLE_DEVICES= to use the CPU."
         ) from None

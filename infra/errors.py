@@ -18,7 +18,7 @@ class Failure(Exception):
 
 
 class UserError(Failure, ValueError):
-    """A mistake that the user can mend. The message gives the cause and the cure."""
+    """A mistake that the user can fix. The message says what is wrong and what to do."""
 
     exit_code = 2
 

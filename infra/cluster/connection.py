@@ -111,4 +111,4 @@ def _join(options: dict) -> None:
             f"The Ray cluster at {address} wants its token. Put that in ~/.ray/auth_token, or in RAY_AUTH_TOKEN."
         ) from None
     except (OSError, ValueError) as error:
-        raise UserError(f"No Ray cluster answers at {address} ({error}). Mend RAY_ADDRESS, or unset it.") from None
+        raise UserError(f"No Ray cluster answers at {address} ({error}). Fix RAY_ADDRESS, or unset it.") from None

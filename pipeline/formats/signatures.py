@@ -1,7 +1,7 @@
 """Know a picture by its content: exactly, by a digest, and after it was saved again or resized, by a thumbnail.
 
 A perceptual hash alone would join different chest films, which all look alike. So here a hash only proposes pairs, and
-their thumbnails decide. docs/data.md says how the tolerances were checked.
+their thumbnails decide. docs/results.md says how the tolerances were checked.
 """
 
 import hashlib

@@ -67,7 +67,7 @@ def read_json(file: Location, encoding: str = UTF8, **options: Any) -> Any:
     try:
         return parse_json(text, **options)
     except ValueError as error:
-        raise UserError(f"{file} cannot be read as JSON ({error}). Mend it, or download it again.") from None
+        raise UserError(f"{file} cannot be read as JSON ({error}). Fix it, or download it again.") from None
 
 
 def read_lines(file: Location, encoding: str = UTF8) -> Iterator[str | None]:

@@ -62,7 +62,7 @@ def too_many_rejected(rejections: Rejections | list[Rejection], kept: int, max_r
     commonest = (faults if kept else reasons).most_common(1)[0][0]
     example = next(rejection for rejection in rejections if rejection.reason == commonest)
     counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common())
-    cure = f"Mend that, or raise --max_rejected from {max_rejected:g}." if kept else "Mend that and run it again."
+    cure = f"Fix that, or raise --max_rejected from {max_rejected:g}." if kept else "Fix that and run it again."
     return (
         f"{reasons.total():,} of {kept + reasons.total():,} samples are rejected ({counts}). "
         f"The commonest reason is {commonest!r}, as for {example}. {cure}"

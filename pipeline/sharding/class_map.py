@@ -145,7 +145,7 @@ def load_class_map(given: str | os.PathLike[str] | Location, source: str, encodi
         raise UserError(f"--class_map {given} is no file. Give a table with the columns from and to, or {built_in}.")
     rules = _rules((row["from"], row["to"]) for row in read_rows(file, ["from", "to"], encoding=encoding))
     if "" in rules or not rules:
-        raise UserError(f"{file} needs a row for each class to change, with that class in the column `from`. Mend it.")
+        raise UserError(f"{file} needs a row for each class to change, with that class in the column `from`. Fix it.")
     return ClassMap(f"{file.name} ({hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:12]})", rules)
 
 

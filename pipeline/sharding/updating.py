@@ -49,7 +49,7 @@ def require_whole_source(plan: ShardingPlan, stored: Stored, max_removed: float)
         example = [each for each in unread if each.reason in more][-1]
         raise UserError(
             f"{lacking}, but a part of it cannot be read, and may hold them: {example}. Nothing was changed. "
-            "Mend the input, or give --append to add its new samples and remove none."
+            "Fix the input, or give --append to add its new samples and remove none."
         )
     if len(plan.missing) > (max_removed if max_removed > 1 else max_removed * len(stored)):
         raise UserError(

@@ -181,7 +181,7 @@ def _read_queries(file: Location, films: _Films, encoding: str) -> Iterator[Quer
     labels = {label.casefold(): label for label in CLASSES}
     for row in read_rows(file, ["Variable"], ["Text", "Path"], encoding):
         if (label := labels.get(row["Variable"].casefold())) is None:
-            raise UserError(f"{file} has a query for {row['Variable']!r}, which is no CheXpert label. Mend it.")
+            raise UserError(f"{file} has a query for {row['Variable']!r}, which is no CheXpert label. Fix it.")
         if row["Text"]:
             yield QueryRecord(label, text=row["Text"])
         else:

@@ -85,7 +85,9 @@ def test_every_link_leads_somewhere(page):
 
 def test_every_page_that_the_code_names_exists():
     others = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("trainer/**/*.yaml"), *ROOT.glob("infra/deploy/*.*")]
-    links = {link for file in SOURCE + others for link in re.findall(r"docs/[\w-]+\.md[#\w-]*", file.read_text("utf-8"))}
+    links = {
+        link for file in SOURCE + others for link in re.findall(r"docs/[\w-]+\.md[#\w-]*", file.read_text("utf-8"))
+    }
     assert links
     assert [link for link in links if not leads_somewhere(link, ROOT / "README.md")] == []
 

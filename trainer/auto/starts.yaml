@@ -1,7 +1,7 @@
 # The models that `auto` starts from, in the order in which it tries them. --starts adds your own before these.
 #
 # keys:      Training keys. They lie over those of `recipe`, or of the recipe align if they name no model.init.
-# needs:     gpu, or grey pictures such as films.
+# needs:     gpu, or grey pictures such as X-rays.
 # optional:  It is tried only if that takes little of the time.
 - name: SigLIP 2 base
   keys:

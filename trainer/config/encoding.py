@@ -30,9 +30,9 @@ class EncodingOptions:
     """Where and how the model runs.
 
     Args:
-        precision: What the towers compute in. auto is the fastest that keeps a cosine of 0.99 to fp32.
+        precision: What the encoders compute in. auto is the fastest that keeps a cosine of 0.99 to fp32.
         batch_size: How many images a worker encodes at once. Default: what suits the device.
-        trust_code: Import the module:Class towers that the model names.
+        trust_code: Import the module:Class encoders that the model names.
         local: Run in this process, without Ray.
         workers: Encode on Ray, with this many copies of the model. Default: embed and predict take one for each GPU,
             or else for every 4 CPUs; evaluate and search run in this process.
@@ -75,7 +75,7 @@ class BackboneOptions:
 
     Args:
         image_size: For a bare backbone: the side of the square that it sees.
-        resize: For a bare backbone: how a picture is made square. Grey pictures, such as films, are squashed.
+        resize: For a bare backbone: how a picture is made square. Grey pictures, such as X-rays, are squashed.
         pretrained: For a bare backbone: false gives it random weights.
         own_preprocessing: For a bare backbone: resize pictures with its own interpolation and crop margin.
     """

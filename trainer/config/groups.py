@@ -72,7 +72,7 @@ class ModelConfig(ConfigGroup):
         pretrained: Start from the encoders' published weights.
         as_published: Run each encoder as its makers do: with its own interpolation and crop margin, and with the
             prompt, pooling and Dense layers of a sentence-transformers model.
-        init: A model folder, CLIP or SigLIP to start from. It decides the towers, heads and tokenizer.
+        init: A model folder, CLIP or SigLIP to start from. It decides the encoders, heads and tokenizer.
         head: What projects each encoder's output into the shared space.
         lora: A rank above 0 freezes the encoders, and trains LoRA adapters in the layers that would have trained.
         head_init: How the heads start. cca solves linear ones in closed form, from the train split's features.
@@ -139,12 +139,12 @@ class InputsConfig(ConfigGroup):
 
     Args:
         image_size: The side of the square that the image encoder sees.
-        resize: How a picture is made square. By default grey pictures, such as films, are squashed and not cropped.
+        resize: How a picture is made square. By default grey pictures, such as X-rays, are squashed and not cropped.
         augment: Random changes to training pictures.
         max_tokens: The most tokens of a text that are read at once. By default it grows with the data, up to 256.
         prompt_share: How often a sample with both texts and classes gets a prompt.
         positives: Whether a sample's classes are its label only when a prompt was drawn, or always.
-        views: Train on all of a sample's images in turn, or only on its first, such as a study's frontal film.
+        views: Train on all of a sample's images in turn, or only on its first, such as a study's frontal view.
         follow_data: Suit the prompts, resize, max_tokens and the loss to the data, and draw every part of a long text.
             With false, prompts go by the source, long texts are cut, and numbered classes match across data sets.
     """

@@ -71,7 +71,7 @@ class Config(ConfigGroup):
         micro_batch: The most samples that a worker encodes at once, or auto for the most that fit the GPU. The gradient
             stays the full batch's.
         sync_batch_norm: On several GPUs, batch norm takes its statistics from all. With false, each takes its own.
-        shard_weights: Divide the towers' weights, gradients and optimizer state among the workers, with FSDP2.
+        shard_weights: Divide the encoders' weights, gradients and optimizer state among the workers, with FSDP2.
         activation_checkpointing: Save memory by computing each layer again in the backward pass.
         compile: Use torch.compile, with CUDA graphs on a GPU.
         wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.

@@ -32,9 +32,9 @@ def export(model: AnyModel, out: str | os.PathLike[str], *, to: Form, trust_code
     Args:
         model: A model folder, or anything that model.init takes.
         out: A new folder.
-        to: timm is the image backbone; onnx both towers, with a script to run them; mlflow a model to serve;
+        to: timm is the image backbone; onnx both encoders, with a script to run them; mlflow a model to serve;
             transformers a folder for AutoModel; model a model folder.
-        trust_code: Import the module:Class towers that the model names.
+        trust_code: Import the module:Class encoders that the model names.
     """
     if to not in get_args(Form):
         raise unknown("form", to, get_args(Form))

@@ -34,8 +34,8 @@ def load_model(
             else that the commands take, such as "google/siglip2-base-patch16-224". A name whose first part is a
             folder here is a path, and never goes to the hub.
         device: Where the model computes: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
-        trust_code: Import the module:Class towers that the folder names.
-        precision: What the towers compute in: "fp32", "bf16", "fp16", or "auto" for the fastest that keeps a cosine
+        trust_code: Import the module:Class encoders that the folder names.
+        precision: What the encoders compute in: "fp32", "bf16", "fp16", or "auto" for the fastest that keeps a cosine
             of 0.99 to fp32.
 
     Returns:

@@ -76,7 +76,7 @@ class TableFile(ABC):
         """As `rows`, for a table in which a row that cannot be read is an error."""
         for row in self.rows(columns):
             if row.fault:
-                raise UserError(f"{self.file}, line {row.number}: {': '.join(row.fault)}. Mend that line.")
+                raise UserError(f"{self.file}, line {row.number}: {': '.join(row.fault)}. Fix that line.")
             yield row
 
 

@@ -65,5 +65,5 @@ def _answer(row: Row, column: str) -> int | None:
 
 def _is_marked(row: Row, column: str, file: Location) -> bool:
     if (answer := _answer(row, column)) not in (YES, NO):
-        raise UserError(f"{file}, line {row.number}: its column {column!r} is not 0 or 1. Mend that line.")
+        raise UserError(f"{file}, line {row.number}: its column {column!r} is not 0 or 1. Fix that line.")
     return answer == YES

@@ -101,7 +101,7 @@ def _preprocess(processor: Any, size: int, name: str) -> Preprocess:
     elif processor.size.get("height") == processor.size.get("width") == size:
         resize = "squash"
     else:
-        raise UserError(f"{name} does not resize pictures to {size} px. Mend `size` in its preprocessor_config.json.")
+        raise UserError(f"{name} does not resize pictures to {size} px. Fix `size` in its preprocessor_config.json.")
     interpolation = Image.Resampling(processor.resample).name.lower()
     mean, std = list(processor.image_mean), list(processor.image_std)
     return Preprocess(size, resize, mean, std, interpolation, crop_rounding="down")
