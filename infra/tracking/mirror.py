@@ -61,7 +61,7 @@ class Mirror:
         self._client: Any = None
         self._warned: set[bool] = set()  # the values of `transient`
         self._opened = False
-        self._closing = threading.Event()
+        self._closing, self._has_tried = threading.Event(), threading.Event()
         self._answered_at: float | None = time.monotonic()  # when the store last answered; None in `_without_deadline`
         self._thread = threading.Thread(target=self._follow, name="unireco-mirror", daemon=True)
 
@@ -80,9 +80,14 @@ class Mirror:
                     self._warn(TimeoutError("it does not answer"))
                     return
 
+    def wait_for_first_pass(self) -> None:
+        """Before a timing. To open or make the store takes seconds, in which this process's other threads crawl."""
+        self._has_tried.wait(PATIENCE_SECONDS)
+
     def _follow(self) -> None:
         while not self._closing.is_set():
             self._pass()
+            self._has_tried.set()
             self._closing.wait(SECONDS_BETWEEN_PASSES)
         self.complete = self._pass()
 

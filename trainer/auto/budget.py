@@ -10,7 +10,7 @@ from trainer.auto.workload import Workload
 FOR_VAL = 0.25  # of all starts together
 FOR_PROMPTS = 0.25
 FOR_FIRST_SAMPLES = 0.08  # of each start
-FOR_THE_RACE = 0.12
+FOR_THE_RACE = 0.08
 FOR_A_TRIAL = 0.02
 FOR_THE_VERDICT = 0.15
 FOR_AUGMENTING = 0.35  # the winner's run, if the user holds inputs.augment
@@ -20,6 +20,7 @@ OVERRUN = 0.05  # by which the last stages may pass the limit, rather than be cu
 FEWEST_SCORED = 100  # samples of val and of test, however short the time
 FEWEST_TEMPLATES = 2
 SECONDS_FOR_RAY = 20.0  # to start the processes of its trials
+SECONDS_FOR_OPTIONAL = 600  # on a CPU, a shorter limit does not even download the optional starts
 SECONDS_TO_SAVE, SECONDS_A_GIGABYTE = 6.0, 12.0  # to load the winner again, and to save and upload it
 
 

@@ -126,7 +126,8 @@ class Contender:
     def encode_within(self, seconds: float, record: RaceRecord, stage: str) -> None:
         """Encode more training samples for about this long, or else as many as an earlier command did at this stage."""
         before = self.samples
-        self.encode(record.decide(f"{stage} samples of {self.name}", lambda: self._encode_for(seconds, record)))
+        with console.progress(f"Encoding with {self.name}"):
+            self.encode(record.decide(f"{stage} samples of {self.name}", lambda: self._encode_for(seconds, record)))
         if self.samples > before:
             console.say(f"{self.name} has encoded {plural(self.samples, 'training sample')}.")
 

@@ -58,9 +58,11 @@ def run_auto(config: Config) -> dict[str, Any]:
         is_done = run.is_finished() and run.report_file.exists() and not _watches_others(config, run)
         executor = cluster.LocalExecutor() if is_done else executor
         with executor.start(*shared_places(config, run)):
-            with mirrored(MirroredRace(record)):
+            with mirrored(MirroredRace(record)) as mirror:
                 if "plan" not in record.decisions:
                     _announce(record, workload)
+                    if mirror:
+                        mirror.wait_for_first_pass()
                 plan = record.decide("plan", lambda: Planner(config, workload, record).plan(executor))
                 job = Job(_planned(plan["config"], config), keep_checkpoints=False)
                 results = _run_winner(job, record, plan)

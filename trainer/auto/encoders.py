@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from infra.allocator import reuse_freed_memory
 from infra.cluster import Allocation, Executor
 from infra.cluster.connection import is_joined
 from infra.cluster.executor import Map
@@ -20,7 +21,7 @@ from trainer.model.build import build_model, seeded
 from trainer.model.dual_encoder import DualEncoder
 
 SECONDS_TIMED = 0.4  # the batch doubles until it takes this long
-FEWEST_TIMED, MOST_TIMED = 4, 1024
+FEWEST_TIMED, MOST_TIMED = 8, 1024
 
 
 class Encoders:
@@ -67,6 +68,7 @@ class Pace:
         """Time some of these samples and texts, whether or not the store has them."""
         for side in ("image", "text"):
             features.precision_of(side)  # its probe is stored, unlike what is timed
+        reuse_freed_memory()  # as a cache that keeps its features does
         keep, features.keep = features.keep, False
         try:
             picture = _seconds_each(lambda count: split.part(slice(count)).encode(features), len(split.rows))
@@ -76,7 +78,7 @@ class Pace:
 
 
 def _seconds_each(encode: Callable[[int], object], most: int) -> float:
-    encode(1)  # the first call is slow
+    encode(min(FEWEST_TIMED, most))  # the first call is slow
     count = FEWEST_TIMED
     while True:
         count, began = min(count, most), time.monotonic()

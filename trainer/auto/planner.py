@@ -11,6 +11,7 @@ from itertools import chain, zip_longest
 from typing import Any, TypedDict
 
 from infra import cluster, console
+from infra.cluster.connection import is_private
 from infra.errors import UserError
 from trainer.auto import budget, top_layers
 from trainer.auto.contender import Contender
@@ -24,6 +25,7 @@ from trainer.config import Config
 
 HOPELESS = 5.0  # points behind the leader, from which a start gets no more samples
 PASSES = 2  # over the moves. A later pass tries each one on the best of the pass before.
+VAL_FOR_LATER_PASSES = 500  # samples. With fewer, those would only find luckier trials.
 
 
 class Choice(TypedDict):
@@ -70,9 +72,11 @@ class Planner:
             return
         proposals = [Proposal(each, move, required=True) for each in racing for move in each.first_moves()]
         by_start = [[Proposal(each, move) for move in each.moves()] for each in racing]
-        proposals += PASSES * list(filter(None, chain.from_iterable(zip_longest(*by_start))))
+        val = self.workload.val.count(racing[0].keys["val.max_samples"])
+        passes = PASSES if val >= VAL_FOR_LATER_PASSES else min(PASSES, 1)
+        proposals += passes * list(filter(None, chain.from_iterable(zip_longest(*by_start))))
         proposals += [Proposal(each, last_move(each.first_keys("heads"))) for each in racing]
-        executor = cluster.make_executor(self.config.local, gpus_per_worker=0, wait=self.config.wait)
+        executor = cluster.make_executor(not self._races_on_ray(), gpus_per_worker=0, wait=self.config.wait)
         reserve, for_layers = self._to_finish(racing[0]), top_layers.least_seconds(racing[0])
         if self.record.left - reserve - for_layers >= self._for_the_race() / 2:  # they gain more than late trials do
             reserve += for_layers
@@ -94,8 +98,13 @@ class Planner:
             return self.contenders[best.start]
         return next((each for each in self.contenders.values() if each.is_joint), None)
 
+    def _races_on_ray(self) -> bool:
+        """A Ray of our own is not started for a race so short that the start would cost more than it saves."""
+        is_short = budget.FOR_THE_RACE * self.record.limit < 3 * budget.SECONDS_FOR_RAY
+        return not (self.config.local or (is_short and is_private()))
+
     def _for_the_race(self) -> float:
-        return budget.FOR_THE_RACE * self.record.limit + (0 if self.config.local else budget.SECONDS_FOR_RAY)
+        return budget.FOR_THE_RACE * self.record.limit + (budget.SECONDS_FOR_RAY if self._races_on_ray() else 0)
 
     def _verdict_seconds(self, winner: Contender) -> tuple[float, float]:
         """What the verdict takes for the prompts of the watched data sets, and for each sample."""

@@ -76,7 +76,8 @@ def _load(config: Config, workload: Workload, record: RaceRecord, encoders: Enco
     """A start that cannot be had, or does not take the user's keys, is left out unless the user named it."""
     loaded, errors, sizes = [], [], record.decisions.get("sizes")
     for start in starts_for(config.starts, grey=workload.is_grey, gpu=gpu):
-        if sizes and start.name not in sizes["starts"]:
+        is_too_much = start.optional and not gpu and record.limit < budget.SECONDS_FOR_OPTIONAL
+        if is_too_much or (sizes and start.name not in sizes["starts"]):
             continue
         try:
             with record.downloading(), console.progress(f"Loading {start.name}"):

@@ -148,7 +148,7 @@ def _announce(job: Job, model: DualEncoder, start: int, where: str, on_gpu: bool
         )
 
 
-def _mirror(job: Job, track: bool, status: str) -> AbstractContextManager[None]:
+def _mirror(job: Job, track: bool, status: str) -> AbstractContextManager[object]:
     if not track:
         return nullcontext()
     run = MirroredRun(job.run)
@@ -156,14 +156,14 @@ def _mirror(job: Job, track: bool, status: str) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def mirrored(runs: Callable[[str], list[Run]], status: str = "RUNNING") -> Iterator[None]:
+def mirrored(runs: Callable[[str], list[Run]], status: str = "RUNNING") -> Iterator[Mirror | None]:
     """Keep MLflow, if it is installed, up to date with `runs(status)`. How the block ends sets the last status."""
     if not find_spec("mlflow"):
-        yield
+        yield None
         return
-    with Mirror(lambda: runs(status)):
+    with Mirror(lambda: runs(status)) as mirror:
         try:
-            yield
+            yield mirror
             status = "FINISHED"
         except BaseException as error:
             status = "KILLED" if isinstance(error, Stopped | KeyboardInterrupt) else "FAILED"

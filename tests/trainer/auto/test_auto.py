@@ -38,7 +38,6 @@ def tiny_starts(siglip, text_encoder, tmp_path_factory):
     (folder / "starts.yaml").write_text(yaml.safe_dump(listed))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(starts, "LIST", folder / "starts.yaml")
-        patch.setattr(planner, "PASSES", 1)
         patch.setattr(top_layers, "MOST_EPOCHS", 3)
         yield
 
