@@ -34,10 +34,9 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = N
     """
     if isinstance(config, str | os.PathLike):
         config = config_from(os.fspath(config), keys)
-    elif config is None:
-        config = Config.of(keys)
     else:
-        config = Config.of(config).changed(keys) if keys else Config.of(config)
+        config = Config.of(config or {})
+        config = config.changed(keys) if keys else config
     config.resources().executor().check()
     return run_auto(config) if is_auto(config.layers) else run_manual(config)
 

@@ -88,6 +88,11 @@ def test_minutes_are_refused_in_a_manual_run():
         train("align", data="photos", minutes=5, local=True)
 
 
+def test_keys_may_be_dotted_with_no_recipe_too():
+    with pytest.raises(ValueError, match=r"but model\.lora sets those"):
+        train(**{"model.lora": 4}, data="photos", minutes=5, local=True)
+
+
 def test_the_model_is_the_best_candidate_on_val(run):
     race, results = read(run / "race.json"), read(run / "results.json")
     scored = [each for each in race["candidates"] if each["status"] == "complete"]
