@@ -160,9 +160,7 @@ def _judge(job: Job, record: RaceRecord, plan: Choice, asked: Config, encoders: 
         console.say("There is no verdict, since no test or val split has enough samples with texts or classes.")
     rows, curves = [], {}
     for number, each in enumerate(record.candidates):
-        name, settings = f"{number}: {each}", each.settings or each.kind
-        rows.append(
-            CandidateRow(name, each.start, settings, each.samples, each.score, each.status, number == plan["winner"])
-        )
+        name = f"{number}: {each.settings or each.kind}"
+        rows.append(CandidateRow(name, each.start, each.samples, each.score, each.status, number == plan["winner"]))
         curves[name] = [(line["step"], line[config.val.metric]) for line in each.lines] if len(each.lines) > 2 else []
     write_verdict(run, verdict, sorted(rows, key=lambda row: -(row.score or 0)), curves, plan["notes"])

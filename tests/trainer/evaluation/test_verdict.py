@@ -151,11 +151,11 @@ def test_a_watched_set_that_is_trained_on_or_cannot_be_scored_is_refused(judge, 
 def test_the_page_shows_it_all_as_text_and_the_record_holds_no_sample(judge, trained_cache, start, captioned, labelled):
     verdict = judge(watch=[labelled]).verdict(trained_cache, start)
     rows = [
-        CandidateRow("<a>", "<start>", "<heads>", 48, 50.0, "finished", True),
-        CandidateRow("b", "", "", 9, None, "failed"),
+        CandidateRow("<a>", "<start>", 48, 50.0, "finished", True),
+        CandidateRow("b", "", 9, None, "failed"),
     ]
     html = render_run_report("<run>", verdict, rows, {"<a>": [(0, 10.0), (5, 50.0)], "b": []}, ["<note>"])
-    for text in ("run", "a", "start", "heads", "note"):
+    for text in ("run", "a", "start", "note"):
         assert f"&lt;{text}&gt;" in html
         assert f"<{text}>" not in html
     assert "Classes of labelled that gained most" in html

@@ -29,9 +29,8 @@ class CandidateRow(NamedTuple):
     """A row of the table of candidates.
 
     Attributes:
-        name: What the curves call it.
+        name: Its number and its settings, which the curves also show.
         start: The model or the encoders that it starts from.
-        settings: What trains, and how, in words.
         samples: How many it trained on.
         score: Its score on val, or None if it has none.
         status: Such as "finished" or "stopped early".
@@ -40,7 +39,6 @@ class CandidateRow(NamedTuple):
 
     name: str
     start: str
-    settings: str
     samples: int
     score: float | None
     status: str
@@ -110,13 +108,13 @@ def _parts(parts: Sequence[Record]) -> Html:
 
 
 def _candidates(candidates: Sequence[CandidateRow]) -> Html:
-    """A candidate's start and settings go below its name, so that the table fits a narrow screen."""
+    """A candidate's start goes below its name, so that the table fits a narrow screen."""
     rows = [
         [
             page.tag(
                 "div",
                 page.tag("b", f"{each.name} (chosen)") if each.is_chosen else each.name,
-                page.tag("div", "; ".join(filter(None, [each.start, each.settings])), class_="note"),
+                page.tag("div", each.start, class_="note"),
             ),
             each.status,
             each.samples,
