@@ -46,7 +46,7 @@ def main() -> None:
     ):
         for seed in range(args.seeds):
             with tempfile.TemporaryDirectory() as folder, console.quiet():
-                data = [shuffled(dataset, Path(folder, dataset.name), seed) for dataset in args.sets]
+                data = [shuffled(dataset, Path(folder, str(n)), seed) for n, dataset in enumerate(args.sets)]
                 verdict = train(data=data, out=Path(folder, "run"), seed=seed, local=True, log_model=False)["verdict"]
             claims += verdict["gain"]["low"] > 0
             console.say(f"Seed {seed}: " + "{value:+.1f} ({low:+.1f} to {high:+.1f})".format(**verdict["gain"]))

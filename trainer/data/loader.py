@@ -5,7 +5,7 @@ import signal
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, Protocol
 
 import torch
@@ -94,7 +94,8 @@ def _from_processes(loader: DataLoader) -> Generator[Any, None, None]:
         ) from None
     finally:
         # Private, as torch only stops its loaders when the iterator is collected, and then with a SIGTERM.
-        iterator._shutdown_workers()
+        with suppress(RuntimeError):  # torch reports a loader that dies meanwhile, which would hide the first error
+            iterator._shutdown_workers()
         for process in iterator._workers:
             process.kill()
             process.join()
