@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from kills import states_of
 from layouts import as_csv, as_tar, contents, picture, pictures, reasons, samples, splits, stock, write
 from PIL import Image
 
 from infra.errors import UserError
-from infra.storage import Location
 from pipeline import DataSet, check, make_dataset
 from pipeline import shard as command
 from pipeline.sharding.splits import spot_of
@@ -219,21 +219,11 @@ def test_other_settings_are_refused_and_a_dry_run_shows_only_the_new(raw, shard,
     assert "already holds 4" in printed and "Opened 3 samples" in printed and contents(out) == before
 
 
-def test_a_kill_after_any_file_leaves_a_whole_data_set_and_carries_on(tmp_path, raw, shard, monkeypatch):
+def test_a_kill_after_any_file_leaves_a_whole_data_set_and_carries_on(tmp_path, raw, shard):
     out = shard("table", table(raw, first_rows(4)), shard_size=2).location.path
     old, opened_before = samples(DataSet(out)), DataSet(out)
     table(raw, [*first_rows(7), ("7.jpg", "", "", "")])
-    writing, moments = Location.writing, []
-
-    def copy_first(file):  # a file appears in one step, so these are all the states that a kill can leave
-        if file.uri.startswith(f"{out}/"):
-            moments.append(
-                shutil.copytree(out, tmp_path / f"killed{len(moments)}", ignore=shutil.ignore_patterns(".*"))
-            )
-        return writing(file)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Location, "writing", copy_first)
+    with states_of(out, tmp_path) as moments:
         grown = shard("table", raw / "t.csv", out, shard_size=2, append=True)
     assert len(grown) == 7 and samples(opened_before) == old
     assert (moments[-1] / "index.parquet").read_bytes() == (out / "index.parquet").read_bytes()

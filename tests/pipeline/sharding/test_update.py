@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import webdataset
+from kills import states_of
 from layouts import as_csv, as_tar, contents, picture, pictures, reasons, samples, splits, write
 
 from infra.errors import UserError
-from infra.storage import Location
 from pipeline import DataSet, check
 from pipeline import shard as command
 
@@ -95,21 +95,11 @@ def test_each_earlier_state_opens_after_appends_and_updates_that_empty_shards(ra
         DataSet(out).as_of(next(iter(states)))
 
 
-def test_a_kill_after_any_file_leaves_the_old_data_set_and_any_command_carries_on(tmp_path, raw, shard, monkeypatch):
+def test_a_kill_after_any_file_leaves_the_old_data_set_and_any_command_carries_on(tmp_path, raw, shard):
     out = shard("table", table(raw, products(range(4)), "old.csv"), **OPTIONS).location.path
     old, rows = facts(DataSet(out)), products([0, 1, 2, 4])
     rows[0][3] = "shoe"
-    writing, moments = Location.writing, []
-
-    def copy_first(file):  # a file appears in one step, so these are all the states that a kill can leave
-        if file.uri.startswith(f"{out}/"):
-            moments.append(
-                shutil.copytree(out, tmp_path / f"killed{len(moments)}", ignore=shutil.ignore_patterns(".*"))
-            )
-        return writing(file)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Location, "writing", copy_first)
+    with states_of(out, tmp_path) as moments:
         shard("table", table(raw, rows), out, update=True, max_removed=0.25)
     undone = shutil.copytree(moments[-1], tmp_path / "undone")
     for killed in moments:
