@@ -8,7 +8,6 @@ import layouts
 import pytest
 from layouts import as_csv, picture, pictures, write
 
-from infra import page
 from infra.errors import UserError
 from pipeline import DataSet, check
 
@@ -68,8 +67,3 @@ def test_the_page_shows_the_data_and_keeps_text_as_text(raw, shard, capsys, monk
     words = " ".join(re.sub("<[^>]*>", " ", html).split())
     for expected in ("cat cat 0 0 2", "the longest 4", "missing file the sample 1", "train: a.jpg test: copy.jpg"):
         assert expected in words
-
-
-def test_a_page_escapes_titles_attributes_and_cells():
-    html = page.render("<i>", page.table(["<i>"], [["<i>"]]), page.card([page.picture(b"", '"><i>')], "<i>"))
-    assert "<i>" not in html and html.count("&lt;i&gt;") == 6

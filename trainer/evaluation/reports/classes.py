@@ -132,7 +132,7 @@ def _add_curves(
         legend.append("Probabilities and thresholds (the dots on the left) were fitted on val.")
         legend.append("A lower Brier score is better.")
     predictions.sections += [page.tag("h2", "ROC and calibration" if calibration else "ROC")]
-    predictions.sections += [page.note(" ".join(legend)), page.tag("div", *cards, class_="cards wide")]
+    predictions.sections += [page.note(" ".join(legend)), page.cards(cards, large=True)]
 
     for title, label in (("Positives that score lowest", 1), ("Negatives that score highest", 0)):
         ranked = []
