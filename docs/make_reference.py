@@ -15,7 +15,8 @@ from unireco.cli import COMMANDS, command
 NOTICE = "<!-- Written by docs/make_reference.py. To change this page, edit the docstrings and run that script. -->"
 COMMANDS_INTRO = """Every command takes `--local`, which starts no Ray, and a hyphen works for an underscore.
 `--help` shows a command's usual flags, and `--help_all` the rest. The flags of `train` are also the keys of a YAML
-file and of `Config`. A default gives way to [what the recipe, the model or the data brings](training.md#keys)."""
+file and of `Config`. Their defaults are those of a manual run: `auto` chooses its own, and a recipe or a resumed run
+[comes before them](training.md#keys)."""
 API_INTRO = """Import these names from `unireco`. The commands call the same functions, so each
 [flag](reference.md) is a keyword argument. Wrong input raises `ValueError`. The [tutorial](tutorial.md#5-in-python)
 has an example."""

@@ -264,8 +264,8 @@ def flag_metavar(flag: Flag) -> str | tuple[str, ...]:
 
 
 def flag_help(flag: Flag) -> str:
-    """The flag's line of the docstring, and its default if that is a plain value."""
-    text, default = flag.help, flag.default
+    """The flag's line of the docstring, and its default if that is a plain value and the line gives none."""
+    text, default = flag.help, None if "Default:" in flag.help else flag.default
     if default is True:
         text += " Default: true."
     elif isinstance(default, tuple) and default:

@@ -34,7 +34,7 @@ def predict(
         prompts: photo, chest, chest-pairs, or a file with a template a line. Default: the model's own, or else
             those that suit the data set or the class names.
         classifier: Instead of classes and prompts, the --out of a zero-shot, probe or finetune evaluation of this
-            model. Its scores are calibrated probabilities.
+            model. Its thresholds suit screening, so it names more rare classes than the model's own would.
         split: Of a data set: train, val, test or all. Default: all.
         views: Score a data set's sample by its first image, or by all of them. Default: as the classifier was
             fitted, or else first.

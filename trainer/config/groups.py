@@ -76,17 +76,19 @@ class ModelConfig(ConfigGroup):
         head: What projects each encoder's output into the shared space.
         lora: A rank above 0 freezes the encoders, and trains LoRA adapters in the layers that would have trained.
         head_init: How the heads start. cca solves linear ones in closed form, from the train split's features.
+            Default: cca between two frozen encoders, and otherwise random.
         cca_image_ridge: What CCA adds to the image features' covariance, in units of its mean eigenvalue.
         cca_text_ridge: The same for the text features.
         cca_gap: Above 0, CCA sets images and texts this far apart, so that cosines keep each embedding's length.
         probe: Before the first step, correct the image head by logistic regression on the labels, with this penalty.
-        dim: The size of the shared space.
+        dim: The size of the shared space. Default: 256 between two frozen encoders, and otherwise 512.
         image_grid: Keep where things are: pool a transformers image encoder's patches in this many cells a side.
-        text_pooling: How a text's tokens become one vector.
+        text_pooling: How a text's tokens become one vector. Default: the encoder's own, or else mean.
         frozen_image_layers: Freeze the image encoder's stem and this many stages or blocks.
         frozen_text_layers: Freeze the text encoder's embeddings and this many layers.
         frozen_batch_norm: Freeze every batch norm, so that the layers that train keep their statistics.
-        freeze: Freeze whole encoders. The heads always train.
+        freeze: Freeze whole encoders. The heads always train. Default: both, but none with model.init, random
+            weights, or a key that trains the encoders, such as optim.lr.
         image_options: Arguments for the image encoder, such as drop_path_rate.
         text_options: Changes to the text encoder's configuration, or arguments for its class.
     """
@@ -138,10 +140,14 @@ class InputsConfig(ConfigGroup):
     """How samples become triplets.
 
     Args:
-        image_size: The side of the square that the image encoder sees.
-        resize: How a picture is made square. By default grey pictures, such as X-rays, are squashed and not cropped.
-        augment: Random changes to training pictures.
-        max_tokens: The most tokens of a text that are read at once. By default it grows with the data, up to 256.
+        image_size: The side of the square that the image encoder sees. Default: the model's own, or else 224; but 154
+            for the default encoder when it is frozen.
+        resize: How a picture is made square. Default: the model's own, or else crop; but squash for grey pictures,
+            such as X-rays, and for the default encoder when it is frozen.
+        augment: Random changes to training pictures. Default: none with frozen encoders or adapters on model.init,
+            and otherwise crop.
+        max_tokens: The most tokens of a text that are read at once. Default: that of model.init, or else 64 to 256, by
+            the data.
         prompt_share: How often a sample with both texts and classes gets a prompt.
         positives: Whether a sample's classes are its label only when a prompt was drawn, or always.
         views: Train on all of a sample's images in turn, or only on its first, such as a study's frontal view.
@@ -172,8 +178,8 @@ class LossConfig(ConfigGroup):
     """The loss. Setting an option that it lacks is an error.
 
     Args:
-        name: A loss, such as infonce, unicl, sigmoid, reco, oc or unireco, or module:Class. A model.init that was
-            trained with a temperature brings unicl, as does data with classes.
+        name: A loss, such as infonce, unicl, sigmoid, reco, oc or unireco, or module:Class. Default: unicl for data
+            with classes or a model.init that has a temperature, sigmoid between two frozen encoders, or else reco.
         lam: λ of reco, oc and unireco (0.6).
         reference_batch: The batch size that λ is meant for (64); null applies λ as it is at any size.
         tau: τ of infonce and unicl (0.07) and of sigmoid (0.1), or where a learned one starts.
@@ -248,10 +254,11 @@ class OptimConfig(ConfigGroup):
 
     Args:
         name: adam adds the weight decay to the gradient; adamw keeps it apart.
-        lr: The encoders' learning rate.
-        head_lr: That of the heads and τ. Default: lr.
-        weight_decay: Not applied to norms, biases or τ.
-        warmup: The share of the steps over which the rate rises.
+        lr: The encoders' learning rate. Default: 0.0001; with model.init 1e-05, or 0.001 for adapters.
+        head_lr: That of the heads and τ. Default: lr if that is set, or if all of model.init trains. Otherwise 0.0001
+            with model.init, 0.0003 after CCA, and 0.002 for random heads.
+        weight_decay: Not applied to norms, biases or τ. Default: 0.01, or 0.1 if all of model.init trains.
+        warmup: The share of the steps over which the rate rises. Default: 0.05, or 0.1 with model.init.
         clip: The largest gradient norm; null for no clipping.
     """
 

@@ -49,7 +49,8 @@ class Config(ConfigGroup):
         starts: More for auto to start from: each a model, a YAML file of keys or a recipe.
         max_samples: Train on at most this many samples of each data set.
         steps: The length of the run.
-        epochs: The length as passes over all the training samples, instead of steps. Default: 5.
+        epochs: The length as passes over all the training samples, instead of steps. Default: 10 between two frozen
+            encoders, and otherwise 5.
         batch_size: Triplets in a step, over all workers.
         seed: Decides the initial weights and every batch.
         fold: Such as 2/5: pool the stored splits, and hold out the second fifth of the groups, for cross-validation.

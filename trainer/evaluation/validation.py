@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from statistics import fmean
 from typing import Any
 
@@ -57,8 +57,11 @@ class Validator:
         lost = (len(before.rows) - len(after.rows) for before, after in zip(whole.values(), splits, strict=True))
         self.leaked = {name: count for name, count in zip(whole, lost, strict=True) if count}
         _require_known(config.val.classes or [], [split.dataset for split in splits])
-        found = {entry.name: _tasks(split, entry, config.val) for entry, split in zip(entries, splits, strict=True)}
-        self.tasks = {name: tasks for name, tasks in found.items() if tasks}
+        self.tasks = {
+            entry.name: tasks
+            for entry, split in zip(entries, splits, strict=True)
+            if (tasks := supported_tasks(split, entry, config.val, strict=True))
+        }
 
         names = [f"{name}/val/{metric}" for name, tasks in self.tasks.items() for t in tasks for metric in t.names]
         self.names = [SCORE, *names] if names else []
@@ -205,33 +208,26 @@ def zero_shot_for(split: Split, entry: DataConfig, val: ValConfig) -> ZeroShot:
     )
 
 
-def supported_tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
-    """The tasks of validation that a held-out split supports, and precision for a benchmark's own queries."""
-    tasks: list[FrozenTask] = []
-    with suppress(Unsupported):
-        tasks.append(Retrieval(split, val.texts))
-    with suppress(Unsupported):
-        tasks.append(zero_shot_for(split, entry, val))
-    with suppress(Unsupported):
-        tasks.append(Precision(split, entry.queries, val.features))
-    return tasks
+def supported_tasks(split: Split, entry: DataConfig, val: ValConfig, *, strict: bool = False) -> list[FrozenTask]:
+    """The tasks that a split supports: retrieval, zero-shot, and precision.
 
-
-def _tasks(split: Split, entry: DataConfig, val: ValConfig) -> list[FrozenTask]:
+    With `strict`, as in validation, precision takes only the user's queries, and a task that the user's keys ask for
+    raises a UserError if the split cannot score it.
+    """
     tasks: list[FrozenTask] = []
     with suppress(Unsupported):
         tasks.append(Retrieval(split, val.texts))
     try:
         tasks.append(zero_shot_for(split, entry, val))
     except Unsupported as error:
-        # A set that zero-shot cannot score is passed over, unless the user chose among its classes.
-        chosen = (
+        is_asked_for = (
             any(has_class(split.dataset, name) for name in val.classes) if val.classes else (val.min_positives or 0) > 1
         )
-        if chosen and split.dataset.classes and len(split.rows):
+        if strict and is_asked_for and split.dataset.classes and len(split.rows):
             raise UserError(f"{str(error).rpartition('. ')[0]}. Change val.classes or val.min_positives.") from None
-    if entry.queries:
-        tasks.append(Precision(split, entry.queries, val.features))
+    if entry.queries or not strict:
+        with nullcontext() if strict else suppress(Unsupported):
+            tasks.append(Precision(split, entry.queries, val.features))
     return tasks
 
 

@@ -74,12 +74,6 @@ class Judge:
         """Whether any samples that chose nothing give the run's metric. If none do, `val.hold_out` sets some aside."""
         return bool(self.parts)
 
-    @property
-    def splits(self) -> list[Split]:
-        """The samples whose pictures and texts `verdict` encodes, with those of the watched data sets."""
-        splits = (part.task.split for parts in (self.parts, *self.watched) for part in parts)
-        return list({id(split): split for split in splits}.values())
-
     def verdict(self, trained: FeatureCache, start: tuple[str, FeatureCache] | None) -> Verdict:
         """Compare the trained model with the named start, or with chance if there is none.
 

@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 from infra import upgrade
 from infra.errors import UserError
 from pipeline import DataSet, make_dataset
-from trainer import embed, load_model, search
+from trainer import embed, load_model, search, train
 from trainer.config import flags
 from trainer.data.pinned import PinnedDataSets
 from trainer.evaluate import main
@@ -306,3 +306,17 @@ def test_without_a_val_split_the_scores_are_raw_and_no_classifier_is_stored(mode
     main(["zero-shot", str(model), str(dataset), "--out", str(tmp_path)])
     assert {file.name for file in tmp_path.iterdir()} == {"results.json", "predictions.csv", "report.html"}
     assert "no classifier is calibrated" in capsys.readouterr().out
+
+
+def test_classes_that_tokenise_alike_are_named_once(tiny_config, table_set, tmp_path, capsys):
+    names = {"red": "red", "green": "mauve", "blue": "taupe"}  # the last two are unknown words
+    splits = ("train", "val")
+    rows = [(colour, "", name, colour + split, split) for colour, name in names.items() for split in splits]
+    train(tiny_config({"val.every": 1}, data=[table_set(rows)], steps=2, batch_size=2, out=tmp_path / "run"))
+    assert capsys.readouterr().err.count("cannot tell them apart: 'mauve', 'taupe'. Rename them") == 1
+
+
+def test_evaluate_says_that_its_thresholds_are_not_those_of_predict(model, studies, tmp_path, capsys):
+    main(["zero-shot", str(model), str(studies), "--out", str(tmp_path)])
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert "maximise sensitivity plus specificity" in text

@@ -81,7 +81,8 @@ def test_several_parts_are_averaged_and_a_model_gains_nothing_on_itself(judge, t
 def test_the_verdict_follows_val_metric_and_a_cap(judge, trained_cache, captioned, labelled):
     keys = {"val.metric": "captioned/val/text_to_image/recall_1"}
     judges = [judge(keys, cap=5, data=[labelled, captioned], seed=seed) for seed in (0, 1)]
-    assert [split.rows.tolist() for split in judges[0].splits] == [split.rows.tolist() for split in judges[1].splits]
+    first, second = ([part.task.split.rows.tolist() for part in each.parts] for each in judges)
+    assert first == second
     record = judges[0].verdict(trained_cache, None).record
     assert (record["metric"], record["samples"]) == ("text_to_image/recall_1", 5)
     assert (record["start"], record["gain"], record["chance"]["score"]) == (None, None, pytest.approx(20))
@@ -94,7 +95,8 @@ def test_without_a_test_split_it_is_on_patients_that_validation_never_reads(judg
     assert not judge(data=[dataset]).can_judge
 
     keys = {"val.hold_out": 0.5, "data": [dataset]}
-    (held_out,), ((read,),) = judge(keys).splits, Validator(tiny_config(keys)).tasks.values()
+    (part,), ((read,),) = judge(keys).parts, Validator(tiny_config(keys)).tasks.values()
+    held_out = part.task.split
     assert sorted([*held_out.rows, *read.split.rows]) == DataSet(dataset).rows("val").tolist()
     assert set(held_out.column("group")).isdisjoint(read.split.column("group"))
     assert (held_out.name, len(held_out.rows)) == ("val", 8)

@@ -2,9 +2,12 @@
 
 import pytest
 
+from infra.flags import flags_of
+from infra.parser import flag_help
 from trainer import Config
 from trainer.config import flatten
 from trainer.config.flags import config_from
+from trainer.model.best_keys import best_keys
 from trainer.model.run_keys import with_model_keys
 
 FROZEN = {"model.freeze": "both", "model.head_init": "cca", "inputs.augment": "none"}
@@ -48,3 +51,11 @@ def test_named_encoders_stay_frozen_unless_a_key_asks_that_they_train(keys, expe
 def test_a_model_to_start_from_gets_the_rates_for_what_trains(keys, rates, siglip):
     config = with_model_keys(Config(model={"init": str(siglip)}).changed(keys))[0]
     assert (config.optim.lr, config.optim.head_lr, config.loss.name) == (*rates, "unicl")
+
+
+@pytest.mark.parametrize("keys", [{}, {"model.freeze": "both"}, {"model.freeze": "text"}, {"model.lora": 4}])
+@pytest.mark.parametrize("init", [None, "a-model"])
+def test_the_help_names_each_default_that_a_run_takes(init, keys):
+    flags = {flag.name: flag_help(flag) for flag in flags_of(Config)}
+    for key, value in best_keys(config_from(None, keys | {"data": ["photos"], "model.init": init})).items():
+        assert str(value).removesuffix(".0") in flags[key].split("Default:")[-1], key

@@ -14,7 +14,7 @@ from infra.errors import Damaged, UserError
 from infra.storage import Location
 from pipeline import DataSet
 from trainer import load_model, predict, train
-from trainer.evaluation.classifiers.calibration import fit_calibration, with_tag_thresholds
+from trainer.evaluation.classifiers.calibration import fit_calibration, with_tag_threshold
 from trainer.model.fingerprint import fingerprint
 from trainer.model.folder import save_model
 from trainer.model.outliers import OutlierDetector, tail_threshold
@@ -65,11 +65,25 @@ def test_a_class_with_few_val_positives_or_none_is_seldom_predicted():
     for count in range(4):
         targets[:count, count] = 1
     targets[:, 4] = scores[:, 4] + rng.normal(size=100) / 4 > 0.5
-    calibration = with_tag_thresholds(fit_calibration(scores, targets), scores)
+    calibration = with_tag_threshold(fit_calibration(scores, targets), scores)
     probabilities = calibration.probabilities(new := rng.normal(size=(1000, 5)))
     decided = calibration.decide(probabilities)
     assert (probabilities[:, :4].mean(0) < 0.06).all() and decided[:, :4].mean() < 0.01
     assert (decided[:, 4] == (new[:, 4] > 0.5)).mean() > 0.9
+
+
+def test_the_tag_threshold_gives_the_best_f1_on_new_pictures():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(6000, 30))
+    truth = rng.logistic(size=scores.shape) < scores - np.linspace(2, 6, 30)
+    calibration = with_tag_threshold(fit_calibration(scores[:1000], truth[:1000].astype(np.int8)), scores[:1000])
+    probabilities, truth = calibration.probabilities(scores[1000:]), truth[1000:]
+
+    def f1(decided):
+        return 2 * (decided & truth).sum() / (decided.sum() + truth.sum())
+
+    best = max(f1(probabilities >= cut) for cut in np.arange(0.02, 0.6, 0.02))
+    assert f1(calibration.decide(probabilities)) == pytest.approx(best, abs=0.005)
 
 
 def test_python_gives_the_table_of_the_command_for_any_kind_of_picture(trained, labelled, tmp_path, capsys):

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.evaluation.scores import IGNORED
-from trainer.model.classifier import Calibration
+from trainer.model.classifier import NO_ATTRIBUTE, Calibration
 
 # The scales of the priors on log slopes, for scores of unit variance.
 SHARED_SLOPE_PRIOR, CLASS_SLOPE_PRIOR = 2.0, 0.5
 FALLBACK_THRESHOLD = 0.5
-LOWEST_TAG_THRESHOLD = 0.2
 
 
 def fit_calibration(
@@ -45,17 +44,18 @@ def fit_calibration(
     return replace(fitted, thresholds=list(map(_threshold, fitted.probabilities(scores).T, targets.T)))
 
 
-def with_tag_thresholds(calibration: Calibration, scores: np.ndarray) -> Calibration:
-    """With thresholds for tagging. Youden's suit screening, and give each picture dozens of rare classes.
+def with_tag_threshold(calibration: Calibration, scores: np.ndarray) -> Calibration:
+    """With one threshold for all classes, which suits tagging. Youden's give each picture dozens of rare classes.
 
-    A class's is half of its best F1 score (Lipton et al. 2014), but at least LOWEST_TAG_THRESHOLD. The F1 score is the
-    one that the probabilities expect on val's `scores`, so a class needs no positive there.
+    It is half of the best micro-averaged F1 score (Lipton et al. 2014). That score is the one that the probabilities
+    expect on val's `scores`, so a class needs no positive there.
     """
     if calibration.thresholds is None:
         return calibration
-    hits = np.sort(calibration.probabilities(scores), axis=0)[::-1].cumsum(0)
-    half_f1 = hits / (np.arange(1, len(scores) + 1)[:, None] + hits[-1])
-    return replace(calibration, thresholds=half_f1.max(0).clip(min=LOWEST_TAG_THRESHOLD).tolist())
+    probabilities = calibration.probabilities(scores)[:, calibration.groups[NO_ATTRIBUTE]]
+    hits = np.sort(probabilities, axis=None)[::-1].cumsum()
+    half_f1 = hits / (np.arange(1, len(hits) + 1) + hits[-1])
+    return replace(calibration, thresholds=[float(half_f1.max())] * scores.shape[1])
 
 
 def _inverse_temperature(scores: np.ndarray, targets: np.ndarray) -> float:

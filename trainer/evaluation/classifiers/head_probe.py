@@ -19,7 +19,7 @@ from trainer.encoding.features import FeatureCache
 from trainer.evaluation.classifiers import linear
 from trainer.evaluation.labels import Labels
 from trainer.evaluation.task import Split, Unsupported
-from trainer.evaluation.tasks.zero_shot import zero_shot_classifier
+from trainer.evaluation.tasks.zero_shot import classifier_for
 from trainer.training.cached import CachedBatches
 from trainer.training.head_init import row_space
 
@@ -47,8 +47,7 @@ def examples_of(features: FeatureCache, batches: CachedBatches, config: Config) 
             places, targets = labels.of(Split(dataset, "train", rows))
         except Unsupported:
             continue
-        names = [dataset.classes[class_id][0] for class_id in labels.classes]
-        weights = zero_shot_classifier(features, labels.classes, names, prompts_for(dataset, entry.prompts)).weight
+        weights = classifier_for(features, dataset, labels, prompts_for(dataset, entry.prompts)).weight
         if labels.metric == "auc":
             positives = (targets == 1).sum(0)
             common = positives >= min(FEWEST_POSITIVES, positives.max())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.data.mix import Mix
 from trainer.encoding.features import FeatureCache
-from trainer.evaluation.classifiers.calibration import fit_calibration, with_tag_thresholds
+from trainer.evaluation.classifiers.calibration import fit_calibration, with_tag_threshold
 from trainer.evaluation.labels import Labels
 from trainer.evaluation.scores import IGNORED
 from trainer.evaluation.task import Split
@@ -101,7 +101,7 @@ def _calibrated(outputs: dict[str, ValOutputs], keys: dict[str, dict[str, str]])
         attributes[NO_ATTRIBUTE] = others
     groups = {attribute: sorted(group) for attribute, group in attributes.items()}
     calibration = fit_calibration(np.concatenate(scores), np.concatenate(targets), groups)
-    return replace(classifier, calibration=with_tag_thresholds(calibration, np.concatenate(scores)))
+    return replace(classifier, calibration=with_tag_threshold(calibration, np.concatenate(scores)))
 
 
 def _outliers(outputs: Sequence[ValOutputs], reference: Tensor | None) -> OutlierDetector | None:

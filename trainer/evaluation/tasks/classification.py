@@ -157,6 +157,11 @@ class Classification(Task):
         notes += self.omissions()
         if undefined := self.labels.undefined(self.targets):
             notes.append(f"Undefined on this split, and left out: {some_of(undefined)}.")
+        if results.get("calibrated"):
+            notes.append(
+                "The thresholds here, which predict --classifier uses, maximise sensitivity plus specificity, as for "
+                "screening. A run's own model has a threshold for tagging, and names far fewer rare classes."
+            )
         return notes
 
     def omissions(self) -> list[str]:
