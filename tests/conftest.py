@@ -138,7 +138,8 @@ def trained(tiny_config, captioned, labelled, tmp_path_factory):
     from trainer import train
 
     out = tmp_path_factory.mktemp("trained") / "run"
-    train(tiny_config({"loss.name": "unicl"}, data=[captioned, labelled], steps=60, batch_size=16, out=out))
+    keys = {"loss.name": "unicl", "log_model": True}
+    train(tiny_config(keys, data=[captioned, labelled], steps=60, batch_size=16, out=out))
     return out
 
 

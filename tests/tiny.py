@@ -117,6 +117,7 @@ def config(text_encoder, dataset):
         keep="last",
         local=True,
         log_every=1,
+        log_model=False,
         model={"image": "test_resnet", "text": str(text_encoder), "pretrained": False, "dim": 16},
         inputs={"image_size": 32, "max_tokens": 16},
         optim={"lr": 3e-3},

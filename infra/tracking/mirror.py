@@ -1,13 +1,16 @@
 """Mirror runs to MLflow. The run folder holds everything, so an outage loses nothing and stops nothing."""
 
 import hashlib
+import json
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from infra import console
 from infra.storage import Location
@@ -19,6 +22,18 @@ FILES_TAG, MISSING = "unireco.files", "missing"  # on a run that has ended, but 
 SECONDS_BETWEEN_PASSES = 5
 PATIENCE_SECONDS = 20  # at the end, for a store that does not answer
 METRICS_A_REQUEST, LONGEST_VALUE, LONGEST_NAME = 1000, 5000, 200
+MODEL = "model"  # the name of a run's logged model, which makes its address runs:/RUN_ID/model
+DIGEST_LENGTH = 12  # of a data set's fingerprint
+
+
+class Input(NamedTuple):
+    """A data set that a run reads. `context` is "training" or "validation"."""
+
+    name: str
+    fingerprint: str
+    place: Location
+    context: str
+    samples: int
 
 
 @dataclass
@@ -31,8 +46,10 @@ class Run:
     tags: Mapping[str, Any] = field(default_factory=dict)  # those that can
     lines: Sequence[Mapping[str, float]] = ()  # each with a "step", ascending
     status: str = "RUNNING"  # or FINISHED, KILLED, FAILED
-    files: Mapping[str, Location] = field(default_factory=dict)  # by their names in MLflow; sent when it is not running
+    files: Sequence[Location] = ()  # sent when it is not running
     parent: str | None = None  # the id of a run that comes earlier in the list
+    inputs: Sequence[Input] = ()
+    model: Callable[[Path], None] | None = None  # writes an MLflow model into a new folder; sent with the files
 
 
 @dataclass
@@ -42,7 +59,9 @@ class _Sent:
     run_id: str
     step: int
     tags: dict[str, str]
+    params: set[str]
     status: str = ""
+    inputs: Sequence[Input] = ()
 
 
 class Mirror:
@@ -137,8 +156,16 @@ class Mirror:
 
     def _send(self, run: Run) -> None:
         """Send the run's settings and new metrics."""
+        from mlflow.entities import Param
+
         sent = self._sent.get(run.id) or self._find_or_create(run)
         self._sent[run.id] = sent
+        if params := [Param(key, value) for key, value in _texts(run.params).items() if key not in sent.params]:
+            self._client.log_batch(sent.run_id, params=params)
+            sent.params |= {param.key for param in params}
+        if run.inputs != sent.inputs:  # MLflow passes over those that it has
+            self._client.log_inputs(sent.run_id, list(map(_dataset_input, run.inputs)))
+            sent.inputs = run.inputs
         self._set_tags(sent, _texts(run.tags))
         for lines in _requests([line for line in run.lines if line["step"] > sent.step]):
             self._client.log_batch(sent.run_id, metrics=[metric for line in lines for metric in _metrics(line)])
@@ -178,21 +205,37 @@ class Mirror:
             sent.tags |= changed
 
     def _find_or_create(self, run: Run) -> _Sent:
-        from mlflow.entities import Param
-
         found = _find(self._client, self._experiment, run.id)
         if found is None:
             tags = {ID_TAG: run.id} | ({"mlflow.parentRunId": self._sent[run.parent].run_id} if run.parent else {})
             found = self._client.create_run(self._experiment, tags=tags, run_name=run.name)
-        params = [Param(key, value) for key, value in _texts(run.params).items() if key not in found.data.params]
-        self._client.log_batch(found.info.run_id, params=params)
         status = "" if found.info.status == "RUNNING" else found.info.status
-        return _Sent(found.info.run_id, int(found.data.metrics.get("step", -1)), dict(found.data.tags), status)
+        step = int(found.data.metrics.get("step", -1))
+        return _Sent(found.info.run_id, step, dict(found.data.tags), set(found.data.params), status)
 
     def _send_files(self, run: Run, sent: _Sent) -> None:
         with self._without_deadline():
-            for name, place in run.files.items():
-                _upload(self._client, sent.run_id, place, name)
+            for file in run.files:
+                _upload(self._client, sent.run_id, file)
+            if run.model:
+                self._send_model(run.model, sent)
+
+    def _send_model(self, write: Callable[[Path], None], sent: _Sent) -> None:
+        """A run has one logged model. An attempt that failed may have left it without its files."""
+        from mlflow.entities import LoggedModelOutput
+
+        client = self._client
+        if found := client.search_logged_models(
+            [self._experiment], f"source_run_id = '{sent.run_id}' AND name = '{MODEL}'"
+        ):
+            model_id = found[0].model_id
+        else:
+            model_id = client.create_logged_model(self._experiment, MODEL, sent.run_id).model_id
+            client.log_outputs(sent.run_id, [LoggedModelOutput(model_id, max(sent.step, 0))])
+        with tempfile.TemporaryDirectory(prefix="unireco-") as folder, time_to_upload():
+            write(Path(folder))
+            client.log_model_artifacts(model_id, folder)
+        client.finalize_logged_model(model_id, "READY")
 
     @contextmanager
     def _without_deadline(self) -> Iterator[None]:
@@ -215,7 +258,7 @@ def add_to_run(run_id: str, metrics: Mapping[str, float], files: Sequence[Locati
             step = found.data.metrics.get("step", 0)
             client.log_batch(found.info.run_id, metrics=_metrics({"step": step, **metrics})[1:])
             for file in files:
-                _upload(client, found.info.run_id, file, f"{folder_name}/{file.name}")
+                _upload(client, found.info.run_id, file, folder_name)
     except Exception as error:
         cure = f"{failures.cause(error)}. Wait for it to be back."
         if not failures.is_transient(error):
@@ -239,6 +282,15 @@ def _texts(values: Mapping[str, Any]) -> dict[str, str]:
     return {legal(key): str(value)[:LONGEST_VALUE] for key, value in values.items()}
 
 
+def _dataset_input(data: Input) -> Any:
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    kind = data.place.uri.partition(":")[0] if data.place.is_remote else "local"
+    source, profile = json.dumps({"uri": data.place.uri}), json.dumps({"num_rows": data.samples})
+    dataset = Dataset(data.name, data.fingerprint[:DIGEST_LENGTH], kind, source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", data.context)])
+
+
 def _metrics(line: Mapping[str, float]) -> list[Any]:
     """A line as MLflow's metrics. `step` is one of them: its latest value tells a later mirror where to carry on."""
     from mlflow.entities import Metric
@@ -259,11 +311,8 @@ def _requests(lines: Sequence[Mapping[str, float]]) -> Iterator[list[Mapping[str
         yield request
 
 
-def _upload(client: Any, run_id: str, place: Location, name: str) -> None:
-    """Upload a folder as `name`, or a file into the folder that `name` lies in. A missing one is passed over."""
-    if place.is_dir():
-        with place.local_folder() as folder, time_to_upload():
-            client.log_artifacts(run_id, str(folder), name)
-    elif place.is_file():
+def _upload(client: Any, run_id: str, place: Location, folder: str | None = None) -> None:
+    """Upload a file into this folder of the run's artifacts. A missing one is passed over."""
+    if place.is_file():
         with place.local_file() as file, time_to_upload():
-            client.log_artifact(run_id, str(file), name.rpartition("/")[0] or None)
+            client.log_artifact(run_id, str(file), folder)

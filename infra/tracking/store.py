@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infra import console, env
+from infra.commands import spelled
 from infra.errors import UserError
 from infra.home import home, local_home, warn_if_fleeting
 from infra.storage import Location
@@ -68,7 +69,7 @@ class Store:
 
     def how_to_view(self) -> str:
         """The address or the command that shows the runs."""
-        return str(self) if self.is_server else f"mlflow ui --backend-store-uri {self}"
+        return str(self) if self.is_server else spelled("ui")
 
     def warn_if_fleeting(self) -> None:
         """In a job, warn of a SQLite file that will vanish with the node."""

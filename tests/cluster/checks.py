@@ -31,5 +31,5 @@ def assert_mirrored(client, run):
     history = client.get_metric_history(found.info.run_id, "loss")
     assert sorted((metric.step, metric.value) for metric in history) == losses(run)
     assert found.info.status == "FINISHED"
-    sent = {file.path for file in client.list_artifacts(found.info.run_id)}
-    assert "results.json" in sent and ("model" in sent) == client.tracking_uri.startswith("sqlite")
+    assert "results.json" in {file.path for file in client.list_artifacts(found.info.run_id)}
+    assert found.inputs.dataset_inputs

@@ -132,7 +132,7 @@ def test_an_upload_may_take_longer_than_other_requests(mlflow, tmp_path, monkeyp
     monkeypatch.setitem(store.IMPATIENT, store.TIMEOUT, "3")
     monkeypatch.setenv(store.TIMEOUT, "3")
     (tmp_path / "weights").write_text("x")
-    ended = mirror.Run(tmp_path.name, "slow", status="FINISHED", files={"weights": Location(tmp_path / "weights")})
+    ended = mirror.Run(tmp_path.name, "slow", status="FINISHED", files=[Location(tmp_path / "weights")])
     mlflow.stalled = "PUT .*/weights"
     with mirror.Mirror(lambda: [ended]) as mirrored:
         wait_for(lambda: mlflow.held)
@@ -146,7 +146,7 @@ def test_a_database_with_no_server_keeps_its_files_in_the_shared_home(database, 
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "direct")
     monkeypatch.setenv("UNIRECO_HOME", bucket.uri)
     (tmp_path / "weights").write_text("x")
-    ended = mirror.Run("id", "direct", status="FINISHED", files={"weights": Location(tmp_path / "weights")})
+    ended = mirror.Run("id", "direct", status="FINISHED", files=[Location(tmp_path / "weights")])
     with mirror.Mirror(lambda: [ended]) as mirrored:
         pass
     (name,) = (bucket / "artifacts").files()

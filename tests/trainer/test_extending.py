@@ -57,7 +57,7 @@ def test_the_page_s_loss_trains_and_is_swept(folder, text_encoder, local):
         shutil.rmtree(folder / earlier, ignore_errors=True)
     tiny = ["--model.image", "test_resnet", "--model.text", text_encoder, "--model.pretrained", "false", *SHORT]
     tiny += ["--model.frozen_image_layers", 0, "--model.frozen_text_layers", 0, "--model.freeze", "none"]
-    run(COMMANDS[0], *tiny, "--local")
+    run(COMMANDS[0], *tiny, "--local", "--keep", "last")
     run(COMMANDS[1], *tiny, "--gpus_per_worker", 0, "--local", local)
 
     stored = yaml.safe_load((folder / "runs/sigmoid/config.yaml").read_text())

@@ -31,7 +31,7 @@ def swept(no_ray, plugins_on_path, recipe, tmp_path_factory):
     """Six trials, which end in every way that leaves the process alive."""
     out = tmp_path_factory.mktemp("swept") / "sweep"
     flags = ["--losses", "reco", MOODY, "--lam", "0.3", "0.6", "--vary", "loss.options.mood", *MOODS]
-    sweep_lambda.main(["--config", recipe, "--out", str(out), "--stop_early", "--local", *flags])
+    sweep_lambda.main(["--config", recipe, "--out", str(out), "--stop_early", "--local", "--log_model", "true", *flags])
     return out
 
 
@@ -92,6 +92,8 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(swept):
     parent, children = in_mlflow(swept)
     assert parent.info.status == "FINISHED"
     assert parent.data.metrics["best/val/score"] == results["best"]["score"]
+    assert [each.dataset.name for each in parent.inputs.dataset_inputs] == ["captioned"]
+    assert len(parent.outputs.model_outputs) == 1 and not any(each.outputs.model_outputs for each in children.values())
     for trial in results["trials"]:
         child = children[trial["number"]]
         assert child.data.tags["trial.status"] == trial["status"]

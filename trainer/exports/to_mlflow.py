@@ -16,7 +16,7 @@ from infra.devices import choose_device
 from infra.errors import UserError
 from infra.storage import Location
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.folder import save_model
+from trainer.model.folder import read_config, save_model
 from trainer.model.loading import load_model
 from trainer.model.prompts import TEMPLATES, Prompts, prompts_for_names
 
@@ -47,26 +47,32 @@ def use(folder: str) -> str:
 
 
 def write(model: DualEncoder, folder: Path) -> None:
-    """Write a pyfunc model with our packages, the model folder and pinned requirements into an empty folder."""
+    with tempfile.TemporaryDirectory(prefix="unireco-") as scratch:
+        save_model(model, Location(scratch) / "model", predictor=model.predictor)
+        package(Location(scratch) / "model", folder)
+
+
+def package(model: Location, folder: Path) -> None:
+    """Write a pyfunc model with our packages, this model folder and pinned requirements into an empty folder."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
     from mlflow.types.schema import Array
 
+    dim = read_config(model, trust_code=True).architecture.dim
     kinds = dict.fromkeys(COLUMNS, DataType.string) | {"classes": Array(DataType.string)}
     signature = ModelSignature(
         inputs=Schema([ColSpec(kind, name, required=False) for name, kind in kinds.items()]),
-        outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, model.architecture.dim))]),
+        outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, dim))]),
         params=ParamSchema([ParamSpec("predict", DataType.boolean, False)]),
     )
-    with tempfile.TemporaryDirectory(prefix="unireco-") as scratch, warnings.catch_warnings():
+    with model.local_folder() as data, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example")  # the signature is written out, and needs none
-        save_model(model, Location(scratch) / "model", predictor=model.predictor)
         mlflow.pyfunc.save_model(
             str(folder),
             loader_module=__name__,
-            data_path=f"{scratch}/model",
-            code_paths=[str(resources.files(package)) for package in CODE],
+            data_path=str(data),
+            code_paths=[str(resources.files(name)) for name in CODE],
             signature=signature,
             # Without a build's suffix, such as +cpu, which PyPI does not know.
             pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in REQUIREMENTS],

@@ -78,9 +78,17 @@ def run_worker(
             callbacks += _callbacks(job, trainer, writer, start, on_line, reference) if first else []
             callbacks += head_callbacks + cache_callbacks + trainer.callbacks()
         fit(trainer.train_step, batches, TrainState(start, job.steps), callbacks, world, should_stop)
-    if first and not job.keep_checkpoints:
-        remove_saved(job.run.checkpoints)
+    if first:
+        remove_unkept(job)
     return job.run.results() if first else None
+
+
+def remove_unkept(job: Job) -> None:
+    """Delete the weights that a finished run does not need. With `keep best`, that is all but model/."""
+    if job.config.keep == "best":
+        remove_saved(job.run.checkpoints, job.run.best)
+    elif not job.keep_checkpoints:
+        remove_saved(job.run.checkpoints)
 
 
 def _solve_heads(job: Job, model: DualEncoder, world: World) -> None:
@@ -162,6 +170,8 @@ def _callbacks(
     card = partial(_write_card, job, model)
     logger = Logger(trainer, writer, start, on_line)
     best = BestModel(trainer, config.val.metric, writer, card, partial(_validate_saved, job, model.device))
-    checkpointer = Checkpointer(trainer, writer, logger.log, best, save_last=job.keep_checkpoints)
+    checkpointer = Checkpointer(
+        trainer, writer, logger.log, best, save_last=job.keep_checkpoints and config.keep == "last"
+    )
     leaked, predictor = sum(job.validator.leaked.values()), partial(fit_predictor, job.mix, reference)
     return [best, logger, checkpointer, FinalModel(trainer, best, writer, card, leaked, predictor)]

@@ -39,7 +39,7 @@ class Best:
 
 
 class BestModel(Callback):
-    """Follows the best score, and keeps its model. If the last step is the best, best/ is deleted: model/ holds it.
+    """Follows the best score, and keeps its model. At the end best/ stays only if model/ holds another step.
 
     Args:
         trainer: Holds the model.
@@ -85,7 +85,8 @@ class BestModel(Callback):
 
     def on_train_end(self, state: TrainState) -> None:
         self.on_step_end(state)  # for a run that was resumed after its last step
-        self.writer.write(self.pending_write() if self.earlier(state) else partial(remove_saved, self.folder))
+        if self.trainer.config.keep == "last":
+            self.writer.write(self.pending_write() if self.earlier(state) else partial(remove_saved, self.folder))
 
     def earlier(self, state: TrainState) -> Best | None:
         """The best validation, if it came before the last step."""

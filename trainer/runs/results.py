@@ -45,8 +45,11 @@ class FinalModel(Callback):
         ModelFolder(run.model).reopen()
         if self.trainer.config.keep == "best" and (best := self.best.earlier(state)):
             results |= {"kept_step": best.step, "metrics": best.scores, "last": state.scores}
-            weights, defaults = read_tensors(run.best / WEIGHTS), read_config(run.best, trust_code=True).defaults
-            merge = False  # best/ has any LoRA adapters merged already
+            merge = best.unsaved is not None  # best/ has any LoRA adapters merged already
+            if best.unsaved:
+                weights, defaults = best.unsaved
+            else:
+                weights, defaults = read_tensors(run.best / WEIGHTS), read_config(run.best, trust_code=True).defaults
         else:
             results |= {"kept_step": state.steps, "metrics": state.scores}
             weights, defaults, merge = self.trainer.weights(), learned_defaults(self.trainer, state.steps), True

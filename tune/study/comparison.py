@@ -99,7 +99,7 @@ def write_tables(
         title = f"Comparison on {' + '.join(str(entry.name) for entry in config.data)}"
         folder.report_file.write_text(page.render(title, *tables.html(comparison), *figures()))
         folder.write_results(comparison.metric, rows=[row.stored() for row in comparison.rows], **more)
-    mirrored.parent.files = {file.name: file for file in files}
+    mirrored.parent.files = files
 
 
 def show(folder: StudyFolder, comparison: tables.Comparison) -> dict[str, Any]:

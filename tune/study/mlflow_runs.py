@@ -36,7 +36,7 @@ class MirroredStudy:
         self.complete = mirror.complete
 
     def _runs(self) -> list[Run]:
-        children = (self._ended.get(trial.number) or self._child(trial) for trial in list(self.folder.trials))
+        children = [self._ended.get(trial.number) or self._child(trial) for trial in list(self.folder.trials)]
         return [replace(self.parent), *filter(None, children)]
 
     def _child(self, trial: Trial) -> Run | None:
@@ -46,12 +46,13 @@ class MirroredStudy:
                 return None
             self._open[trial.number] = MirroredRun(folder)
         run = self._open[trial.number](STATUSES.get(trial.status, self.parent.status))
+        self.parent.inputs = self.parent.inputs or run.inputs
         child = replace(
             run,
             name=f"{trial.number}: {trial}",
             parent=self.parent.id,
             tags={**run.tags, "trial.status": trial.status, "trial.note": trial.note},
-            files={name: file for name, file in run.files.items() if file not in (folder.model, folder.best)},
+            model=None,
         )
         if trial.status != RUNNING:
             self._ended[trial.number] = child

@@ -8,6 +8,7 @@ from infra import console
 from infra.commands import spelled
 from infra.storage import Location
 from infra.tracking.store import Store
+from trainer.launch.mlflow_run import model_writer
 from trainer.model.run_keys import with_model_keys
 from tune.reports import sweep_report
 from tune.study import driver
@@ -35,10 +36,8 @@ def sweep(plan: StudyPlan) -> dict[str, Any]:
         parent = mirrored.parent
         parent.tags = {**parent.tags, **{f"best.{key}": spell(value) for key, value in best.params.items()}}
         parent.lines = [{"step": folder.done(), f"best/{metric}": best.score or 0.0}]
-        shown = [*files, folder.report_file, folder.results_file]
-        if Store.from_environment().takes_weights(plan.config.log_model):
-            shown.append(folder.run(best).model)
-        parent.files = {file.name: file for file in shown}
+        parent.files = [*files, folder.report_file, folder.results_file]
+        parent.model = model_writer(folder.run(best), plan.config.log_model)
     _print_summary(plan, folder, list(files))
     return folder.read_last()
 

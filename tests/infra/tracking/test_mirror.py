@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from infra.storage import Location
 from infra.tracking import mirror
-from infra.tracking.mirror import Mirror, Run, legal
+from infra.tracking.mirror import Input, Mirror, Run, legal
 from infra.tracking.store import Store
 
 LINES = [{"step": step, "loss": 1 / step} for step in range(1, 4)]
@@ -64,6 +64,33 @@ def test_a_later_mirror_carries_on_the_same_run(store, tmp_path):
     assert steps == list(range(1, 1201))
     assert data.tags["workers"] == "2"
     assert data.params["prompts"].startswith("a photo of")
+
+
+def test_settings_and_data_sets_that_come_late_are_sent_once(store, tmp_path):
+    run = Run("id", "name")
+    mirrored = Mirror(lambda: [run])
+    assert mirrored._pass()
+    run.params, run.inputs = {"steps": 3}, [Input("photos", "ab" * 32, Location("s3://bucket/photos"), "training", 7)]
+    assert mirrored._pass() and send(run)
+    client, experiment = store.open()
+    [found] = client.search_runs([experiment])
+    [data] = found.inputs.dataset_inputs
+    assert found.data.params == {"steps": "3"}
+    assert (data.dataset.source_type, data.dataset.source) == ("s3", '{"uri": "s3://bucket/photos"}')
+
+
+def test_a_model_whose_upload_failed_is_logged_once(store, tmp_path, monkeypatch):
+    def write(folder):
+        shutil.copy(tmp_path / "MLmodel", folder)
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "with files")
+    run = Run("id", "name", lines=LINES, status="FINISHED", model=write)
+    assert not send(run)
+    (tmp_path / "MLmodel").touch()
+    assert send(run)
+    client, experiment = Store.from_environment().open()
+    [model] = client.search_logged_models([experiment])
+    assert model.status == "READY" and len(list(tmp_path.glob("artifacts/**/MLmodel"))) == 1
 
 
 def test_awkward_names_are_mirrored_apart(store):
@@ -206,7 +233,7 @@ def test_runs_whose_files_cannot_be_sent_end_all_the_same_and_get_them_later(sto
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "with files")
     (tmp_path / "artifacts").write_text("a file where the folder should be")
     (tmp_path / "results.json").write_text("{}")
-    files = {"results.json": Location(tmp_path / "results.json")}
+    files = [Location(tmp_path / "results.json")]
     runs = [Run(name, name, lines=LINES, status="FINISHED", files=files) for name in "ab"]
     client, experiment = Store.from_environment().open()
 

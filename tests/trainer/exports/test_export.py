@@ -1,4 +1,5 @@
 import base64
+import filecmp
 import json
 import os
 import resource
@@ -18,6 +19,7 @@ import numpy as np
 import pages
 import pandas as pd
 import pytest
+import runs
 import timm
 import tiny
 import torch
@@ -27,6 +29,7 @@ from PIL import Image
 
 from infra.errors import StorageError, UserError
 from infra.storage import Location, temporary_name
+from infra.tracking.store import Store
 from pipeline.formats.images import load_image
 from trainer import load_model, predict
 from trainer.config import InputsConfig, ModelConfig
@@ -169,15 +172,15 @@ def test_the_backbone_takes_a_training_step_in_the_manual_s_detector(trained, mo
 
 @pytest.fixture(scope="module")
 def ask(trained, tmp_path_factory):
-    """Post rows to `mlflow models serve`, which runs without unireco and its training libraries."""
-    folder = tmp_path_factory.mktemp("served")
-    export(trained / "model", folder / "model", "mlflow")
+    """Post rows to `mlflow models serve` of the run's logged model, without unireco and its training libraries."""
+    folder, address = tmp_path_factory.mktemp("served"), f"runs:/{runs.in_mlflow(trained)[1][0].info.run_id}/model"
     layouts.write(folder, {"sitecustomize.py": f"import sys; sys.modules.update(dict.fromkeys({NOT_IN_A_SERVER}))"})
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    command = f"mlflow models serve -m model --env-manager local --host 127.0.0.1 --port {port}".split()
-    variables = os.environ | {"PATH": path, "PYTHONPATH": str(folder)}
+    command = f"mlflow models serve -m {address} --env-manager local --host 127.0.0.1 --port {port}".split()
+    variables = os.environ | {"PATH": path, "PYTHONPATH": str(folder), "TMPDIR": str(folder)}
+    variables["MLFLOW_TRACKING_URI"] = Store.from_environment().uri
     server = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True)
 
     def ask(*rows, **params):
@@ -200,6 +203,16 @@ def ask(trained, tmp_path_factory):
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_the_mlflow_export_is_the_logged_model_that_the_next_tests_serve(trained, tmp_path):
+    export(trained / "model", tmp_path / "export", "mlflow")
+    client, [run] = runs.in_mlflow(trained)
+    [output] = client.get_run(run.info.run_id).outputs.model_outputs
+    logged = Path(client.get_logged_model(output.model_id).artifact_location.removeprefix("file://"))
+    exported = Location(tmp_path / "export").files().keys() - {"export.json", "MLmodel"}
+    assert "data/model/predictor.safetensors" in exported
+    assert filecmp.cmpfiles(tmp_path / "export", logged, exported, shallow=False)[1:] == ([], [])
 
 
 @pytest.mark.slow

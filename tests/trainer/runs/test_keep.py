@@ -2,6 +2,7 @@
 
 import pytest
 import runs
+import torch
 
 from infra.errors import Stopped
 from trainer import load_model
@@ -27,16 +28,22 @@ def test_the_model_is_the_best_step_with_its_own_temperature_and_bias(tiny_confi
 
     with pytest.raises(Stopped):  # so that the best model comes from the disk
         run_job(Job(config.changed({"checkpoint_every": 6})), track=False, on_line=stop_near_the_end)
+    best = runs.weights(tmp_path / "best")
     results, lines = run_job(Job(config), track=False), runs.log(tmp_path)
     kept = lines[1]
     assert results["kept_step"] == kept["step"] == 2
     assert results["metrics"]["val/score"] == pytest.approx(kept["val/score"])
     assert results["last"]["val/score"] == lines[-1]["val/score"]
 
-    runs.assert_same_weights(tmp_path / "model", tmp_path / "best")
+    torch.testing.assert_close(runs.weights(tmp_path / "model"), best, atol=0, rtol=0)
+    assert [file.parent.name for file in tmp_path.rglob("model.safetensors")] == ["model"]
     defaults = load_model(tmp_path / "model").defaults
     assert (defaults.tau, defaults.bias) == (kept["tau"], kept["bias"]) != (lines[-1]["tau"], lines[-1]["bias"])
     assert f"| Training | {kept['step']} of 8 steps" in (tmp_path / "model" / "README.md").read_text()
+
+    run_job(Job(config.changed({"out": tmp_path / "unbroken"})), track=False)  # its best model never reaches the disk
+    runs.assert_same_weights(tmp_path / "unbroken/model", tmp_path / "model", 1e-6)
+    assert load_model(tmp_path / "unbroken/model").defaults == defaults
 
 
 def test_a_run_that_only_harms_its_start_keeps_the_start(trained, tiny_config, tmp_path, capsys):
@@ -63,5 +70,10 @@ def test_weights_go_to_a_server_only_when_asked(trained, uri, log_model, is_sent
     config = folder.config().changed({"log_model": log_model})
     monkeypatch.setattr(folder, "config", lambda: config)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    files = MirroredRun(folder)("FINISHED").files
-    assert "results.json" in files and ("model" in files) == is_sent
+    assert bool(MirroredRun(folder)("FINISHED").model) == is_sent
+
+
+def test_a_data_set_that_only_validates_is_an_input_too(tiny_config, labelled, tmp_path):
+    run_job(Job(tiny_config({"val.data": [labelled]}, steps=1, out=tmp_path)), track=False)
+    inputs = [(each.name, each.context, each.samples) for each in MirroredRun(RunFolder(tmp_path))("RUNNING").inputs]
+    assert inputs == [("captioned", "training", 48), ("labelled", "validation", 12)]

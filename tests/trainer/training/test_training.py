@@ -35,7 +35,7 @@ def test_a_run_learns_from_captions_and_labels_at_once(trained):
     assert list(tiny.COLOURS)[cosines.argmax()] == "blue"
 
 
-def test_mlflow_has_the_settings_curves_scores_and_model(trained, captioned):
+def test_mlflow_has_the_settings_data_curves_scores_and_model(trained, captioned):
     client, [run] = runs.in_mlflow(trained)
     history = client.get_metric_history(run.info.run_id, "loss")
     assert run.info.status == "FINISHED"
@@ -43,7 +43,13 @@ def test_mlflow_has_the_settings_curves_scores_and_model(trained, captioned):
     assert run.data.params["data.0.fingerprint"] == json.loads((captioned / "manifest.json").read_text())["fingerprint"]
     assert CURVES | {"val/score"} <= set(run.data.metrics)
     assert sorted((m.step, m.value) for m in history) == [(line["step"], line["loss"]) for line in runs.log(trained)]
-    assert {"config.yaml", "model"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
+    files = {file.path for file in client.list_artifacts(run.info.run_id)}
+    assert files == {"config.yaml", "metrics.jsonl", "results.json"}  # the weights are in the logged model alone
+    [output] = client.get_run(run.info.run_id).outputs.model_outputs
+    assert client.get_logged_model(output.model_id).status == "READY"
+    inputs = {each.dataset.name: each for each in run.inputs.dataset_inputs}
+    assert inputs.keys() == {"captioned", "labelled"} and inputs["captioned"].tags[0].value == "training"
+    assert run.data.params["data.0.fingerprint"].startswith(inputs["captioned"].dataset.digest)
 
 
 def test_the_model_folder_names_no_local_path(trained, tmp_path_factory):
