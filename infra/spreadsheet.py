@@ -10,11 +10,16 @@ from typing import TextIO
 FORMULA = re.compile(r"[=@\t\r\n]|[+-](?!\d+\.?\d*\Z)")
 
 
+def guarded(text: str) -> str:
+    """The text, with a ' in front if a spreadsheet would run it."""
+    return f"'{text}" if FORMULA.match(text) else text
+
+
 def write_rows(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
     """Write CSV lines, with every digit of each float. A text that a spreadsheet would run gets a ' in front."""
     for row in rows:
         # csv quotes a line break only if it is part of the terminator, and readers end a row at either character.
         line = io.StringIO()
-        cells = (f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row)
+        cells = (guarded(cell) if isinstance(cell, str) else cell for cell in row)
         csv.writer(line, lineterminator="\r\n").writerow(cells)
         file.write(line.getvalue().removesuffix("\r\n") + "\n")

@@ -26,6 +26,7 @@ TRAINING_KEYS: Record = {
     "minutes": None,
     "starts": [],
     "max_samples": None,
+    "exclude": None,
     "data.prompt_share": None,
     "model.head_init": "random",
     "model.lora": 0,

@@ -9,7 +9,7 @@ from infra import cli
 from infra.parser import Parser
 from trainer.config import flags
 
-COMMON = (*flags.COMMON, "minutes", "watch", "model.init")
+COMMON = (*flags.COMMON, "minutes", "watch", "exclude", "model.init")
 
 
 def train(*, prepare: bool = False, **given: Any) -> None:

@@ -37,7 +37,7 @@ def run_auto(config: Config) -> dict[str, Any]:
     """Plan, train and judge, or go on with that in `config.out`. Returns what `train` does."""
     run = RunFolder(output(config.out or new_run_folder(config, AUTO)))
     config = Config.of_layers(with_earlier_keys(config.layers, run).changed({"out": str(run.location)}))
-    record, pinned = RaceRecord(run, config), PinnedDataSets(run.began_with())
+    record, pinned = RaceRecord(run, config), run.pinned()
     config = _with_samples_for_a_verdict(config, pinned)
     workload = Workload(config, pinned)
     data = {name: dataset.fingerprint for name, dataset in zip(workload.samples, workload.datasets, strict=True)}
@@ -49,9 +49,8 @@ def run_auto(config: Config) -> dict[str, Any]:
         run.require_same_data(data, workload.samples)
         if not earlier:
             others = [fingerprint for fingerprint in pinned.fingerprints() if fingerprint not in data.values()]
-            run.begin(
-                {"id": uuid.uuid4().hex, "data": data, "samples": workload.samples, "recipe": AUTO, "val_data": others}
-            )
+            first = {"id": uuid.uuid4().hex, "data": data, "samples": workload.samples, "recipe": AUTO}
+            run.begin(first | {"val_data": others, "exclusions": pinned.exclusions})
             record.save()
         for warning in pinned.left_out("run"):
             console.warn(warning)
@@ -110,6 +109,8 @@ def _watches_others(config: Config, run: RunFolder) -> bool:
 def _announce(record: RaceRecord, workload: Workload) -> None:
     data = " + ".join(f"{name} ({samples:,})" for name, samples in workload.samples.items())
     console.say(f"Finding the best model for {data} within {record.limit / 60:g} min. Scores are on val.")
+    for line in workload.exclusion_lines:
+        console.say(line)
     if record.decisions:
         console.say(f"Carrying on after {plural(len(record.candidates), 'candidate')}.")
     warn_if_fleeting(record.run.location, "The run folder", "Give --out on a shared mount or in an object store.")

@@ -54,8 +54,8 @@ def try_within(
     machine = {"out": str(run.location), "workers": asked.workers, "max_minutes": minutes}
     try:
         with console.quiet():
-            config, began_with = leader.config_with(candidate.keys), leader.workload.pinned.fingerprints()
-            job = Job(config.changed(machine), keep_checkpoints=False, began_with=began_with)
+            config, pinned = leader.config_with(candidate.keys), leader.workload.pinned.unopened()
+            job = Job(config.changed(machine), keep_checkpoints=False, pinned=pinned)
             results = run_job(job, track=False, executor=executor if executor.in_this_process else None)
         candidate.status, candidate.score = COMPLETE, results["metrics"][asked.val.metric]
     except Stopped:

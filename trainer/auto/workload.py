@@ -10,6 +10,7 @@ from infra.errors import UserError
 from trainer.auto.encoders import Pace
 from trainer.config import Config
 from trainer.data.mix import Mix
+from trainer.data.overview import describe_exclusion
 from trainer.data.pinned import PinnedDataSets
 from trainer.data.preview import is_grey
 from trainer.evaluation.task import Split
@@ -52,6 +53,7 @@ class Workload:
         batch_size: The user's, or the largest usual one that the data can fill.
         fewest: The lowest `max_samples` that fills a batch.
         some: Training samples to time an encoder on, and `texts` to go with them.
+        exclusion_lines: What `exclude` leaves out, in words.
     """
 
     def __init__(self, config: Config, pinned: PinnedDataSets) -> None:
@@ -59,6 +61,7 @@ class Workload:
         self.datasets = [member.dataset for member in mix.members]
         self.samples = {member.name: len(member.train) for member in mix.members}
         self.batch_size = self.fewest = mix.batch_size
+        self.exclusion_lines = describe_exclusion(mix)
         self.is_grey = all(map(is_grey, self.datasets))
 
         firsts = [Split(member.dataset, "train", member.train.of_shard(0)) for member in mix.members]

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from infra import plugins
 from infra.errors import UserError
+from infra.storage import Location
 from trainer.config.checks import ConfigGroup
 from trainer.config.groups import DataConfig, absolute_if_there, image_encoder_name, loss_keys
 
@@ -88,6 +89,8 @@ def as_layer(settings: Keys, prefix: str = "") -> dict[str, Any]:
             keys |= as_layer(value.named(), f"{key}.")
         elif isinstance(value, Mapping) and not key.endswith("options"):
             keys |= as_layer(value, f"{key}.")
+        elif key == "exclude" and value:
+            keys[key] = str(Location(value))
         elif key == "model.image":
             keys[key] = image_encoder_name(value)
         elif key in ("model.text", "model.init") and value:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from infra.errors import UserError
+from infra.storage import Location
 from trainer.config.checks import ConfigGroup
 from trainer.config.groups import DataConfig, InputsConfig, LossConfig, ModelConfig, OptimConfig, ValConfig
 from trainer.config.layers import Layers, as_layer, nest
@@ -48,6 +49,7 @@ class Config(ConfigGroup):
         minutes: The time that the recipe auto plans for, downloads aside. Default: 20.
         starts: More for auto to start from: each a model, a YAML file of keys or a recipe.
         max_samples: Train on at most this many samples of each data set.
+        exclude: A CSV file, such as `unireco check` writes. The samples in its column id are not trained on.
         steps: The length of the run.
         epochs: The length as passes over all the training samples, instead of steps. Default: 10 between two frozen
             encoders, and otherwise 5.
@@ -121,6 +123,7 @@ class Config(ConfigGroup):
     minutes: float | None = None
     starts: list[str] = field(default_factory=list)
     max_samples: int | None = None
+    exclude: str | None = None
 
     def __post_init__(self) -> None:
         self._set(
@@ -133,6 +136,7 @@ class Config(ConfigGroup):
             optim=OptimConfig.of(self.optim),
             val=ValConfig.of(self.val),
             out=None if self.out is None else str(self.out),
+            exclude=str(Location(self.exclude)) if self.exclude else None,
         )
 
         self._check_choices()

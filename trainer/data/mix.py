@@ -12,6 +12,7 @@ from infra.errors import UserError
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.attributes import by_attribute
 from trainer.config import Config, DataConfig, InputsConfig
+from trainer.data.exclusions import Exclusion
 from trainer.data.pinned import PinnedDataSets
 from trainer.data.sampler import Sampler
 from trainer.data.suited_keys import run_prompts
@@ -49,7 +50,8 @@ class Mix:
         self.batch_size, self.seed, self.inputs = config.batch_size, config.seed, config.inputs
         pinned = pinned or PinnedDataSets()
         datasets = [pinned.open(entry.path, config.fold) for entry in config.data]
-        trainable = [_trainable(dataset, config.max_samples) for dataset in datasets]
+        self.exclusion = pinned.exclusion(config)
+        trainable = [_trainable(dataset, config.max_samples, self.exclusion) for dataset in datasets]
         has_texts = [bool(rows.tally.texts.any()) for rows in trainable]
         slots = _slots(_shares(config.data, [len(rows) for rows in trainable], has_texts), config.batch_size)
 
@@ -107,8 +109,10 @@ class Mix:
         return np.concatenate(lines)[self.interleaving]
 
 
-def _trainable(dataset: DataSet, limit: int | None) -> TrainRows:
-    rows = TrainRows(dataset, limit)
+def _trainable(dataset: DataSet, limit: int | None, exclusion: Exclusion | None) -> TrainRows:
+    rows = TrainRows(dataset, limit, exclusion["rows"][dataset.fingerprint] if exclusion else [])
+    if rows.left_out and not len(rows):
+        raise UserError(f"exclude names every training sample of {dataset.location}. List only those to leave out.")
     if not len(rows):
         raise UserError(f"{dataset.location} has no training sample with a text or a class. Leave it out of --data.")
     return rows

@@ -5,8 +5,9 @@ No sample's text is quoted, since it may be a patient's report, and Ray keeps wh
 
 import numpy as np
 
+from infra.wording import plural
 from trainer.config import InputsConfig
-from trainer.data.mix import Member
+from trainer.data.mix import Member, Mix
 from trainer.data.triplets import class_prompt, classes_in_batch
 
 EXAMPLE_CHARACTERS = 80
@@ -28,6 +29,20 @@ def describe(member: Member, inputs: InputsConfig) -> list[str]:
         lines.append("  no prompts")
     if share == 0 and inputs.positives != "classes" and (unused := tally.both.sum()):
         lines.append(f"  The classes of {unused:,} samples are not used, since those have texts and prompt_share is 0.")
+    return lines
+
+
+def describe_exclusion(mix: Mix) -> list[str]:
+    """Lines that say what became of the ids in the file of `exclude`, if there is one."""
+    if not mix.exclusion:
+        return []
+    left_out = {member.dataset.fingerprint: member.train.left_out for member in mix.members}
+    counts = " and ".join(f"{plural(each.train.left_out, 'training sample')} of {each.name}" for each in mix.members)
+    lines = [f"{mix.exclusion['file']} leaves out {counts}."]
+    if others := sum(map(len, mix.exclusion["rows"].values())) - sum(left_out.values()):
+        lines.append(f"  It also names {plural(others, 'sample')} outside training. Val and test are scored whole.")
+    if unmatched := mix.exclusion["unmatched"]:
+        lines.append(f"  {plural(unmatched, 'id')} matched no sample.")
     return lines
 
 

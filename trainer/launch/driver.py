@@ -14,7 +14,7 @@ from infra.errors import Damaged, Stopped
 from infra.home import warn_if_fleeting
 from infra.tracking.mirror import Mirror, Run
 from trainer.config import Config
-from trainer.data.overview import describe
+from trainer.data.overview import describe, describe_exclusion
 from trainer.data.preview import warn_if_enlarged
 from trainer.evaluation.verdict import Judge
 from trainer.launch.attempt import Attempt, shared_places
@@ -119,6 +119,8 @@ def _announce(job: Job, model: DualEncoder, start: int, where: str, on_gpu: bool
             f"The model is {config.model.init}: {model_keys.image} at {inputs.image_size} px ({inputs.resize}), "
             f"and {model_keys.text} on at most {inputs.max_tokens} tokens."
         )
+    for line in describe_exclusion(job.mix):
+        console.say(line)
     if start:
         console.say(f"Carrying on from step {start:,}.")
     else:

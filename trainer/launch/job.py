@@ -35,16 +35,16 @@ class Job:
     Args:
         config: The run.
         keep_checkpoints: Whether the finished run keeps them.
-        began_with: The fingerprints of its sweep's data sets. A run that has begun knows its own.
+        pinned: Its sweep's data, from `PinnedDataSets.unopened`. A run that has begun knows its own.
     """
 
-    def __init__(self, config: Config, keep_checkpoints: bool = True, began_with: Sequence[str] = ()) -> None:
+    def __init__(self, config: Config, keep_checkpoints: bool = True, pinned: PinnedDataSets | None = None) -> None:
         self.keep_checkpoints = keep_checkpoints
         if config.out:
             named = RunFolder(output(config.out))
-            began_with = named.began_with() or began_with
+            pinned = named.pinned() if named.check() else pinned
             config = Config.of_layers(named.resumed(config.layers))
-        self.pinned = PinnedDataSets(began_with)
+        self.pinned = pinned or PinnedDataSets()
         datasets = [self.pinned.open(entry.path, config.fold) for entry in config.data]
         self.dicom = dicom_of(datasets)
         config, self.warnings, self.prompts = settle(config, datasets)
@@ -66,7 +66,7 @@ class Job:
 
     def begin(self) -> None:
         """Start an attempt in the run folder."""
-        self.run.begin_attempt(self.config, self.fingerprints, self.samples, self.pinned.fingerprints())
+        self.run.begin_attempt(self.config, self.fingerprints, self.samples, self.pinned)
 
     def prepare(self) -> None:
         """Download what the model needs, and see that it and a first batch can be made."""

@@ -16,6 +16,7 @@ from infra.storage import Location
 from infra.stored_folder import StoredFolder, remove_own
 from trainer.config import MACHINE_KEYS, Config, Layers, LossConfig, flatten
 from trainer.config.yaml_text import parse_yaml
+from trainer.data.pinned import PinnedDataSets
 
 AUTO = "auto"  # the recipe that plans a run
 # An old run does not name its recipe. One that agrees with it in these keys is taken to be the same.
@@ -68,7 +69,7 @@ class RunFolder(StoredFolder):
     def record(self) -> dict[str, Any]:
         """`id`, which also finds the run in MLflow; `data` and `samples`, each set's fingerprint and size by name.
 
-        `recipe` is the one that was named, if any.
+        `recipe` is the one that was named, if any. `exclusions` has the rows that the file of `exclude` named.
         If it validates on other data sets, `val_data` lists their fingerprints. `val_changed` is true if it was
         carried on with other `val.` keys, so that its scores no longer compare with those of step 0.
         """
@@ -78,6 +79,10 @@ class RunFolder(StoredFolder):
         """The fingerprints of the data sets that it trains and validates on, or none if the folder is new."""
         record = self.check()
         return list(map(str, [*record["data"].values(), *record.get("val_data", [])])) if record else []
+
+    def pinned(self) -> PinnedDataSets:
+        """Its data as it was when it began, with the samples that it leaves out."""
+        return PinnedDataSets(self.began_with(), (self.check() or {}).get("exclusions", []))
 
     def config(self) -> Config:
         """The settings that the run was last started with. Raises Damaged if config.yaml does not hold them."""
@@ -140,14 +145,14 @@ class RunFolder(StoredFolder):
             raise self.other_settings("; ".join(filter(None, changes)))
 
     def begin_attempt(
-        self, config: Config, data: dict[str, str], samples: dict[str, int], opened: Sequence[str]
+        self, config: Config, data: dict[str, str], samples: dict[str, int], pinned: PinnedDataSets
     ) -> None:
         """Write the run's record and settings. From here on, no worker of an earlier attempt can write.
 
         Args:
             config: The run.
             data, samples: Each training set's fingerprint and number of samples, by its name.
-            opened: The fingerprints of all the data sets that it trains or validates on.
+            pinned: It has opened all the data sets that the run trains or validates on.
         """
         earlier = self.record if self.record_file.exists() else {"id": uuid.uuid4().hex}
         val_changed = self.checkpoints.exists() and (earlier.get("val_changed") or self._has_other_val_keys(config))
@@ -155,8 +160,10 @@ class RunFolder(StoredFolder):
         self.record["recipe"] = config.layers.recipe_name or earlier.get("recipe")
         if val_changed:
             self.record["val_changed"] = True
-        if others := [fingerprint for fingerprint in opened if fingerprint not in data.values()]:
+        if others := [fingerprint for fingerprint in pinned.fingerprints() if fingerprint not in data.values()]:
             self.record["val_data"] = others
+        if pinned.exclusions:
+            self.record["exclusions"] = pinned.exclusions
         # The version in run.json says how config.yaml is read, so it rises only once that file is written again.
         is_old = "format" in earlier and upgrade.is_old(earlier)
         if not is_old:

@@ -66,8 +66,9 @@ class Coordinator:
         else:
             return None
         config = self.plan.arm(trial.arm).config.changed(trial.params | self._machine_keys(trial))
-        began_with = self.folder.pinned.fingerprints()
-        spec = TrialSpec(config, self.plan.stop_early, self.deadline, began_with, self.plan.resamples)
+        spec = TrialSpec(
+            config, self.plan.stop_early, self.deadline, self.folder.pinned.unopened(), self.plan.resamples
+        )
         return trial.number, partial(run_trial, spec)
 
     def judge(self, number: int, stage: int, score: float) -> None:

@@ -13,6 +13,7 @@ from infra.home import warn_if_fleeting
 from infra.settings import differences
 from infra.upgrade import Record
 from trainer.config import Config, DataConfig, ValConfig
+from trainer.data.overview import describe_exclusion
 from trainer.data.pinned import PinnedDataSets
 from trainer.data.suited_keys import with_data_keys
 from trainer.evaluation.validation import rules_in_force
@@ -106,13 +107,16 @@ def _folder(kind: str, plan: StudyPlan, more: ExtraSettings) -> StudyFolder:
     name, out = file_name(data, "+".join(arm.name for arm in plan.arms)), plan.config.out
 
     def settings_of(asked: StudyPlan, pinned: PinnedDataSets) -> dict[str, Any]:
-        for entry in (entry for config in asked.configs for entry in config.data):
-            pinned.open(entry.path)  # also those that only some trials use
+        for config in asked.configs:  # also what only some trials use
+            for entry in config.data:
+                pinned.open(entry.path)
+            pinned.exclusion(config)
         return json.loads(json.dumps(_settings(asked, pinned) | more(pinned)))
 
     for location, record in stored_studies(kind, out, name).items():
         # With no --out, a finished study is found only on today's data, so that a grown data set gets a new one.
-        pinned = PinnedDataSets(record["data"] if out or not (location / "results.json").exists() else ())
+        goes_on = out or not (location / "results.json").exists()
+        pinned = PinnedDataSets(record["data"], record.get("exclusions", [])) if goes_on else PinnedDataSets()
         # The command is tried as it stands first, since stored values override each trial's model and data.
         for arms in (plan.arms, [_as_begun(arm, record, bool(out)) for arm in plan.arms]):
             as_begun = replace(plan, arms=[_suited(arm, pinned) for arm in arms])
@@ -159,6 +163,8 @@ def _settings(plan: StudyPlan, pinned: PinnedDataSets) -> dict[str, Any]:
     for arm in plan.arms:
         own = lasting_settings(arm.config) | arm.axes
         own.setdefault("data", [pinned.open(entry.path).fingerprint[:12] for entry in arm.config.data])
+        if exclusion := pinned.exclusion(arm.config):
+            own["exclude sha256"] = exclusion["sha256"]
         settings |= {f"{key} of {arm.name}" if plan.arms[1:] else key: value for key, value in own.items()}
     return settings | shared_validation([(config, pinned) for config in plan.configs])
 
@@ -173,7 +179,7 @@ def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
         )
         for config in plan.configs
     }
-    jobs = [Job(config, began_with=folder.pinned.fingerprints()) for config in distinct.values()]
+    jobs = [Job(config, pinned=folder.pinned.unopened()) for config in distinct.values()]
     if not all(job.validator.names for job in jobs):
         raise UserError("No data set has a val split, so trials cannot be scored. Shard with one, or give --val.data.")
     for job in jobs if plan.resamples else ():
@@ -188,6 +194,8 @@ def _checked_jobs(plan: StudyPlan, folder: StudyFolder) -> list[Job]:
 def _announce(plan: StudyPlan, folder: StudyFolder, allocation: Allocation, where: str, job: Job) -> None:
     names, data = " and ".join(arm.name for arm in plan.arms), " + ".join(job.samples)
     console.say(f"{len(plan.slots)} trials of {names} on {data}: {allocation.at_once} at a time, each {where}.")
+    for line in describe_exclusion(job.mix):
+        console.say(line)
     if can_cache(job.config, job.mix):
         console.say("The encoders are frozen, so their features are computed once and shared.")
     if done := folder.done():

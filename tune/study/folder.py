@@ -68,7 +68,7 @@ class StudyFolder(StoredFolder):
 
     def save(self) -> None:
         record = {"kind": self.kind, "id": self.id, "settings": self.settings, "data": self.pinned.fingerprints()}
-        self.begin(record | {"trials": [asdict(trial) for trial in self.trials]})
+        self.begin(record | {"exclusions": self.pinned.exclusions, "trials": [asdict(trial) for trial in self.trials]})
 
     def write_results(self, metric: str, **more: Any) -> None:
         """Write results.json, which marks the study as finished."""

@@ -2,8 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from infra.cluster.executor import ReportScore
@@ -32,7 +31,7 @@ class TrialSpec:
     config: Config
     stop_early: bool
     deadline: float | None  # on the wall clock
-    began_with: Sequence[str] = ()  # the fingerprints of the study's data sets
+    pinned: PinnedDataSets = field(default_factory=PinnedDataSets)  # the study's data
     resamples: bool = False  # score the test split now, so that the study need not keep a model for each fold and seed
 
 
@@ -59,10 +58,10 @@ def run_trial(spec: TrialSpec, report: ReportScore) -> dict[str, Any]:
                 raise Stopped
 
     try:
-        job = Job(_config_of(spec), keep_checkpoints=False, began_with=spec.began_with)
+        job = Job(_config_of(spec), keep_checkpoints=False, pinned=spec.pinned)
         run_job(job, track=False, on_line=on_line)
         if spec.resamples:
-            heldout.resample(run, PinnedDataSets(spec.began_with)).write(run)
+            heldout.resample(run, spec.pinned).write(run)
     except Stopped:
         out_of_time = spec.deadline is not None and time.time() > spec.deadline
         if run.results() and not spec.resamples:  # workers do not wait to be judged, and may have reached the end
@@ -83,7 +82,7 @@ def _config_of(spec: TrialSpec) -> Config:
     """The trial's config, with validations for early stopping and the time that is left."""
     changes: dict[str, Any] = {}
     if spec.stop_early and not spec.config.val.every:
-        changes["val.every"] = -(-Mix(spec.config, PinnedDataSets(spec.began_with)).steps // STAGES)
+        changes["val.every"] = -(-Mix(spec.config, spec.pinned).steps // STAGES)
     if spec.deadline is not None:
         changes["max_minutes"] = max(spec.deadline - time.time(), 1e-3) / 60
     return spec.config.changed(changes)

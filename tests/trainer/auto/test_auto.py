@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from infra.errors import Stopped
 from infra.tracking.mirror import ID_TAG
 from infra.tracking.store import Store
+from pipeline import DataSet
 from trainer import Config, load_model, train
 from trainer.auto import driver, planner, screening, starts, top_layers
 from trainer.auto.entry import is_auto
@@ -145,7 +146,10 @@ def test_other_keys_are_refused_in_its_folder(run, captioned, labelled):
 
 @pytest.mark.usefixtures("short_race")
 def test_stopped_at_each_stage_it_goes_on_with_the_same_plan(labelled, tmp_path, monkeypatch):
-    train(data=labelled, out=tmp_path / "whole", **HERE)
+    listed = tmp_path / "exclude.csv"
+    listed.write_text("\n".join(["id", *DataSet(labelled).index["id"].to_pylist()[::12]]))
+    train(data=labelled, out=tmp_path / "whole", exclude=listed, **HERE)
+    assert read(tmp_path / "whole/run.json")["samples"] == {"labelled": 44}
     save, saves = RaceRecord.save, iter(range(1000))
 
     def save_and_stop(record):
@@ -157,10 +161,11 @@ def test_stopped_at_each_stage_it_goes_on_with_the_same_plan(labelled, tmp_path,
     stops = 0
     while not (tmp_path / "broken/report.html").exists():
         try:
-            train(data=labelled, out=tmp_path / "broken", **HERE)
+            train(data=labelled, out=tmp_path / "broken", exclude=listed, **HERE)
         except Stopped as stop:
             assert f"run the same command with --out {tmp_path / 'broken'}" in str(stop)
             stops += 1
+            listed.unlink(missing_ok=True)
     whole, broken = (read(tmp_path / name / "race.json")["candidates"] for name in ("whole", "broken"))
     assert stops >= 3
     assert [(each["keys"], each["score"]) for each in broken] == [(each["keys"], each["score"]) for each in whole]
