@@ -2,45 +2,27 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import posixpath
 import re
-import shutil
 import tempfile
-import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from infra import env, gcs
-from infra.errors import Refused, StorageError, UserError
+from infra import file_systems
+from infra.errors import StorageError, UserError
 from infra.nesting import parse_json
 
 SCHEMES = ("s3", "gs")
 PARTIAL = ".partial"  # ends the name of a local file that is still being written
-PATIENCE_SECONDS = float(os.environ.get("UNIRECO_STORAGE_PATIENCE", "120"))
-SECONDS_A_REQUEST = 30
-# What S3, Cloud Storage and the system say when asking again cannot help.
-_REFUSALS = (
-    "ACCESS_DENIED",
-    "INVALID_ACCESS_KEY_ID",
-    "SIGNATURE_DOES_NOT_MATCH",
-    "NO_SUCH_BUCKET",
-    "configured region",
-    "PERMISSION_DENIED",
-    "UNAUTHENTICATED",
-    "Permission",
-)
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 T = TypeVar("T")
 
@@ -63,7 +45,7 @@ class Location:
     """An absolute path, or an s3:// or gs:// URI.
 
     A missing file raises FileNotFoundError. Any other failure of the storage raises StorageError, and in an object
-    store only after it has been retried for PATIENCE_SECONDS.
+    store only after it has been retried for two minutes.
     """
 
     __slots__ = ("uri",)
@@ -175,7 +157,7 @@ class Location:
 
     def read_bytes(self) -> bytes:
         def read(system: fs.FileSystem) -> bytes:
-            with _open_stream(system, self._key) as file:
+            with file_systems.open_stream(system, self._key) as file:
                 return file.read()
 
         return self._try(read)
@@ -202,10 +184,6 @@ class Location:
         except ValueError as error:
             raise UserError(f"{self} is not valid JSON ({error}). Restore it, or write it again.") from None
 
-    def download(self, target: Path) -> None:
-        """Copy this file to a local path, without holding it in memory."""
-        self.copy_to(Location(target))
-
     @contextmanager
     def local_file(self) -> Iterator[Path]:
         """This file on the local disk: itself, or a copy that lasts as long as the block."""
@@ -213,7 +191,7 @@ class Location:
             yield self.path
             return
         with tempfile.TemporaryDirectory(prefix="unireco-") as folder:
-            self.download(Path(folder, self.name))
+            self.copy_to(Location(folder) / self.name)
             yield Path(folder, self.name)
 
     @contextmanager
@@ -224,7 +202,7 @@ class Location:
             return
         with tempfile.TemporaryDirectory(prefix="unireco-") as copy:
             for name in self.files():
-                (self / name).download(Path(copy, name))
+                (self / name).copy_to(Location(copy) / name)
             yield Path(copy)
 
     @contextmanager
@@ -236,7 +214,7 @@ class Location:
             folder.mkdir(parents=True, exist_ok=True)
             yield partial
             if self.is_remote:
-                self._try(lambda system: _upload(partial, system, self._key))
+                self._try(lambda system: file_systems.upload(partial, system, self._key))
             else:
                 with partial.open("rb") as file:
                     os.fsync(file.fileno())
@@ -257,7 +235,7 @@ class Location:
     def copy_to(self, target: Location) -> None:
         """Replace `target` with a copy of this file, in one step."""
         with target.writing() as partial:
-            self._try(lambda system: _download(system, self._key, partial))
+            self._try(lambda system: file_systems.download(system, self._key, partial))
 
     def move_to(self, target: Location) -> None:
         """Replace `target` with this file, in one step. On a disk, both must lie in the same file system."""
@@ -289,7 +267,8 @@ class Location:
 
     def arrow(self) -> tuple[fs.FileSystem, str]:
         """The file system and the path within it, for libraries that take those."""
-        return _file_system(self.uri.partition("://")[0] if self.is_remote else "file", os.getpid()), self._key
+        scheme = self.uri.partition("://")[0] if self.is_remote else "file"
+        return file_systems.file_system(scheme, os.getpid()), self._key
 
     @property
     def _key(self) -> str:
@@ -306,62 +285,6 @@ class Location:
         return info.path[len(self._key.rstrip("/")) + 1 :]
 
     def _try(self, action: Callable[[fs.FileSystem], T]) -> T:
-        """Run one request, retrying it in an object store. Every failure but a missing file becomes a Failure."""
         if "\0" in self.uri:
             raise UserError(f"{self.uri!r} is no path: it holds a NUL character. Take that out.")
-        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
-        while True:
-            try:
-                return action(self.arrow()[0])
-            except FileNotFoundError:
-                raise
-            except UnicodeEncodeError:  # Arrow takes only UTF-8, and Python could not decode the name's bytes
-                raise UserError(
-                    f"The name {self} is not text in this locale. Set PYTHONUTF8=1, or rename it."
-                ) from None
-            except OSError as error:
-                if any(refusal in str(error).replace(self._key, "") for refusal in _REFUSALS):
-                    raise Refused(f"{self} was refused: {error}. Check its name and your credentials.") from error
-                if not self.is_remote or error.errno in _DISK_FULL or time.monotonic() + pause > deadline:
-                    raise StorageError(f"The storage failed at {self}: {error}") from error
-            time.sleep(pause)
-            pause = min(2 * pause, 5)
-
-
-@cache
-@env.applied()  # the S3 client decides as it is made whether to ask EC2's metadata address
-def _file_system(scheme: str, process: int) -> fs.FileSystem:
-    """One for each process, since connections do not survive a fork."""
-    if scheme == "s3":
-        return fs.S3FileSystem(
-            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
-            allow_delayed_open=True,  # a small object is one request, and not three
-            connect_timeout=10,
-            request_timeout=SECONDS_A_REQUEST,
-        )
-    if scheme == "gs":
-        return gcs.file_system(SECONDS_A_REQUEST)
-    return fs.LocalFileSystem()
-
-
-def _open_stream(system: fs.FileSystem, key: str) -> pa.NativeFile:
-    """Open for reading from start to end.
-
-    On GCS, Arrow's random-access file makes a request while it holds the GIL, so threads could not read side by side.
-    """
-    return system.open_input_stream(key, compression=None) if system.type_name == "gcs" else system.open_input_file(key)
-
-
-def _download(system: fs.FileSystem, key: str, file: Path) -> None:
-    with _open_stream(system, key) as reader, file.open("wb") as writer:
-        shutil.copyfileobj(reader, writer, 8 << 20)
-
-
-def _upload(file: Path, system: fs.FileSystem, key: str) -> None:
-    """In one write: Ctrl-C in a loop would close the stream, and publish half. `fs.copy_files` can hide a failure."""
-    with pa.memory_map(str(file)) as reader:
-        try:
-            with system.open_output_stream(key, compression=None) as writer:
-                writer.write(reader.read_buffer())
-        except FileNotFoundError:  # how GCS says it
-            raise Refused(f"The bucket {key.partition('/')[0]} does not exist. Check its name, or make it.") from None
+        return file_systems.retried(lambda: action(self.arrow()[0]), self.uri, self._key)

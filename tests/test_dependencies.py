@@ -1,9 +1,10 @@
 """pyproject.toml and constraints.txt agree with each other and with the imports."""
 
 import ast
+import re
 import sys
 import tomllib
-from importlib.metadata import packages_distributions
+from importlib.metadata import distribution
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -38,6 +39,6 @@ def test_every_dependency_has_a_lower_bound_and_a_pin_that_meets_it():
 
 
 def test_the_packages_import_only_what_users_install():
-    declared, owners = requirements(*EXTRAS.keys() - {"dev"}), packages_distributions()
-    libraries = set(imported_modules()) - PACKAGES - sys.stdlib_module_names
-    assert not {name for name in libraries if not declared.keys() & map(canonicalize_name, owners.get(name, []))}
+    lists = (distribution(name).read_text("RECORD") for name in requirements(*EXTRAS.keys() - {"dev"}))
+    installed = {re.match(r"\w*", line)[0] for files in lists for line in files.splitlines()}
+    assert set(imported_modules()) - PACKAGES - sys.stdlib_module_names <= installed

@@ -2,17 +2,15 @@
 
 import logging
 import os
-import signal
 import socket
 import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from infra import console, env
+from infra import console, env, signals
 from infra.cluster import ray_private
 from infra.errors import UserError
 from infra.home import cache, in_job, job_variables
@@ -48,18 +46,16 @@ def connect() -> Iterator[None]:
         private, ray = is_private(), import_ray()
         if not ray.is_initialized():
             options = {"logging_level": logging.ERROR, "log_to_driver": False}
-            on_terminate = signal.getsignal(signal.SIGTERM)
-            if private:
-                stack.callback(ray_private.forget_token)
-                # Ray 2.53 wants no token unless it is told to.
-                stack.enter_context(env.overridden({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}))
-                ray_private.forget_token()
-                _start_private(options)
-            else:
-                _join(options)
-            stack.callback(ray.shutdown)
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_terminate)  # Ray replaces it with a bare exit
+            with signals.restored():  # Ray answers SIGTERM with a bare exit
+                if private:
+                    stack.callback(ray_private.forget_token)
+                    # Ray 2.53 wants no token unless it is told to.
+                    stack.enter_context(env.overridden({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}))
+                    ray_private.forget_token()
+                    _start_private(options)
+                else:
+                    _join(options)
+                stack.callback(ray.shutdown)
         yield
 
 

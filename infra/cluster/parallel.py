@@ -46,7 +46,7 @@ def map_on_ray(
             worker = _Worker(work)
             results = items.map_batches(lambda batch: worker(batch), batch_size=1, num_cpus=1)
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-            yield from map(_result_of, map(pickle.loads, batch["outcome"]))
+            yield from map(result_of, map(pickle.loads, batch["outcome"]))
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def pool_on_ray(allocation: Allocation) -> Iterator[Map]:
     def map_on_pool(work: Callable[[Plan], Result], plans: Sequence[Plan]) -> Iterator[Result]:
         shared = ray.put(work)
         outcomes = ActorPool(actors).map_unordered(lambda actor, plan: actor.run.remote(shared, plan), list(plans))
-        return map(_result_of, outcomes)
+        return map(result_of, outcomes)
 
     try:
         yield map_on_pool
@@ -93,23 +93,25 @@ class _Worker:
 
     @env.applied()  # a Ray that the user's program started has not inherited the variables
     def __call__(self, batch: dict) -> dict:
-        return {"outcome": [pickle.dumps(_attempt(self.work, pickle.loads(plan))) for plan in batch["plan"]]}
+        return {"outcome": [pickle.dumps(attempt(self.work, pickle.loads(plan))) for plan in batch["plan"]]}
 
 
 class _PoolWorker:
     @env.applied()
     def run(self, work: Callable, plan: object) -> object:
-        return _attempt(work, plan)
+        return attempt(work, plan)
 
 
-def _attempt(work: Callable, plan: object) -> object:
+def attempt(work: Callable, plan: object) -> object:
+    """What the work returns, or its Failure, which Ray would wrap beyond recognition if it were raised."""
     try:
         return work(plan)
-    except Failure as failure:  # Ray would wrap it beyond recognition
+    except Failure as failure:
         return failure
 
 
-def _result_of(outcome: Any) -> Any:
+def result_of(outcome: Any) -> Any:
+    """Raise the Failure that `attempt` returned, or give its result."""
     if isinstance(outcome, Failure):
         raise outcome
     return outcome

@@ -18,6 +18,7 @@ from infra import console, env
 from infra.cluster.capacity import CapacityWatch
 from infra.cluster.executor import Allocation, WorkerTask
 from infra.cluster.failures import FailureNote, as_failure, is_lost_peer
+from infra.cluster.parallel import attempt, result_of
 from infra.cluster.relay import ProgressRelay
 from infra.cluster.rendezvous import LoopbackTorchConfig
 from infra.devices import choose_device
@@ -55,10 +56,7 @@ def run_workers(
     # A signal to the whole process group also ends a private Ray, before the workers can report that they stopped.
     if should_stop() and (not outcome.done() or outcome.exception()):
         raise Stopped(f"Stopped. {task.saved_work()}")
-    result = outcome.result()
-    if isinstance(result, Failure):
-        raise result
-    return result
+    return result_of(outcome.result())
 
 
 def _stop_workers(task: WorkerTask, capacity: CapacityWatch, outcome: Future) -> None:
@@ -101,17 +99,7 @@ def _launch(task: WorkerTask, allocation: Allocation, relay: ProgressRelay, outc
 
 def _device_of_a_worker(gpus: float) -> torch.device:
     """Ray counts cards that torch cannot use, and Ray Train would fail on one before any code of ours runs."""
-
-    def check() -> torch.device | Failure:
-        try:
-            return choose_device(gpus)
-        except Failure as failure:
-            return failure
-
-    found = ray.get(ray.remote(check).options(num_cpus=0, num_gpus=gpus).remote())
-    if isinstance(found, Failure):
-        raise found
-    return found
+    return result_of(ray.get(ray.remote(attempt).options(num_cpus=0, num_gpus=gpus).remote(choose_device, gpus)))
 
 
 @env.applied()  # a Ray that the user's program started has not inherited the variables

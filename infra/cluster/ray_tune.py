@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import threading
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 from ray import tune
 from ray.tune.search import Searcher
 
+from infra import signals
 from infra.cluster.executor import Allocation, Trials
 from infra.errors import Failure
 from infra.storage import Location
@@ -30,7 +30,9 @@ def run_trials(trials: Trials, allocation: Allocation, scratch: Location) -> Non
         logging.getLogger(name).setLevel(logging.CRITICAL)
     resources = allocation.resources if allocation.workers == 1 else NEXT_TO_NOTHING
     file_system, path = scratch.arrow()
-    with warnings.catch_warnings(action="ignore"), _terminate_as_interrupt(), _failures_unwrapped():
+    # SIGINT is the only signal at which Tune stops cleanly.
+    as_interrupt = signals.handled_by(lambda *_: signal.raise_signal(signal.SIGINT), [signal.SIGTERM])
+    with warnings.catch_warnings(action="ignore"), as_interrupt, _failures_unwrapped():
         tune.Tuner(
             tune.with_resources(_trainable, tune.PlacementGroupFactory([resources])),
             tune_config=tune.TuneConfig(
@@ -95,18 +97,3 @@ def _failures_unwrapped() -> Iterator[None]:
         while cause and not isinstance(cause, Failure):
             cause = cause.__context__
         raise cause or error from None
-
-
-@contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """Turn SIGTERM into SIGINT, the only signal at which Tune stops cleanly. Both handlers are restored after."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -100,6 +100,17 @@ def locate(folder: Location, manifest: dict, name: str) -> Location:
     return copy if sha256 and (copy := copy_of(folder, name, sha256)).is_file() else folder / name
 
 
+def read_checked(file: Location, sha256: str) -> bytes:
+    """The bytes of one of a data set's files. Raises Damaged unless they have the manifest's checksum."""
+    try:
+        data = file.read_bytes()
+    except FileNotFoundError:
+        raise damaged(file, "it is missing") from None
+    if hashlib.sha256(data).hexdigest() != sha256:
+        raise damaged(file, "its checksum is not the manifest's")
+    return data
+
+
 def count_samples(shards: list[dict]) -> dict[str, int]:
     """The number of samples in each split."""
     return {split: sum(shard["samples"] for shard in shards if shard["split"] == split) for split in SPLITS}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import json
 import os
 import shlex
@@ -19,17 +18,16 @@ import pyarrow.compute as pc
 
 from infra.errors import Damaged, StorageError, UserError, unknown
 from infra.storage import Location
+from pipeline.dataset import earlier
 from pipeline.dataset.index import Index, Tally, read_blocks
 from pipeline.dataset.manifest import (
     INDEX,
-    MANIFEST,
     QUERIES,
     SHARDS,
     SPLITS,
-    copy_of,
-    count_samples,
     damaged,
     locate,
+    read_checked,
     read_manifest,
     shard_copy,
 )
@@ -110,7 +108,7 @@ class DataSet:
     @property
     def fingerprints(self) -> list[str]:
         """Its fingerprint before each append or update, oldest first, and then its own."""
-        return [*(state["fingerprint"] for state in self.manifest.get("earlier", [])), self.fingerprint]
+        return earlier.fingerprints(self.manifest)
 
     def as_of(self, fingerprint: str) -> Self:
         """The data set as it was when it had this fingerprint, for a run that resumes and for the leak check.
@@ -120,24 +118,11 @@ class DataSet:
         """
         if self.fingerprint == fingerprint:
             return self
-        if fingerprint not in self.fingerprints:
-            had = ", ".join(each[:12] for each in self.fingerprints)
-            raise UserError(f"{self.location} never had the fingerprint {fingerprint[:12]}, only {had}.")
-        earlier, states = copy.copy(self), self.manifest["earlier"]
-        number = self.fingerprints.index(fingerprint)
-        # An append only adds to the end, so that a state is the start of the next one that an update has kept.
-        if kept := next((state["fingerprint"] for state in states[number:] if state.get("updated")), None):
-            if not copy_of(self.location, MANIFEST, kept).is_file():
-                raise UserError(
-                    f"{self.location} has been updated since it had the fingerprint {fingerprint[:12]}, and its "
-                    "folder earlier/ has been deleted. Restore that, or start a new run with another --out."
-                )
-            earlier._open(read_manifest(self.location, kept))
-            return earlier.as_of(fingerprint)
-        shards = self.manifest["shards"][: states[number]["shards"]]
-        cut = {"shards": shards, "samples": count_samples(shards), "earlier": states[:number]}
-        earlier._adopt(self.manifest | states[number] | cut)  # its `files` stay, and it reads the start of the index
-        return earlier
+        dataset, stored = copy.copy(self), earlier.stored_manifest(self.location, self.manifest, fingerprint)
+        if stored is not self.manifest:
+            dataset._open(stored)
+        dataset._adopt(earlier.before_appends(stored, fingerprint))  # it reads only the start of the index
+        return dataset
 
     @property
     def index(self) -> pa.Table:
@@ -240,31 +225,20 @@ class DataSet:
 
     def queries(self) -> list[Query]:
         """The queries, if this is a retrieval benchmark, and otherwise none."""
-        if QUERIES not in self.manifest["files"]:
-            return []
-        lines = map(json.loads, self.read_file(QUERIES).splitlines())
         return [
             Query(line["class"], line.get("text"), self.read_file(line["image"]) if "image" in line else None)
-            for line in lines
+            for line in self._query_lines()
         ]
 
     def groups(self) -> set[str]:
         """Every group that a sample or a query image comes from."""
-        queries = self.read_file(QUERIES).splitlines() if QUERIES in self.manifest["files"] else []
-        of_queries = (json.loads(line).get("group") for line in queries)
+        of_queries = (line["group"] for line in self._query_lines() if line.get("group") is not None)
         of_samples = (group for block in self.scan("group") for group in block["group"].unique().to_pylist())
-        return {*of_samples, *of_queries} - {None}
+        return {*of_samples, *of_queries}
 
     def read_file(self, name: str) -> bytes:
         """The bytes of one of the manifest's `files`. Raises Damaged if they do not match its checksum."""
-        file = locate(self.location, self.manifest, name)
-        try:
-            data = file.read_bytes()
-        except FileNotFoundError:
-            raise damaged(file, "it is missing") from None
-        if hashlib.sha256(data).hexdigest() != self.manifest["files"][name]:
-            raise damaged(file, "its checksum is not the manifest's")
-        return data
+        return read_checked(locate(self.location, self.manifest, name), self.manifest["files"][name])
 
     def shard_file(self, number: int) -> Location:
         """Where the shard with this number is as this manifest knows it, even if an update has cut it since."""
@@ -299,6 +273,9 @@ class DataSet:
         if self._opened is None:
             self._opened = Index(self.location, *self._index_file, *self._index_size)
         return self._opened
+
+    def _query_lines(self) -> list[dict]:
+        return list(map(json.loads, self.read_file(QUERIES).splitlines())) if QUERIES in self.manifest["files"] else []
 
     def _read_range(self, number: int, offset: int, size: int) -> bytes:
         shard = self.shard_file(number)

@@ -74,9 +74,9 @@ def _shard_cache(*_what_it_depends_on: object) -> ShardCache:
 
 
 def _download(shard: Location, sha256: str, copy: Path) -> None:
-    shard.size()  # a missing shard raises FileNotFoundError here, and a failure to write in `download`
+    shard.size()  # a missing shard raises FileNotFoundError here, and a failure to write in `copy_to`
     for _ in range(ATTEMPTS):
-        shard.download(copy)
+        shard.copy_to(Location(copy))
         with copy.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
                 return

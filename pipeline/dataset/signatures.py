@@ -13,7 +13,7 @@ import numpy as np
 
 from infra import cache
 from infra.storage import Location
-from pipeline.dataset.manifest import damaged, locate_signatures
+from pipeline.dataset.manifest import locate_signatures, read_checked
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.images import load_image
 from pipeline.formats.signatures import SIGNATURE, digest_of_bytes, signature_of
@@ -86,13 +86,7 @@ def read_signatures(dataset: DataSet, number: int) -> Signatures:
     shard = dataset.manifest["shards"][number]
     if "signatures" not in shard:
         return _worked_out(dataset, number)
-    file = locate_signatures(dataset.location, shard)
-    try:
-        data = file.read_bytes()
-    except FileNotFoundError:
-        raise damaged(file, "it is missing") from None
-    if hashlib.sha256(data).hexdigest() != shard["signatures"]:
-        raise damaged(file, "its checksum is not the manifest's")
+    data = read_checked(locate_signatures(dataset.location, shard), shard["signatures"])
     return Signatures.from_bytes(data, shard["samples"])
 
 

@@ -144,4 +144,4 @@ class Contents:
     meanings: dict[str, str] = field(default_factory=dict)
     attributes: Sequence[str] = ()  # if there are any, every class's id is ATTRIBUTE=VALUE
     filed_by_class: bool = False  # each record's class is its folder, so a file in two folders has both
-    dicom_patients: bool = True  # whether a record with no group takes its DICOM patient or Roboflow original
+    infer_groups: bool = True  # whether a record with no group takes its DICOM patient or Roboflow original

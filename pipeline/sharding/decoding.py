@@ -76,7 +76,7 @@ class Decoder:
         classes: The data set's.
         respelled: Its spelling of each class id that some record spells otherwise.
         excluded: The keys of the groups to leave out.
-        dicom_patients: Whether a record with no group takes its DICOM header's patient, or its Roboflow original.
+        infer_groups: Whether a record with no group takes its DICOM header's patient, or its Roboflow original.
         updates: Whether a record that differs from the stored sample of its id is to replace it.
     """
 
@@ -86,7 +86,7 @@ class Decoder:
     classes: dict[str, list[str]]
     respelled: Mapping[str, str]
     excluded: frozenset[int]
-    dicom_patients: bool
+    infer_groups: bool
     updates: bool
 
     def __call__(self, batch: RecordsToDecode) -> DecodedBatch:
@@ -135,7 +135,7 @@ class Decoder:
         """A sample's row of SAMPLES, but for where its members lie. None if the data set already holds it."""
         record, pictures = sample.record, list(sample.images.values())
         patient = next((picture.facts.patient for picture in pictures if picture.facts.patient), None)
-        if self.dicom_patients and not record.group:
+        if self.infer_groups and not record.group:
             copies = roboflow.group_of_copies(record.images[0].name, record.classes or ())
             record.group = hashed_patient(patient) if patient else copies
             if rejection := excluded(record, self.excluded):
@@ -182,7 +182,7 @@ class Decoder:
             if record.document and record.document.uri:
                 uris.add(record.document.uri)
         versions = list(read_ahead(version_of, sorted(uris), remote=any_remote(uris)))
-        settings = [FORMAT, asdict(self.settings), self.classes, hash(self.excluded), self.dicom_patients]
+        settings = [FORMAT, asdict(self.settings), self.classes, hash(self.excluded), self.infer_groups]
         settings.append(self.updates)
         records = b"".join(entry.packed for entry in entries)
         return hashlib.sha256(json.dumps([settings, versions]).encode() + records).digest()

@@ -1,37 +1,33 @@
 """One run of `unireco shard`: plan, decode, group, write the shards, and finish the data set."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 from infra import console
 from infra.cluster import Executor
 from infra.cluster.spill import Workspace
 from infra.errors import UserError
 from infra.storage import Location
-from infra.wording import counted, first_few, plural
 from pipeline.dataset.integrity import verify_shards, verify_small_files
 from pipeline.dataset.manifest import INDEX, REJECTED, UNFINISHED
 from pipeline.dataset.reader import DataSet
-from pipeline.dataset.signatures import group_key, read_signatures
 from pipeline.formats.record import EXCLUDED_PATIENT, Contents
-from pipeline.sharding import appending, output, updating
+from pipeline.sharding import appending, messages, output, updating
 from pipeline.sharding.checks import check_plan, count_reasons, too_many_rejected, warn_of_lookalikes
-from pipeline.sharding.copies import EXAMPLES, find_copies
+from pipeline.sharding.copies import find_copies
 from pipeline.sharding.decoding import Decoded, Decoder, decode_all
 from pipeline.sharding.dry_run import print_dry_run
 from pipeline.sharding.grouping import Grouping
 from pipeline.sharding.plan import ShardingPlan, describe_input, make_plan, shard_size
 from pipeline.sharding.repeats import drop_repeats
 from pipeline.sharding.request import Request
-from pipeline.sharding.screen import STORED_OTHERWISE, Rejections
+from pipeline.sharding.screen import Rejections
 from pipeline.sharding.shuffle import Shuffled, cut_shards
 from pipeline.sharding.stored import Stored
-from pipeline.sharding.writing import ShardWriter, Written
-from pipeline.sources.class_names import needs_name
-from pipeline.sources.files import describe
+from pipeline.sharding.writing import ShardWriter, Written, summed_findings
 from pipeline.sources.unused import naming_unused
 
 LARGE_DATA_SET = 40_000  # samples. Fewer are grouped and shuffled by the driver, which is quicker than tasks.
@@ -111,9 +107,12 @@ class ShardingJob:
 
         origin = self._origin(contents, plan, stored)
         if stored.manifest:
-            self._describe_change(plan, rejections, decoded.known, len(written), len(removal), stored)
-            if new := [name for name in classes if name not in stored.classes]:
-                self._say(f"New classes ({len(new):,}): {first_few(new, 10)}")
+            if self.request.updates:
+                self._say(messages.updated(len(stored), len(written), len(removal), len(plan.missing)))
+            else:
+                messages.warn_of_changed_samples(rejections)
+                self._say(f"Adding {len(written):,} samples to {len(stored):,}; {decoded.known:,} were there already.")
+            self._say(*messages.new_classes(classes, stored.classes))
             was_cut_short = stored.files[INDEX] != self.folder / INDEX
             is_same = all(origin[key] == stored.manifest.get(key) for key in ("inputs", "settings"))
             if is_same and not written.shards and not len(removal) and not was_cut_short:
@@ -126,11 +125,12 @@ class ShardingJob:
         facts = {"rejected": reasons.total(), "reasons": dict(reasons.most_common()), "classes": classes}
         facts |= {"attributes": attributes} if attributes else {}
         facts |= {"unused": list(contents.unused)} if contents.unused else {}
+        found = [stored.manifest.get("findings", {}), findings, *(shard.findings for shard in written.shards)]
         facts |= origin | {
             "own_splits": sorted(plan.own_splits),
             "has_groups": decoded.has_groups or stored.has_groups(),
             "meanings": stored.meanings | contents.meanings,
-            "findings": _summed([stored.manifest.get("findings", {}), findings, *(s.findings for s in written.shards)]),
+            "findings": summed_findings(found),
         }
         output.finish(self.folder, stored, removal, remaining, written, rejections, queries, facts)
         return True
@@ -157,8 +157,8 @@ class ShardingJob:
             settings,
             plan.classes,
             plan.respelled,
-            self._excluded,
-            dicom_patients=contents.dicom_patients and settings.find_patients,
+            self.request.excluded,
+            infer_groups=contents.infer_groups and settings.find_patients,
             updates=self.request.updates,
         )
         decoded = decode_all(plan.batches, decoder, workspace)
@@ -174,7 +174,7 @@ class ShardingJob:
         except UserError:
             output.clear_unfinished(self.folder)
             raise
-        if self._excluded and EXCLUDED_PATIENT not in count_reasons(plan.rejections + decoded.rejections):
+        if self.request.excluded and EXCLUDED_PATIENT not in count_reasons(plan.rejections + decoded.rejections):
             self._say("--exclude_patients left nothing out: no group here has the id of one there.")
         return decoded
 
@@ -207,29 +207,22 @@ class ShardingJob:
         """Refuse to call a data set complete if its input has changed."""
         before = stored.inputs.get(self.request.origin.uri)
         if not before or not any(each.exists() for each in self.request.source.inputs(self.request.origin)):
-            cure = "give --update, --append or another OUT"
-            self._say(f"{self.folder} is already complete. If the input has changed since, {cure}.")
+            self._say(messages.already_complete(self.folder, compared=False))
             return
         contents = self._read(workspace, stored)
         with console.progress("Comparing the input"):
-            now = describe_input(contents, self.request.settings, self._excluded, workspace)
+            now = describe_input(contents, self.request.settings, self.request.excluded, workspace)
         if now != before:
-            change = f"it had {before['samples']:,} samples, and has {now['samples']:,}"
-            change = "some of its samples differ" if now["samples"] == before["samples"] else change
-            raise UserError(
-                f"{self.request.origin} has changed since it was sharded into {self.folder}: {change}. "
-                "Give --append to add its new samples, --update to correct and remove samples too, or another OUT."
-            )
-        self._say(
-            f"{self.folder} is already complete. Its input has the same names, texts, labels and sizes of files. "
-            "--append compares the pictures too."
-        )
+            raise messages.input_has_changed(self.request.origin, self.folder, before["samples"], now["samples"])
+        self._say(messages.already_complete(self.folder, compared=True))
 
     def _prepare(self, stack: ExitStack, stored: Stored) -> Location:
         """Join Ray and mark the folder, once: as late as can be, so that a wrong input costs and leaves nothing."""
         if not self._is_ready:
             stack.callback(output.clear_spill, self.folder)
-            stack.enter_context(self.executor.start(self._inputs()[0], *self.request.source.places(), self.folder))
+            stack.enter_context(
+                self.executor.start(self.request.inputs()[0], *self.request.source.places(), self.folder)
+            )
             if not stored.manifest:
                 output.DataSetFolder(self.folder).begin(self.request.marker)
             output.clear_spill(self.folder)  # of a killed attempt
@@ -246,63 +239,31 @@ class ShardingJob:
                 output.DataSetFolder(self.folder).allow_any_settings()
             raise
 
-    def _inputs(self) -> list[Location]:
-        inputs = self.request.source.inputs(self.request.origin)
-        for each in inputs:
-            if not each.exists():
-                raise UserError(f"{each} does not exist. {describe(each.parent)}")
-        return inputs
-
     def _read(self, workspace: Workspace | None, stored: Stored) -> Contents:
         """The source's contents, with the class map applied. Without a workspace, as much as a dry run reads."""
-        inputs = self._inputs()
+        request, inputs, tasks = self.request, self.request.inputs(), workspace or Workspace()
+        source, keep_bare = request.source, request.settings.keep_bare
         with console.progress("Reading the input"):
-            contents = (
-                self.request.source.stream(self.request.origin, workspace)
-                if workspace
-                else self.request.source.read_part(self.request.origin)
-            )
+            contents = source.stream(request.origin, workspace) if workspace else source.read_part(request.origin)
             if stored.manifest:
-                first = self.request.source.inputs(Location(stored.manifest["settings"]["input"]))
-                contents = appending.in_named_split(contents, inputs, first, stored, workspace or Workspace())
-            if self.request.class_map:
-                keep_bare, is_first = (
-                    self.request.settings.keep_bare,
-                    not stored.manifest,
-                )  # new rows may hold few classes
-                contents = self.request.class_map.apply(
-                    contents, keep_bare, workspace or Workspace(), must_fit=is_first
-                )
+                first = source.inputs(Location(stored.manifest["settings"]["input"]))
+                contents = appending.in_named_split(contents, inputs, first, stored, tasks)
+            if request.class_map:  # rows that are appended may hold few of its classes
+                contents = request.class_map.apply(contents, keep_bare, tasks, must_fit=not stored.manifest)
         return contents
 
-    @cached_property
-    def _excluded(self) -> frozenset[int]:
-        """The keys of the groups of --exclude_patients, with those that copies joined to them."""
-        others = self.request.others
-        shards = (
-            (other, number)
-            for other in others
-            for number, shard in enumerate(other.manifest["shards"])
-            if "signatures" in shard
-        )
-        joined = (key for shard in shards for key in read_signatures(*shard).samples["patient"].tolist())
-        return frozenset(joined).union(group_key(group) for other in others for group in other.groups())
-
     def _plan(self, contents: Contents, workspace: Workspace, stored: Stored) -> ShardingPlan:
-        for note in contents.notes:
-            self._say(note)
+        request = self.request
+        self._say(*contents.notes)
         appending.require_same_meanings(contents, stored)
         with console.progress("Planning"):
             stored.spill(workspace)
-            plan = make_plan(contents, self.request.settings, self._excluded, workspace, stored, self.request.updates)
+            plan = make_plan(contents, request.settings, request.excluded, workspace, stored, request.updates)
         with naming_unused(contents.unused):
-            check_plan(
-                plan, self.request.origin, self.request.settings, self.max_rejected, appends=bool(stored.manifest)
-            )
+            check_plan(plan, request.origin, request.settings, self.max_rejected, appends=bool(stored.manifest))
         warn_of_lookalikes(plan.classes)
-        if numbers := [class_id for class_id, names in plan.classes.items() if needs_name(names[0])]:
-            flag = "--class_names" if "class_names" in self.request.marker else "--class_map"
-            self._say(f"Prompts will have a number for {counted(numbers, 'class')}: give {flag}.")
+        flag = "--class_names" if "class_names" in request.marker else "--class_map"
+        self._say(*messages.unnamed_classes(plan.classes, flag))
         return plan
 
     def _require_enough(self, rejections: Rejections, kept: int, contents: Contents, stored: Stored) -> None:
@@ -317,35 +278,6 @@ class ShardingJob:
             with naming_unused(contents.unused):
                 raise UserError(f"{complaint} Each is listed in {listing}.")
 
-    def _describe_change(
-        self, plan: ShardingPlan, rejections: Rejections, known: int, written: int, cut: int, stored: Stored
-    ) -> None:
-        """`known` records were stored already, `written` samples are in new shards, and `cut` have left old ones."""
-        if self.request.updates:
-            corrected = cut - len(plan.missing)
-            self._say(
-                f"Added {written - corrected:,}, corrected {corrected:,} and removed {len(plan.missing):,} samples; "
-                f"{len(stored) - cut:,} stay as they were."
-            )
-            return
-        if changed := count_reasons(rejections)[STORED_OTHERWISE]:
-            example = next(rejection.id for rejection in rejections if rejection.reason == STORED_OTHERWISE)
-            console.warn(
-                f"The source now differs for {plural(changed, 'stored sample')}, such as {example}. "
-                "What is stored stays as it is, unless you give --update."
-            )
-        self._say(f"Adding {written:,} samples to {len(stored):,}; {known:,} were there already.")
-
-    def _say(self, line: str) -> None:
-        if not self.quiet:
-            console.say(line)
-
-
-def _summed(findings: Iterable[dict[str, dict]]) -> dict[str, dict]:
-    """The findings of several parts of a data set as one."""
-    total: dict[str, dict] = {}
-    for kind, own in (item for each in findings for item in each.items()):
-        before = total.get(kind, {"samples": 0, "examples": []})
-        examples = [*before["examples"], *own["examples"]][:EXAMPLES]
-        total[kind] = {"samples": before["samples"] + own["samples"], "examples": examples}
-    return total
+    def _say(self, *lines: str) -> None:
+        if lines and not self.quiet:
+            console.say(*lines)

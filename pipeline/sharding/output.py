@@ -18,6 +18,7 @@ from infra.cluster.spill import SPILL_NAME
 from infra.errors import Damaged, UserError
 from infra.storage import Location
 from infra.stored_folder import StoredFolder, remove_own
+from pipeline.dataset import earlier
 from pipeline.dataset.manifest import (
     DIGESTS,
     INDEX,
@@ -161,8 +162,8 @@ def finish(
     }
     if retired := [name for name in content.pop("retired") if name not in in_use]:
         content["retired"] = retired
-    if earlier := _earlier(stored, removal, written):
-        content["earlier"] = earlier
+    if states := earlier.states_after(stored.manifest, added=bool(written.shards), removed=bool(removal)):
+        content["earlier"] = states
     DataSetFolder(out).finish({"fingerprint": fingerprint_of(content), **content})
     clear_unfinished(out)
 
@@ -184,19 +185,6 @@ def clear_spill(out: Location) -> None:
 
 def clear_unfinished(out: Location) -> None:
     remove_own(out / UNFINISHED, rf"settings\.json|{re.escape(REJECTED)}|{RECEIPT_NAME}|{SPILL_NAME}")
-
-
-def _earlier(stored: Stored, removal: Removal, written: Written) -> list[dict]:
-    """Each state that the data set has had, oldest first, for the runs that began on one."""
-    states = stored.manifest.get("earlier", [])
-    if len(removal):  # its whole manifest is kept
-        return [*states, {"fingerprint": stored.manifest["fingerprint"], "updated": True}]
-    if not stored.manifest or not written.shards:
-        return states
-    state = {
-        key: stored.manifest[key] for key in ("fingerprint", "kept", "classes", "retired") if key in stored.manifest
-    }
-    return [*states, state | {"shards": len(stored.shards)}]
 
 
 def _keep_copies(out: Location, stored: Stored) -> Stored:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from infra.errors import UserError
 from infra.storage import Location
 from pipeline.dataset.manifest import read_manifest
 from pipeline.dataset.reader import DataSet
+from pipeline.dataset.signatures import group_key, read_signatures
 from pipeline.sharding.class_map import BUILT_IN, ClassMap, load_class_map
 from pipeline.sharding.output import DataSetFolder
 from pipeline.sharding.settings import Settings
 from pipeline.sources import make_source, source_class
 from pipeline.sources.base import SOURCE_RULES, Source
+from pipeline.sources.files import describe
 
 WHERE = ("images", "tables", "split_lists", "reports")  # options that belong to one input
 PIXELS = ("size", "dicom")  # settings that all of a data set's pictures share
@@ -42,6 +45,25 @@ class Request:
     append: bool
     extends: bool
     updates: bool
+
+    @cached_property
+    def excluded(self) -> frozenset[int]:
+        """The keys of the groups of --exclude_patients, with those that copies joined to them."""
+        keys: set[int] = set()
+        for other in self.others:
+            keys.update(map(group_key, other.groups()))
+            for number, shard in enumerate(other.manifest["shards"]):
+                if "signatures" in shard:
+                    keys.update(read_signatures(other, number).samples["patient"].tolist())
+        return frozenset(keys)
+
+    def inputs(self) -> list[Location]:
+        """The files or folders that INPUT stands for. Raises UserError if one does not exist."""
+        inputs = self.source.inputs(self.origin)
+        for each in inputs:
+            if not each.exists():
+                raise UserError(f"{each} does not exist. {describe(each.parent)}")
+        return inputs
 
     def compared_with(self, stored: dict) -> dict:
         """What must equal the `stored` settings, if this is to go on in their folder."""

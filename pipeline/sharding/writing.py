@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -136,3 +136,13 @@ class ShardWriter:
         data = Signatures(samples, pictures_of(table)[0]).to_bytes()
         (self.out / signatures_name(shard)).write_bytes(data)
         return hashlib.sha256(data).hexdigest()
+
+
+def summed_findings(findings: Iterable[dict[str, dict]]) -> dict[str, dict]:
+    """The findings of several parts of a data set as one."""
+    total: dict[str, dict] = {}
+    for kind, own in (item for each in findings for item in each.items()):
+        before = total.get(kind, {"samples": 0, "examples": []})
+        examples = [*before["examples"], *own["examples"]][:EXAMPLES]
+        total[kind] = {"samples": before["samples"] + own["samples"], "examples": examples}
+    return total

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, get_args, get_type_hints
 
+from infra import flags
 from infra.cluster.spill import Workspace
 from infra.errors import unknown
 from infra.storage import Location
@@ -47,7 +48,7 @@ class Source(ABC):
             elif list[str] in get_args(kind):
                 names = [str(value)] if isinstance(value, str | int | os.PathLike) else list(map(str, value))
                 setattr(self, each.name, names[0] if len(names) == 1 and str in get_args(kind) else names)
-            elif (choices := _choices(kind)) and value not in choices:
+            elif (choices := flags.choices(flags.members(kind))) and value not in choices:
                 raise unknown(f"--{each.name}", value, choices)
 
     def follow(self, other: object) -> None:
@@ -99,8 +100,3 @@ def first_of_each_split(splits: Mapping[str, str | None]) -> list[str]:
         if seen[split] <= FILES_IN_A_DRY_RUN:
             first.append(name)
     return first
-
-
-def _choices(kind: Any) -> list[str]:
-    """The values of a Literal, which may be optional."""
-    return [value for each in (kind, *get_args(kind)) if get_origin(each) is Literal for value in get_args(each)]

@@ -11,7 +11,7 @@ from pipeline.formats.sentences import read_prose
 from pipeline.formats.tables import Row, TableFile, open_table, read_rows
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
-from pipeline.sources.files import list_files, matching, not_found
+from pipeline.sources.files import folder_of, list_files, matching, not_found
 from pipeline.sources.image_tree import ImageTree
 from pipeline.sources.kept_columns import PATIENT_TRAITS, KeepOption, KeptColumns, fill_blanks, require_kept
 
@@ -106,7 +106,7 @@ class CheXpert8x200(Source):
     keep_columns: KeepOption = None
 
     def read(self, origin: Location) -> Contents:
-        root = origin.parent if origin.is_file() else origin
+        root = folder_of(origin)
         names = [] if origin.is_file() else list_files(root)
         candidates = [origin] if origin.is_file() else [root / name for name in matching(names, r"candidate\.csv")]
         if not candidates:

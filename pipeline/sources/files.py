@@ -36,6 +36,10 @@ def base_name(name: str) -> str:
     return name.rpartition("/")[2]
 
 
+def stem(name: str) -> str:
+    return posixpath.splitext(base_name(name))[0]
+
+
 def folder_of(origin: Location) -> Location:
     return origin.parent if origin.is_file() else origin
 

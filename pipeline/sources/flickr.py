@@ -14,7 +14,7 @@ from pipeline.formats.text import read_lines, read_text
 from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources import coco
 from pipeline.sources.base import PathOption, Source
-from pipeline.sources.files import extension, list_files, matching, not_found
+from pipeline.sources.files import extension, folder_of, list_files, matching, not_found
 from pipeline.sources.image_tree import ImageTree
 from pipeline.sources.split_names import split_of_file
 
@@ -46,7 +46,7 @@ class Flickr(Source):
     images: PathOption = None
 
     def read(self, origin: Location) -> Contents:
-        root = origin.parent if origin.is_file() else origin
+        root = folder_of(origin)
         names = list_files(root)
         found = [name for pattern in CAPTION_FILES for name in matching(names, pattern)]
         if not found and not origin.is_file():

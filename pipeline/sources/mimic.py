@@ -1,7 +1,6 @@
 """MIMIC-CXR and MIMIC-CXR-JPG. A sample is a study."""
 
 import io
-import posixpath
 import re
 import zipfile
 import zlib
@@ -31,11 +30,12 @@ from pipeline.formats.text import codec
 from pipeline.sharding.splits import most_held_out, split_named
 from pipeline.sources.base import PathOption, Source
 from pipeline.sources.chest import CLASSES, LabelColumns, Views, choose_views
-from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found
+from pipeline.sources.files import base_name, extension, is_image_name, list_files, matching, not_found, stem
 from pipeline.sources.kept_columns import PATIENT_TRAITS, KeepOption, KeptColumns, require_kept
 
 IMAGE_PATH = re.compile(r"(?:^|/)p(?P<patient>\d{8})/s(?P<study>\d{8})/[^/]+$")
 REPORT_PATH = re.compile(r"(?:^|/)s(?P<study>\d{8})\.txt$")
+LAYOUT = "INPUT should hold files/p10/p10000032/s50414267/*.jpg or *.dcm."
 
 Labels = tuple[list[str], list[str]]
 
@@ -79,7 +79,7 @@ class MimicCxr(Source):
         root = origin.parent if origin.name == "files" and not origin.is_file() else origin
         images = _images(listing(root))
         if not images:
-            raise not_found("images", root, "INPUT should hold files/p10/p10000032/s50414267/*.jpg or *.dcm.")
+            raise not_found("images", root, LAYOUT)
 
         folder = self.tables or root
         found = {
@@ -90,7 +90,7 @@ class MimicCxr(Source):
         self._require_tables(folder, tables)
         studies = _read_studies(tables.get("split"), images, self.encoding)
         if not any(dicom_id in images for study in studies.values() for dicom_id in study.dicom_ids):
-            raise not_found("MIMIC-CXR images", root, "INPUT should hold files/p10/p10000032/s50414267/*.jpg or *.dcm.")
+            raise not_found("MIMIC-CXR images", root, LAYOUT)
 
         views, keep = _read_metadata(tables.get("metadata"), self.keep_columns, self.encoding)
         labels = _read_labels(tables[self.labels], self.encoding) if self.labels in tables else {}
@@ -129,19 +129,15 @@ class MimicCxr(Source):
             return Rejection(record.id, NO_SPLIT, "the split table does not list it")
         if not record.images:
             return Rejection(record.id, OTHER_VIEW, f"it has no {self.views} view")
-        if not any(_stem(image.name) in images for image in record.images):
+        if not any(stem(image.name) in images for image in record.images):
             return Rejection(record.id, NOT_DOWNLOADED, "none of its images is in INPUT")
         return None
-
-
-def _stem(name: str) -> str:
-    return posixpath.splitext(base_name(name))[0]
 
 
 def _images(names: list[str]) -> dict[str, str]:
     """Each image's relative name by its dicom_id. Where both releases are there, the JPG is quicker to read."""
     found = [name for name in names if is_image_name(name) or (not extension(name) and IMAGE_PATH.search(name))]
-    return {_stem(name): name for name in sorted(found, key=lambda name: extension(name) == "jpg")}
+    return {stem(name): name for name in sorted(found, key=lambda name: extension(name) == "jpg")}
 
 
 def _is_jpg_release(folder: Location) -> bool | None:
@@ -199,7 +195,7 @@ def _read_metadata(
             rows[row.text(dicom_id)] = row
 
     def keep(record: Record) -> None:
-        if record.images and (first := rows.get(_stem(record.images[0].name))):
+        if record.images and (first := rows.get(stem(record.images[0].name))):
             kept.fill(record, first)
 
     return views, keep

@@ -1,7 +1,6 @@
 """Tell the user which files beside the images were not used, and what would use them."""
 
 import hashlib
-import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import numpy as np
 
 from infra.errors import UserError
 from infra.wording import counted
-from pipeline.sources.files import Select, base_name, extension, is_image_name
+from pipeline.sources.files import Select, base_name, extension, is_image_name, stem
 from pipeline.sources.split_names import split_of_file
 
 NOT_DATA = re.compile(
@@ -55,7 +54,7 @@ def unused_files(
     """
     names = [name for name in names if not base_name(name).startswith(".")]
     left = [name for name in names if name not in used and not NOT_DATA.fullmatch(base_name(name).lower())]
-    stems = {_stem(name) for name in names if is_image_name(name) or (name in used and not extension(name))}
+    stems = {stem(name) for name in names if is_image_name(name) or (name in used and not extension(name))}
     found: dict[str, list[str]] = {}
     for name in left:
         found.setdefault(_kind(name, stems), []).append(name)
@@ -91,8 +90,8 @@ def unused_among(
     left = set(list_names(not_used))
     # A file is a sidecar if an image, used or not, has its name.
     others = [name for name in left if not is_image_name(name) and not NOT_DATA.fullmatch(base_name(name).lower())]
-    stems = {stem for name in others for stem in (_stem(name), _stem(_stem(name)))}
-    namesakes = set(list_names(lambda names: (name for name in names if _stem(name) in stems))) if stems else set()
+    stems = {each for name in others for each in (stem(name), stem(stem(name)))}
+    namesakes = set(list_names(lambda names: (name for name in names if stem(name) in stems))) if stems else set()
     return unused_files(sorted(left | namesakes), namesakes - left, cures)
 
 
@@ -107,15 +106,11 @@ def naming_unused(unused: Sequence[str]) -> Iterator[None]:
         raise UserError("\n  ".join([f"{error}\nPassed over:", *unused])) from None
 
 
-def _stem(name: str) -> str:
-    return posixpath.splitext(base_name(name))[0]
-
-
 def _kind(name: str, image_stems: Collection[str]) -> str:
     base = base_name(name).lower()
     if is_image_name(name):
         return "image"
-    if _stem(name) in image_stems or _stem(_stem(name)) in image_stems:
+    if stem(name) in image_stems or stem(stem(name)) in image_stems:
         return "sidecar" if extension(name) in CAPTION_EXTENSIONS else "other file"
     if re.fullmatch(r"([a-z]+_)*(list|ids|images|split)\.txt|[a-z]+\.txt", base) and split_of_file(base):
         return "split list"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from infra import console
 from infra.errors import UserError, storage_faults
+from infra.wording import first_few
 from pipeline.sharding.splits import split_named
 
 # Where a NAS, macOS or Windows keeps thumbnails, deleted files and snapshots, in lower case.
@@ -50,7 +51,7 @@ def walk(root: Path, quiet: bool = False) -> Iterator[str]:
         except OSError as error:
             raise UserError(f"{root / prefix} cannot be listed ({error.strerror}). Check its permissions.") from None
     if repeated and not quiet:
-        shown = ", ".join([*sorted(repeated)[:3], "…"] if len(repeated) > 3 else sorted(repeated))
+        shown = first_few(sorted(repeated), 3)
         console.warn(f"Passed over {shown} in {root}: a link leads to a folder above, or to one that is already read.")
 
 

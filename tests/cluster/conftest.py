@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cluster import services
 
-from infra import gcs, storage
+from infra import file_systems
 from infra.storage import Location
 
 
@@ -39,10 +39,10 @@ def s3(s3_relay, tmp_path, monkeypatch):
     """The relay to the S3 server that s3:// now leads to. The shard cache is empty."""
     monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / "cache"))
     s3_relay.requests, s3_relay.held, s3_relay.dropped = [], [], 0
-    storage._file_system.cache_clear()
+    file_systems.file_system.cache_clear()
     yield s3_relay
     s3_relay.is_cut, s3_relay.stalled = False, None
-    storage._file_system.cache_clear()
+    file_systems.file_system.cache_clear()
 
 
 @pytest.fixture
@@ -63,10 +63,10 @@ def gcs_port(tmp_path_factory):
 def gs(gcs_port, tmp_path, monkeypatch):
     """gs:// leads to the emulator, and the shard cache is empty. A relay would wait for the GIL that Arrow holds."""
     monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv(gcs.EMULATOR, f"http://{services.HOST}:{gcs_port}")
-    storage._file_system.cache_clear()
+    monkeypatch.setenv(file_systems.GCS_EMULATOR, f"http://{services.HOST}:{gcs_port}")
+    file_systems.file_system.cache_clear()
     yield
-    storage._file_system.cache_clear()
+    file_systems.file_system.cache_clear()
 
 
 @pytest.fixture

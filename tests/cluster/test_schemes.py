@@ -10,7 +10,7 @@ from cluster.checks import assert_same_run
 from cluster.services import BUCKET, HOST
 from layouts import picture
 
-from infra import gcs, lease, storage
+from infra import file_systems, lease
 from infra.errors import Stopped, StorageError, UserError
 from infra.storage import Location
 from pipeline import DataSet, make_dataset
@@ -97,11 +97,11 @@ def test_a_write_that_fails_leaves_the_old_file(folder):
 
 @pytest.mark.parametrize("scheme", ["s3", "gs"], indirect=True)
 def test_a_store_that_stays_away_is_a_failure_and_not_a_missing_file(folder, monkeypatch):
-    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(storage, "SECONDS_A_REQUEST", 1)
+    monkeypatch.setattr(file_systems, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(file_systems, "SECONDS_A_REQUEST", 1)
     with socket.socket() as down:
         down.bind((HOST, 0))
-        for name in ("AWS_ENDPOINT_URL_S3", gcs.EMULATOR):
+        for name in ("AWS_ENDPOINT_URL_S3", file_systems.GCS_EMULATOR):
             monkeypatch.setenv(name, f"http://{HOST}:{down.getsockname()[1]}")
         for action in (folder.exists, folder.children, lambda: folder.write_text("x")):
             with pytest.raises(StorageError, match=folder.name):
@@ -190,24 +190,24 @@ def test_a_stopped_run_carries_on_and_prunes_its_checkpoints(folder, tiny_config
 )
 def test_gs_looks_for_credentials_only_where_there_are_some(variable, logged_in, machine, found, tmp_path, monkeypatch):
     """Only the choice is tested: the client that it leads to would contact Google."""
-    for name in (gcs.EMULATOR, "GOOGLE_APPLICATION_CREDENTIALS", "GCE_METADATA_ROOT"):
+    for name in (file_systems.GCS_EMULATOR, "GOOGLE_APPLICATION_CREDENTIALS", "GCE_METADATA_ROOT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(gcs, "PRODUCT_NAME", tmp_path / "product_name")
-    monkeypatch.setattr(gcs.fs, "GcsFileSystem", dict)
+    monkeypatch.setattr(file_systems, "PRODUCT_NAME", tmp_path / "product_name")
+    monkeypatch.setattr(file_systems.fs, "GcsFileSystem", dict)
     if variable:
         monkeypatch.setenv(variable, __file__)
     if logged_in:
-        Location(gcs.GCLOUD_LOGIN).write_text("{}")
+        Location(file_systems.GCLOUD_LOGIN).write_text("{}")
     if machine:
-        gcs.PRODUCT_NAME.write_text(machine)
-    assert gcs.file_system(1)["anonymous"] is not found
+        file_systems.PRODUCT_NAME.write_text(machine)
+    assert file_systems.gcs_client()["anonymous"] is not found
 
 
 def test_a_key_file_that_is_missing_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv(gcs.KEY_FILE, str(tmp_path / "key.json"))
+    monkeypatch.setenv(file_systems.KEY_FILE, str(tmp_path / "key.json"))
     with pytest.raises(UserError, match="names no file"):
-        gcs.has_credentials()
+        file_systems.has_gcs_credentials()
 
 
 def test_sharding_carries_on_with_a_source_that_changed_to_the_same_size(folder, monkeypatch, capsys):

@@ -10,7 +10,7 @@ import layouts
 import pytest
 from pyarrow import fs
 
-from infra import cluster, env, storage
+from infra import cluster, env, file_systems
 from unireco.cli import COMMANDS
 
 READ_AT_IMPORT = {"ray", "mlflow", "huggingface_hub", "transformers", "timm"}
@@ -100,7 +100,7 @@ def test_train_and_make_dataset_silence_the_libraries_while_they_run(users_proce
 
 def test_an_s3_client_is_made_with_the_metadata_address_off_outside_any_call(users_process, monkeypatch):
     monkeypatch.setattr(fs, "S3FileSystem", lambda **_: os.environ.get("AWS_EC2_METADATA_DISABLED"))
-    assert storage._file_system.__wrapped__("s3", 0) == "true"
+    assert file_systems.file_system.__wrapped__("s3", 0) == "true"
     assert "AWS_EC2_METADATA_DISABLED" not in os.environ
 
 

@@ -8,7 +8,7 @@ import sys
 import layouts
 import pytest
 
-from infra import cli, storage
+from infra import cli, file_systems
 from infra.checksums import read_sealed
 from infra.errors import StorageError
 from infra.storage import Location
@@ -22,7 +22,7 @@ from trainer.runs.folder import RunFolder
 @pytest.fixture(params=[errno.EIO, errno.EACCES], ids=["a failing disk", "a refusal"])
 def unreadable(request, monkeypatch):
     """`unreadable(ending)` makes each file whose name ends so fail when it is opened."""
-    real = storage._file_system("file", os.getpid())
+    real = file_systems.file_system("file", os.getpid())
 
     class Failing:
         def __init__(self, ending):
@@ -36,7 +36,7 @@ def unreadable(request, monkeypatch):
                 raise OSError(request.param, os.strerror(request.param))
             return real.open_input_file(path)
 
-    return lambda ending: monkeypatch.setattr(storage, "_file_system", lambda *_: Failing(ending))
+    return lambda ending: monkeypatch.setattr(file_systems, "file_system", lambda *_: Failing(ending))
 
 
 def test_a_stored_file_that_cannot_be_read_is_not_damaged(unreadable, trained):

@@ -153,7 +153,8 @@ class Contender:
         if limit != self.limit:
             keys = self.keys | {"max_samples": limit, "inputs.prompt_share": 0.5}
             mix = Mix(self.config_with(keys), self.workload.pinned)
-            self._batches, self.limit = CachedBatches(Triplets(mix, slice(None)), self.features), limit
+            earlier = self._batches.all_texts if self._batches else None
+            self._batches, self.limit = CachedBatches(Triplets(mix, slice(None)), self.features, earlier), limit
             vars(self).pop("bench", None)
 
 

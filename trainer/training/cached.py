@@ -1,7 +1,7 @@
 """The features of a run's texts, and of its images if it trains only the heads. A frozen tower then runs only once."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -46,27 +46,34 @@ class HostFeatures(NamedTuple):
 class CachedTexts:
     """The features of every text that a run can draw. Making one reads all samples, and encodes what the store lacks.
 
+    Args:
+        mix: The run's data.
+        features: Of its model.
+        earlier: The same for fewer of the samples, which are then not read or divided again.
+
     Attributes:
         samples: By member and row, without their images' bytes.
         numbers: Each text's row of `features`.
     """
 
-    def __init__(self, mix: Mix, features: FeatureCache) -> None:
-        self.samples: dict[tuple[int, int], Sample] = {}
+    def __init__(self, mix: Mix, features: FeatureCache, earlier: Self | None = None) -> None:
+        self.samples: dict[tuple[int, int], Sample] = dict(earlier.samples) if earlier else {}
         self.numbers: dict[str, int] = {}
-        self.parts: dict[str, list[str]] = {}  # of the texts that are too long for the model
+        self.parts: dict[str, list[str]] = dict(earlier.parts) if earlier else {}  # of texts too long for the model
         groups: list[Tensor] = []
         tokenize = features.model.tokenize
         for number, member in enumerate(mix.members):
-            captions, class_sets = set(), set[tuple[str, ...]]()
+            captions, new, class_sets = set(), set(), set[tuple[str, ...]]()
             for row in member.rows.tolist():
-                sample = member.dataset.read(row)
-                self.samples[number, row] = replace(sample, images=[b""] * len(sample.images))
+                if (sample := self.samples.get((number, row))) is None:
+                    sample = member.dataset.read(row)
+                    self.samples[number, row] = replace(sample, images=[b""] * len(sample.images))
+                    new.update(sample.texts)
                 captions.update(sample.texts)
                 if sample.classes and (not sample.texts or member.prompt_share):
                     class_sets.update(zip(sample.classes) if member.dataset.attributes else [tuple(sample.classes)])
             if mix.inputs.follow_data:
-                self.parts |= {text: parts for text in captions if (parts := tokenize.parts(text)) != [text]}
+                self.parts |= {text: parts for text in new if (parts := tokenize.parts(text)) != [text]}
                 captions = {part for text in captions for part in self.parts_of(text)}
             prompts = {class_prompt(member, ids, template) for ids in class_sets for template in member.templates}
             for group in filter(None, (sorted(captions), sorted(prompts))):
@@ -93,7 +100,7 @@ class CachedBatches:
 
     is_remote = False
 
-    def __init__(self, triplets: Triplets, features: FeatureCache) -> None:
+    def __init__(self, triplets: Triplets, features: FeatureCache, earlier: CachedTexts | None = None) -> None:
         self.triplets = triplets
         self.first_image: dict[tuple[int, int], int] = {}
         images: list[Tensor] = []
@@ -103,7 +110,7 @@ class CachedBatches:
             firsts = (sum(map(len, images)) + np.cumsum(counts) - counts).tolist()
             self.first_image |= {(number, row): first for row, first in zip(member.rows.tolist(), firsts, strict=True)}
             images.append(features.images(member.dataset, member.rows, every=every))
-        self.all_texts = CachedTexts(triplets.mix, features)
+        self.all_texts = CachedTexts(triplets.mix, features, earlier)
         self.images, self.texts = torch.cat(images), self.all_texts.features
 
     def __getitem__(self, index: int) -> HostFeatures:

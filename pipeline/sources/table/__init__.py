@@ -10,7 +10,7 @@ from infra.errors import UserError
 from infra.storage import Location
 from pipeline.formats.record import Contents
 from pipeline.sources.base import first_of_each_split
-from pipeline.sources.files import base_name, list_files, matching, not_found
+from pipeline.sources.files import base_name, folder_of, list_files, matching, not_found
 from pipeline.sources.split_lists import in_listed_splits
 from pipeline.sources.split_names import describe_splits, splits_of_files
 from pipeline.sources.table.options import TableOptions
@@ -47,7 +47,7 @@ class Table(TableOptions):
         return self._read(origin, ROWS_IN_A_DRY_RUN, Workspace())
 
     def _read(self, origin: Location, most: int | None, workspace: Workspace) -> Contents:
-        root = origin.parent if origin.is_file() else origin
+        root = folder_of(origin)
         tables = self._tables(origin)
         reading = TableReading(self, root, most, workspace)
         contents = reading.read({name: tables[name] for name in first_of_each_split(tables)} if most else tables)

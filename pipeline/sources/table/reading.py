@@ -116,7 +116,7 @@ class TableReading:
             unused=list(dict.fromkeys(unused)),
             meanings=labels.meanings(),
             attributes=list(labels.attributes.values()),
-            dicom_patients=source.group_column != "",
+            infer_groups=source.group_column != "",
         )
 
     def unused_files(self, read: set[str], cures: Mapping[str, str | None]) -> list[str]:

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from layouts import as_csv, picture, samples, write
 from pyarrow import fs
 
-from infra import storage
+from infra import file_systems
 from infra.errors import StorageError, UserError
 from pipeline import DataSet, check
 from pipeline.dataset.shard_cache import shard_cache
@@ -39,10 +39,12 @@ class Store(fs.FSSpecHandler):
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     (tmp_path / "store/bucket").mkdir(parents=True)
-    store, real = Store(tmp_path / "store"), storage._file_system
+    store, real = Store(tmp_path / "store"), file_systems.file_system
     system = fs.PyFileSystem(store)
-    monkeypatch.setattr(storage, "_file_system", lambda scheme, pid: system if scheme == "s3" else real(scheme, pid))
-    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(
+        file_systems, "file_system", lambda scheme, pid: system if scheme == "s3" else real(scheme, pid)
+    )
+    monkeypatch.setattr(file_systems, "PATIENCE_SECONDS", 0.5)
     monkeypatch.setenv("UNIRECO_CACHE", str(tmp_path / "cache"))
     return store
 
