@@ -51,9 +51,19 @@ def folded(title: str, *content: object) -> Html:
 
 
 def picture(data: bytes, alt: str = "", kind: str = "jpeg") -> Html:
-    """An inline image. `kind` is "jpeg", "png" or "svg+xml"."""
+    """An inline image, whose `alt` also shows under the pointer. `kind` is "jpeg", "png" or "svg+xml"."""
     source = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-    return Html(f"<img{_attributes({'src': source, 'alt': alt})}>")
+    return Html(f"<img{_attributes({'src': source, 'alt': alt, 'title': alt})}>")
+
+
+def labelled(content: Html, label: str, *, is_marked: bool = False) -> Html:
+    """A card's picture over a few words. A marked one stands out from those beside it."""
+    return tag("div", content, label, class_="labelled marked" if is_marked else "labelled")
+
+
+def lead(headline: str, *lines: str) -> Html:
+    """The page's main finding, in a box."""
+    return tag("div", tag("p", tag("b", headline)), *(tag("p", line) for line in lines), class_="lead")
 
 
 def card(pictures: Iterable[Html], *lines: object) -> Html:

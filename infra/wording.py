@@ -28,3 +28,8 @@ def some_of(names: Sequence[str], most: int = 20) -> str:
     separator = "; " if any("," in name for name in names) else ", "
     shown = separator.join(names[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def shortened(text: str, most: int) -> str:
+    """The text, or its first `most` characters and an ellipsis."""
+    return text if len(text) <= most else f"{text[:most]}…"

@@ -1,11 +1,14 @@
 """Chromium, for testing the pages that the commands write."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from playwright.sync_api import sync_playwright
+import pytest
 
 WIDTHS, SCHEMES = (390, 1280), ("light", "dark")
 NO_OTHER_HOSTS = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
@@ -32,24 +35,29 @@ FIND_FAULTS = """() => {
 
 
 class Browser:
-    """One Chromium. It has a thread of its own, since Playwright leaves an event loop running in the thread it uses."""
+    """One Chromium, started at its first use. Without it a test skips there, so that use should come last.
 
-    def __init__(self, executable):
-        self._thread = ThreadPoolExecutor(1)
-        self._thread.submit(self._start, executable).result()
+    It has a thread of its own, since Playwright leaves an event loop running in the thread that it uses.
+    """
 
-    def _start(self, executable):
-        self._playwright = sync_playwright().start()
-        self._context = self._playwright.chromium.launch(
-            executable_path=executable, args=[NO_OTHER_HOSTS]
-        ).new_context()
+    def __init__(self):
+        self._thread, self._stack = ThreadPoolExecutor(1), ExitStack()
+
+    @cached_property
+    def _context(self):
+        from playwright.sync_api import sync_playwright
+
+        chromium = self._stack.enter_context(sync_playwright()).chromium
+        return chromium.launch(executable_path=shutil.which("chromium"), args=[NO_OTHER_HOSTS]).new_context()
 
     def close(self):
-        self._thread.submit(self._playwright.stop).result()
+        self._thread.submit(self._stack.close).result()
         self._thread.shutdown()
 
     def use(self, file, action):
         """Open the file and return `action(tab)`, where `tab` is Playwright's Page. An error or a request fails."""
+        if not shutil.which("chromium"):
+            pytest.skip("chromium is not on PATH; `source .ci/services` installs it")
         return self._thread.submit(self._use, Path(file).absolute().as_uri(), action).result()
 
     def _use(self, address, action):

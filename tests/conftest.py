@@ -1,6 +1,5 @@
 import gc
 import os
-import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("ray" if is_first else item.path.stem))
         if "cuda" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
-        if has_servers(item) or "browser" in item.fixturenames:
+        if has_servers(item):
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # or each collection, as after running out of memory, walks the libraries' objects for half a second
 
@@ -76,11 +75,9 @@ def real_data():
 @pytest.fixture(scope="session")
 def browser():
     """`browser.check(file)` tests how a page looks and gives its text. `browser.use(file, action)` clicks on it."""
-    if not (executable := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH; `source .ci/services` installs it")
     from browser import Browser
 
-    with closing(Browser(executable)) as opened:
+    with closing(Browser()) as opened:
         yield opened
 
 

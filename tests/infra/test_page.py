@@ -52,4 +52,4 @@ def test_the_browser_notices_faults(browser, written, body, fault):
 
 def test_a_page_escapes_titles_attributes_and_cells():
     html = page.render("<i>", page.table(["<i>"], [["<i>"]]), page.card([page.picture(b"", '"><i>')], "<i>"))
-    assert "<i>" not in html and html.count("&lt;i&gt;") == 7
+    assert "<i>" not in html and html.count("&lt;i&gt;") == 8

@@ -80,11 +80,9 @@ def test_best_yaml_scores_what_the_sweep_said(swept, tmp_path):
     assert read(tmp_path / "results.json")["metrics"]["val/score"] == pytest.approx(results["best"]["score"])
 
 
-def test_the_report_holds_its_three_figures_and_fetches_nothing(swept):
-    report = (swept / "report.html").read_text()
-    assert report.count('src="data:image/png') == report.count("src=") == 3
-    assert "not today" in report
-    assert "href=" not in report
+def test_the_report_has_a_plot_for_each_key_each_loss_and_each_histogram(swept, browser):
+    assert (swept / "report.html").read_text().count('src="data:image/png') == 2 + 2 + 4
+    assert "not today" in browser.check(swept / "report.html")
 
 
 def test_mlflow_has_a_parent_with_a_child_for_each_trial(swept):
@@ -101,7 +99,7 @@ def test_mlflow_has_a_parent_with_a_child_for_each_trial(swept):
         assert all(child.data.params[key] == str(value) for key, value in trial["params"].items())
 
 
-def test_compare_pairs_a_sweep_s_winner_with_a_loss_by_seed(swept, recipe, tmp_path):
+def test_compare_pairs_a_sweep_s_winner_with_a_loss_by_seed(swept, recipe, browser, tmp_path):
     flags = ["--losses", "infonce", str(swept / "best-reco.yaml"), "--seeds", "2", "--vary", "model.dim", "8", "16"]
     results = compare.main(["--config", recipe, "--out", str(tmp_path), "--local", *flags])
 
@@ -116,6 +114,7 @@ def test_compare_pairs_a_sweep_s_winner_with_a_loss_by_seed(swept, recipe, tmp_p
     assert (last["loss"], last["against"], last["pairs"]) == ("best-reco", "infonce, τ 0.07, model.dim 16", "2")
     assert float(last["difference"]) == pytest.approx(fmean(scores("reco", 16)) - fmean(scores("infonce", 16)))
     assert all("test/score" in child.data.metrics for child in in_mlflow(tmp_path)[1].values())
+    assert "Mean recall on captioned (test)" in browser.check(tmp_path / "report.html")
 
 
 def test_folds_test_every_sample_once_with_what_its_own_fold_chose(recipe, tmp_path):

@@ -21,7 +21,7 @@ from trainer.evaluation.folder import PRECISIONS, PREDICTIONS, REPORT, Evaluatio
 from trainer.evaluation.identity import digest, identity_of
 from trainer.evaluation.intervals import RESAMPLES
 from trainer.evaluation.leaks import find_leaks, training_sets
-from trainer.evaluation.reports.changes import Change, change_sections
+from trainer.evaluation.reports.changes import CHANGES, Change, change_sections, changes_csv
 from trainer.evaluation.reports.page import render_report
 from trainer.evaluation.reports.summary import Summary
 from trainer.evaluation.saved_work import SavedWork
@@ -202,7 +202,10 @@ class Evaluation:
                 "metrics": theirs.metrics(),
                 "gaps": {name: gap._asdict() for name, gap in gaps.items()},
             }
-            predictions.sections[:0] = change_sections(Change(dataset.name, job, theirs, scores, gaps), MODELS)
+            change = Change(dataset.name, job, theirs, scores, gaps)
+            if sections := change_sections(change, MODELS):
+                predictions.sections[:0] = sections
+                predictions.files[CHANGES] = changes_csv([change], MODELS)
 
         folder.begin(folder.record)
         predictions.write_csv(folder.location / PREDICTIONS)

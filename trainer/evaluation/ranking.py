@@ -63,7 +63,26 @@ def ranks(
     return left_ranks, right_ranks
 
 
+def nearest_wrong(queries: Tensor, gallery: Tensor, pairs: np.ndarray, bias: Tensor | None, count: int) -> np.ndarray:
+    """For each query, the `count` nearest items that it does not match, the nearest first.
+
+    `pairs` and the gallery's `bias` are as in `ranks`. Where there are too few such items, matches fill the row.
+    """
+    nearest = []
+    for rows, cosines in tiles(exact(queries), exact(gallery)):
+        own = pairs[(pairs[:, 0] >= rows.start) & (pairs[:, 0] < rows.stop)]
+        cosines[own[:, 0] - rows.start, own[:, 1]] = -torch.inf
+        if bias is not None:
+            cosines -= bias
+        nearest.append(cosines.topk(min(count, len(gallery))).indices)
+    return torch.cat(nearest).numpy()
+
+
 def top_hits(cosines: Tensor, relevant: Tensor, count: int) -> Tensor:
     """Whether each of a row's `count` nearest items is relevant. Among equals, the irrelevant come first."""
-    nearest = (cosines - NUDGE * relevant.double()).topk(min(count, cosines.shape[1])).indices
-    return relevant.gather(1, nearest)
+    return relevant.gather(1, top_items(cosines, relevant, count))
+
+
+def top_items(cosines: Tensor, relevant: Tensor, count: int) -> Tensor:
+    """The columns of each row's `count` nearest items, in the order of `top_hits`."""
+    return (cosines - NUDGE * relevant.double()).topk(min(count, cosines.shape[1])).indices

@@ -15,6 +15,7 @@ from trainer.evaluation.folder import RESULTS
 from trainer.evaluation.identity import digest
 from trainer.evaluation.intervals import Gap
 from trainer.evaluation.reports import summary
+from trainer.evaluation.reports.metric_names import metric_name
 
 Results = dict[str, Any]
 Column = dict[str, str]  # by data set, its metric in one mean
@@ -110,7 +111,9 @@ def _print(title: str, columns: dict[str, Column], results: Results) -> None:
     console.table(header, rows)
     if against:
         console.say(f"The other model is {summary.short_name(against['model'])}, on the same samples.")
-        console.say(*(summary.gap_note(f"the mean of {name}", gap) for name, gap in against["gaps"].items()))
+        console.say(
+            *(summary.gap_note(f"the data sets' {metric_name(name)}", gap) for name, gap in against["gaps"].items())
+        )
     for data, own in scored.items():
         for note in summary.leak_notes(own):
             console.say(f"{data}: {note}")

@@ -60,6 +60,8 @@ def write_maps(
     total: int,
 ) -> None:
     """Draw where the classifier finds each class, by scoring windows of each (id, picture). `total` is their number."""
+    if (count := len(classifier.classes)) > MOST_CLASSES:
+        console.say(f"Each picture gets heat maps for the {MOST_CLASSES} of the {count:,} classes that fit it best.")
     with console.progress("Drawing heat maps", total) as report:
         for done, (name, picture) in enumerate(pictures, 1):
             rows, columns = window_grid(picture.size, WINDOW)
@@ -69,7 +71,7 @@ def write_maps(
             for number in scores.amax(1).argsort(descending=True)[:MOST_CLASSES].tolist():
                 heat = spread(scores[number].view(1, len(rows), len(columns)), rows, columns)[0]
                 file = folder / file_name(classifier.classes[number]) / f"{file_name(name)}.jpg"
-                file.write_bytes(overlay(picture, heat, SIZE))
+                file.write_bytes(overlay(picture, heat, SIZE, with_scale=True))
             report(done)
 
 

@@ -16,7 +16,7 @@ from trainer.data.preview import is_grey
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation.task import Split
 from trainer.inference.columns import Where
-from trainer.inference.overlays import overlay
+from trainer.inference.overlays import overlay, scale_for_page
 from trainer.inference.searcher import OWN_COLUMNS, Hits, Searcher
 from trainer.model.heat_maps import has_heat_maps
 
@@ -101,6 +101,8 @@ def _render(
             pictures.insert(1, page.picture(overlays[row], f"The heat map of {sample.id}"))
         heading = page.tag("p", page.tag("b", f"{at + 1}."), f" {measure} {hits.columns['score'][at]:.3f}")
         values = [page.tag("p", page.tag("i", value)) for value in _values(hits, at)]
+        if samples.views == "all":
+            values.append(page.part_of(len(searched), len(sample.images), "pictures"))
         cards.append(page.card(pictures, heading, page.note(sample.id), *values, *sample.texts))
     notes = [f"The nearest {len(hits.rows):,} of {len(samples.rows):,} samples in {dataset.name} ({samples.name})."]
     if query.where:
@@ -109,4 +111,5 @@ def _render(
     notes.append("Only their pictures were searched.")
     if overlays:
         notes.append("A heat map is yellow where the words fit its picture best, even if they fit nowhere.")
-    return page.render(f"{TITLE}“{name}”", page.note(" ".join(notes)), page.cards(cards))
+    scale = page.tag("p", scale_for_page()) if overlays else ""
+    return page.render(f"{TITLE}“{name}”", page.note(" ".join(notes)), scale, page.cards(cards, large=bool(overlays)))

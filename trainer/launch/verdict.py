@@ -8,7 +8,8 @@ from infra.devices import choose_device
 from infra.tracking import mirror
 from trainer.config import Config
 from trainer.encoding.features import FeatureCache
-from trainer.evaluation.reports.run_page import CandidateRow, render_run_report
+from trainer.evaluation.reports.changes import CHANGES, changes_csv
+from trainer.evaluation.reports.run_page import MODELS, CandidateRow, render_run_report
 from trainer.evaluation.reports.summary import short_name
 from trainer.evaluation.verdict import Judge, Verdict
 from trainer.launch.job import Job
@@ -24,9 +25,11 @@ def write_verdict(
     curves: Mapping[str, Sequence[tuple[int, float]]] | None = None,
     notes: Sequence[str] = (),
 ) -> None:
-    """Write verdict.json and then the report. That does not go to MLflow, since it shows samples."""
+    """Write verdict.json, changes.csv and the report. Only the first goes to MLflow, as the others show samples."""
     if verdict:
         run.verdict_file.write_json(verdict.record)
+    if verdict and verdict.changes:
+        (run.location / CHANGES).write_bytes(changes_csv(verdict.changes, MODELS))
     run.report_file.write_text(render_run_report(f"The run {run.location.name}", verdict, candidates, curves, notes))
     if verdict and find_spec("mlflow"):
         mirror.add_to_run(run.record["id"], {}, [run.verdict_file], "verdict")

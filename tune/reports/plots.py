@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from infra import page
+from trainer.evaluation.reports import charts
+from trainer.evaluation.reports.metric_names import metric_name
 from trainer.runs.folder import RunFolder
 from trainer.runs.log import LogReader
 from tune.study.options import symbol
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # told apart by the colour-blind too
-COLUMNS = 3
+LABEL_WIDTH = 32  # characters
 LOG_RATIO = 10  # values that span more get a log scale
 
 
@@ -33,17 +35,10 @@ class Curve:
     bold: bool = False
 
 
-def embed(figure: Figure, alt: str) -> page.Html:
-    """A figure as an inline picture of a page."""
-    file = io.BytesIO()
-    figure.savefig(file, format="png")
-    return page.tag("div", page.picture(file.getvalue(), alt, "png"), style=f"max-width: {figure.get_figwidth():g}in")
-
-
-def scores(plan: StudyPlan, trials: Sequence[Trial]) -> Figure:
+def scores(plan: StudyPlan, trials: Sequence[Trial]) -> page.Html:
     """The trials' scores against each key that varies. A line joins the best complete trial at each value."""
     axes = {symbol(key): values for arm in plan.arms for key, values in arm.axes.items()} or {"loss.name": []}
-    figure, panels = _panels(len(axes), plan.config.val.metric)
+    panels = _panels(len(axes), plan.config.val.metric)
     for (name, values), panel in zip(axes.items(), panels, strict=True):
         for number, arm in enumerate(plan.arms):
             own = (trial for trial in trials if trial.arm == arm.name)
@@ -60,20 +55,20 @@ def scores(plan: StudyPlan, trials: Sequence[Trial]) -> Figure:
         learned = name == "τ" and any(arm.config.loss.resolved().get("learn_tau") for arm in plan.arms)
         panel.set_xlabel(f"{name} at the start" if learned else name, parse_math=False)
         panel.legend(frameon=False, fontsize=8)
-    return figure
+    return _embedded(panels, "The score against one setting")
 
 
-def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> Figure:
+def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> page.Html:
     """The validation score against the step, with a panel for each group of runs."""
     from matplotlib import cm, colors
 
-    figure, panels = _panels(len(groups), metric)
+    panels = _panels(len(groups), metric)
     for (name, own), panel in zip(groups.items(), panels, strict=True):
         if shades := [curve.shade for curve in own if curve.shade]:
             values = [value for _, value in shades]
             norm = (colors.LogNorm if _wants_log(values) else colors.Normalize)(min(values), max(values))
             scale = cm.ScalarMappable(norm, "viridis")
-            bar = figure.colorbar(scale, ax=panel)
+            bar = panel.figure.colorbar(scale, ax=panel)
             bar.ax.set_title(symbol(shades[0][0]), fontsize=9, parse_math=False)
             if _wants_log(values):
                 _plain_ticks(bar.ax.yaxis)
@@ -88,7 +83,7 @@ def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> Figure:
             )
         panel.set_title(name, fontsize=10, parse_math=False)
         panel.set_xlabel("step")
-    return figure
+    return _embedded(panels, "The score against the step")
 
 
 def _draw_trials(panel: Axes, placed: Sequence[tuple[Any, Trial]], colour: str) -> None:
@@ -105,20 +100,23 @@ def _draw_trials(panel: Axes, placed: Sequence[tuple[Any, Trial]], colour: str) 
         panel.plot(lost, [0.03] * len(lost), "x", color=colour, transform=on_floor, label="diverged or failed")
 
 
-def _panels(count: int, metric: str) -> tuple[Figure, list[Axes]]:
+def _panels(count: int, metric: str) -> list[Axes]:
+    """Panels that share their y axis, each in a figure of its own."""
     from matplotlib.figure import Figure
 
-    columns = min(count, COLUMNS)
-    rows = -(-count // columns)
-    figure = Figure(figsize=(min(5.5 * columns, 12), 3.2 * rows), dpi=130, layout="constrained")
     panels: list[Axes] = []
-    for number in range(count):
-        panel = figure.add_subplot(rows, columns, number + 1, sharey=panels[0] if panels else None)
+    for _ in range(count):
+        figure = Figure(figsize=(4.2, 3.1), dpi=170, layout="constrained")
+        panel = figure.add_subplot(sharey=panels[0] if panels else None)
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
-        panel.set_ylabel("" if number % columns else metric, parse_math=False)
+        panel.set_ylabel(textwrap.fill(metric_name(metric), LABEL_WIDTH), parse_math=False)
         panels.append(panel)
-    return figure, panels
+    return panels
+
+
+def _embedded(panels: Sequence[Axes], alt: str) -> page.Html:
+    return charts.plots((cast("Figure", panel.figure) for panel in panels), alt)
 
 
 def _wants_log(values: Sequence[float]) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 from infra import page
 from trainer.data.pinned import PinnedDataSets
+from trainer.evaluation.reports.metric_names import metric_name, metric_title
 from trainer.evaluation.task import Unsupported
 from trainer.evaluation.tasks import similarity
 from trainer.runs.folder import RunFolder
@@ -28,11 +29,11 @@ def render(plan: StudyPlan, folder: StudyFolder) -> str:
         shade = (key, trial.params[key]) if key else None
         curves[trial.arm].append(plots.Curve(folder.run(trial), shade, bold=trial in best_trials))
     body = [
-        *(page.tag("p", line) for line in findings(plan, folder)),
+        page.lead(*findings(plan, folder)),
         page.tag("h2", "Score against each setting"),
-        plots.embed(plots.scores(plan, folder.trials), f"{metric} against each setting"),
+        plots.scores(plan, folder.trials),
         page.tag("h2", "Learning curves"),
-        plots.embed(plots.curves(curves, metric), f"{metric} against the step"),
+        plots.curves(curves, metric),
         *cosines({str(trial): folder.run(trial) for trial in best_trials}, "the best trial of each loss"),
         page.tag("h2", "Trials"),
         page.table(*ranking(plan, folder)),
@@ -44,7 +45,9 @@ def findings(plan: StudyPlan, folder: StudyFolder) -> list[str]:
     """Sentences on each loss's best trial, and on how far to trust it."""
     lines = []
     for place, trial in enumerate(folder.best_trials()):
-        line = f"{'Then' if place else 'Best'}: {trial}, with {plan.config.val.metric} {trial.score:.1f}."
+        line = (
+            f"{'Then' if place else 'Best'}: {trial}, whose {metric_name(plan.config.val.metric)} is {trial.score:.1f}."
+        )
         for key, values in plan.arm(trial.arm).axes.items():
             if is_range(values) and len(values) > 2 and trial.params[key] in (min(values), max(values)):
                 line += f" That {symbol(key)} is at the edge of those tried, so a better one may lie beyond."
@@ -56,7 +59,7 @@ def findings(plan: StudyPlan, folder: StudyFolder) -> list[str]:
 def ranking(plan: StudyPlan, folder: StudyFolder) -> tuple[list[str], list[list[Any]]]:
     """A table of the trials: the complete ones first, and the best of them at the top."""
     columns = list(dict.fromkeys(symbol(key) for arm in plan.arms for key in arm.axes))
-    header = ["Trial", "Loss", *columns, plan.config.val.metric, "Steps", "Status"]
+    header = ["Trial", "Loss", *columns, metric_title(plan.config.val.metric), "Steps", "Status"]
     rows = []
     for trial in sorted(folder.trials, key=lambda trial: (trial.status != COMPLETE, -(trial.score or 0))):
         own = {symbol(key): spell(value) for key, value in trial.params.items()}
@@ -79,6 +82,6 @@ def cosines(runs: dict[str, RunFolder], which: str) -> list[page.Html]:
         return [
             page.tag("h2", "Cosines"),
             page.note(f"Of {which}, on {len(rows):,} validation samples of {entry.name}."),
-            plots.embed(similarity.figure(named), "Histograms of the cosines of positive and negative pairs"),
+            similarity.plots(named),
         ]
     return []

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from infra import console, page
 from infra.markdown import escape
 from infra.spreadsheet import write_rows
+from trainer.evaluation.reports.metric_names import metric_title
 from trainer.evaluation.validation import IN_SCORE, SCORE
 from tune.reports.estimates import CONFIDENCE, ComparisonRow, Estimate
 from tune.study.heldout import on_split, split_of
@@ -52,11 +53,17 @@ def markdown(comparison: Comparison) -> str:
 
 
 def html(comparison: Comparison) -> list[page.Html]:
-    tables = [*_main_tables(comparison), *comparison.more, _details(comparison.rows)]
-    sections = (
-        part for table in tables for part in (page.tag("h2", table.title), page.table(table.header, table.rows))
-    )
-    return [page.note(_legend(comparison)), *sections]
+    """The tables, with metrics by their names."""
+
+    def body(table: ResultTable) -> page.Html:
+        if table.header[0] != "Metric":
+            return page.table(table.header, table.rows)
+        return page.table(table.header, [[metric_title(key), *rest] for key, *rest in table.rows], figures_from=1)
+
+    sections = [page.note(_legend(comparison))]
+    for table in [*_main_tables(comparison), *comparison.more, _details(comparison.rows)]:
+        sections += [page.tag("h2", metric_title(table.title)), body(table)]
+    return sections
 
 
 def csv_text(rows: Sequence[ComparisonRow]) -> str:

@@ -179,10 +179,14 @@ def _figures(groups: Sequence[SeedGroup], metric: str) -> list[page.Html]:
     named = {label(group.name, group.params): list(group.runs.values()) for group in groups if group.runs}
     curves = {name: [plots.Curve(run) for run in runs] for name, runs in named.items()}
     firsts = {name: runs[0] for name, runs in list(named.items())[:MOST_HISTOGRAMS]}
+    which = "the first seed"
+    if len(firsts) < len(named):
+        which += f" of the first {len(firsts)} of {len(named)} rows"
     return [
         page.tag("h2", "Learning curves"),
-        plots.embed(plots.curves(curves, metric), f"{metric} against the step, with a line for each seed"),
-        *sweep_report.cosines(firsts, "the first seed"),
+        page.note("Each line is a seed."),
+        plots.curves(curves, metric),
+        *sweep_report.cosines(firsts, which),
     ]
 
 

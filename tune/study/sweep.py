@@ -56,6 +56,8 @@ def _print_summary(plan: StudyPlan, folder: StudyFolder, files: list[Location]) 
     header, rows = sweep_report.ranking(plan, folder)
     console.say()
     console.table(header[:-1], [row[:-1] for row in rows[:MOST_ROWS]])
+    if len(rows) > MOST_ROWS:
+        console.say(f"These are the best {MOST_ROWS} of {len(rows):,} trials. The report has all of them.")
     console.say()
     for line in sweep_report.findings(plan, folder):
         console.say(line)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -30,17 +31,24 @@ def worse(model, tmp_path_factory):
     return folder
 
 
-def test_the_gap_is_between_the_scores_that_each_gets_alone(evaluate, model, worse, captioned, tmp_path, capsys):
+def test_the_gap_is_between_the_scores_that_each_gets_alone(
+    evaluate, model, worse, captioned, browser, tmp_path, capsys
+):
     ours, theirs = (evaluate("retrieval", each, captioned)["metrics"] for each in (model, worse))
     results = main(list(map(str, ["retrieval", model, captioned, "--against", worse, "--out", tmp_path])))
     assert (results["metrics"], results["against"]["metrics"]) == (ours, theirs)
     for name, gap in results["against"]["gaps"].items():
         assert gap["low"] < gap["value"] == pytest.approx(ours[name] - theirs[name])
-    assert "In mean_recall, the model is higher than the other" in capsys.readouterr().out
-    assert "Queries of captioned that gained most" in (tmp_path / "report.html").read_text()
+    assert "In mean recall, the model is higher than the other" in capsys.readouterr().out
+    changes, own = (pd.read_csv(tmp_path / name) for name in ("changes.csv", "predictions.csv"))
+    assert dict(changes[["item", "model"]].values) == dict(own[["text", "text_to_image_rank"]].values)
     for words in (["--against", str(model)], []):
         with pytest.raises(UserError, match="against was"):
             main(["retrieval", str(model), str(captioned), *words, "--out", str(tmp_path)])
+    gained = (changes["model"] < changes["other"]).sum()
+    assert f"These are 5 of {gained} that gained. The rest are in changes.csv." in browser.check(
+        tmp_path / "report.html"
+    )
 
 
 def test_what_either_model_trained_on_is_left_out(evaluate, trained, worse, labelled):

@@ -76,7 +76,7 @@ def test_draws_are_averaged_and_each_has_every_class(evaluate, model, labelled, 
     assert [each["not_learned"] for each in draws] == [[]] * 3
     assert results["protocol"]["fractions"]["labels_8"]["samples"] == 4
     assert results["metrics"]["labels_8/accuracy"] == pytest.approx(np.mean([each["score"] for each in draws]))
-    assert "labels_8 is the mean of 3 draws" in capsys.readouterr().out
+    assert "with 8% of the labels is the mean of 3 draws" in capsys.readouterr().out
 
 
 @pytest.mark.slow

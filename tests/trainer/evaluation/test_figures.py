@@ -225,7 +225,7 @@ def test_a_classifier_learns_what_only_the_second_view_shows(evaluate, model, st
     assert evaluate(words[0], model, studies, *more)["metrics"]["labels_100/auc"] > 95
 
 
-def test_subgroups_get_their_scores_and_the_interval_of_each_gap(model, studies, tmp_path, capsys):
+def test_subgroups_get_their_scores_and_the_interval_of_each_gap(browser, model, studies, tmp_path, capsys):
     def run(column):
         main(
             [
@@ -258,6 +258,7 @@ def test_subgroups_get_their_scores_and_the_interval_of_each_gap(model, studies,
     assert {row["value"] for row in run("age")["rows"]} == {"56 to 62", "63 to 69", "70 to 76", "77 to 83"}
     with pytest.raises(UserError, match="no kept column 'site'"):
         run("site")
+    assert "AUC for red" in browser.check(tmp_path / "sex/report.html").partition("Subgroups")[2]
 
 
 class Elements(HTMLParser):
@@ -274,7 +275,7 @@ class Elements(HTMLParser):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_every_task_writes_its_scores_and_a_page_that_keeps_markup_as_text(model, studies, tmp_path, task):
+def test_every_task_writes_its_scores_and_a_page_that_keeps_markup_as_text(model, studies, browser, tmp_path, task):
     (queries := tmp_path / "q.csv").write_text(f"class,text,image\nred,{MARKUP},57\n")
     more = {"precision": ["--queries", queries], "finetune": ["--steps", 1, "--batch_size", 4]}.get(task, [])
     main([*map(str, (task, model, studies, *more, "--out", tmp_path / "out"))])
@@ -289,6 +290,8 @@ def test_every_task_writes_its_scores_and_a_page_that_keeps_markup_as_text(model
     results = (tmp_path / "out/results.json").read_text()  # which goes to MLflow
     assert "script" not in results
     assert f"{next(iter(json.loads(results)['metrics'].values())):.1f}" in page.text
+    shown = browser.check(tmp_path / "out/report.html").partition("The protocol")[0]
+    assert not any(key.partition("/")[0] in shown for key in json.loads(results)["metrics"])
 
 
 def test_the_ranks_in_predictions_give_the_recall(model, studies, tmp_path):

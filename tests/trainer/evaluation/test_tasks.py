@@ -166,7 +166,7 @@ def test_the_probe_learns_from_each_fraction(evaluate, model, labelled, capsys):
     assert results["metrics"]["labels_100/accuracy"] == 100
     assert len(results["selection"]["labels_1"]["not_learned"]) == 3
     assert results["selection"]["labels_10"]["not_learned"] == []  # five samples hold all four classes
-    assert "labels_1 has nothing to learn them from" in capsys.readouterr().out
+    assert "of 1% of the labels has nothing to learn them from" in capsys.readouterr().out
     alone = evaluate("probe", model, labelled, "--fractions", 10)
     assert alone["metrics"].items() <= results["metrics"].items()
 

@@ -127,13 +127,13 @@ def test_a_watched_set_shows_what_was_lost(judge, trained_cache, start, labelled
     assert "On labelled, which is watched, the model lost." in verdict_lines(record)[-1]
 
 
-def test_a_run_that_watches_writes_its_verdict_and_may_add_sets_later(tiny_config, model, labelled, tmp_path):
+def test_a_run_that_watches_writes_its_verdict_and_may_add_sets_later(tiny_config, model, labelled, browser, tmp_path):
     config = tiny_config({"model.init": str(model)}, steps=2, out=tmp_path)
     assert "verdict" not in train(config)
     record = train(config.changed({"watch": [labelled]}))["verdict"]
     assert record == json.loads((tmp_path / "verdict.json").read_text())
     assert record["watch"][0]["start"]["score"] > record["watch"][0]["chance"]["score"]
-    assert "Watched data sets" in (tmp_path / "report.html").read_text()
+    assert "Watched data sets" in browser.check(tmp_path / "report.html")
 
 
 def test_a_set_is_watched_though_there_is_no_verdict(judge, trained_cache, labelled, table_set):

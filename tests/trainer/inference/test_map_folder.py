@@ -9,6 +9,7 @@ from infra.errors import UserError
 from pipeline import DataSet
 from trainer import evaluate, predict
 from trainer.inference import map_folder
+from trainer.inference.overlays import SCALE_HEIGHT
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def pictures(tmp_path):
 
 
 def hotter_side(file):
-    left, right = np.split(np.asarray(Image.open(file))[..., 0].astype(float), 2, axis=1)
+    left, right = np.split(np.asarray(Image.open(file))[:-SCALE_HEIGHT, :, 0].astype(float), 2, axis=1)
     return "left" if left.mean() > right.mean() else "right"
 
 
@@ -48,6 +49,8 @@ def test_each_class_s_map_is_hot_on_its_own_side(draw, pictures, trained, labell
     assert draw(pictures, *flags) == [f"{colour}/deep%2Fpair.png.jpg" for colour in sorted(tiny.COLOURS)]
     sides = [hotter_side(tmp_path / "maps" / colour / "deep%2Fpair.png.jpg") for colour in ("red", "blue")]
     assert sides == ["left", "right"]
+    scale = np.asarray(Image.open(tmp_path / "maps/red/deep%2Fpair.png.jpg").convert("L"))[48:].mean(0)
+    assert (np.diff(scale[::12]) > 0).all()  # it lies below the whole picture, and grows lighter to the right
 
 
 def test_of_many_classes_a_sample_gets_its_likeliest(draw, labelled, monkeypatch):

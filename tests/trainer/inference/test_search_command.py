@@ -101,11 +101,12 @@ def test_a_picture_finds_itself_and_top_may_exceed_the_samples(search, labelled,
     assert (tmp_path / "page.html").read_text("utf-8").count("<img") == len(hits) + 1
 
 
-def test_the_best_hits_of_a_text_get_a_heat_map(search, captioned, tmp_path):
+def test_the_best_hits_of_a_text_get_a_heat_map(search, captioned, browser, tmp_path):
     best = list(search(captioned, "--text", "red", "--top", 3, "--top_maps", 2, "--out", tmp_path / "page.html"))
     html = (tmp_path / "page.html").read_text("utf-8")
-    assert html.count("<img") == 5
+    assert html.count("<img") == 6 and "The colour scale" in html
     assert [f'alt="The heat map of {name}"' in html for name in best] == [True, True, False]
+    assert "The nearest 3 of 72 samples" in browser.check(tmp_path / "page.html")
 
 
 def test_a_second_search_encodes_no_picture(search, captioned, monkeypatch):

@@ -1,16 +1,23 @@
-"""Small charts as inline SVG and HTML, so that a report needs no plotting library."""
+"""The charts of the reports. Most are inline SVG or HTML, so that a run's report needs no plotting library."""
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from infra import page
 from infra.page import Html
+from infra.wording import shortened
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SIDE, LEFT, TOP, BOTTOM = 100, 24, 5, 24  # the plotting square and its margins, in SVG units
 MOST_POINTS = 300
 BINS = 10
-WIDTH, HEIGHT, MARGIN = 360, 170, 34  # of a chart of curves
+CORNER, LONGEST_CLASS = "true ↓ predicted →", 28
+WIDTH, HEIGHT, MARGIN = 300, 150, 34  # of a chart of curves
 COLOURS = ("#3b76c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 SAMPLES_IN_A_BIN, POSITIVES_IN_A_BIN = 30, 4  # on average; with fewer, the curve is noise
 
@@ -36,7 +43,8 @@ def calibration_curve(probabilities: np.ndarray, truth: np.ndarray, observed: st
 
 def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> Html:
     """A table with a row for each true class, shaded by each cell's share of its row."""
-    head = page.tag("tr", page.tag("th", "true ↓ predicted →"), *(page.tag("th", page.tag("span", n)) for n in classes))
+    classes = [shortened(name, LONGEST_CLASS) for name in classes]
+    head = page.tag("tr", page.tag("th", CORNER), *(page.tag("th", page.tag("span", n)) for n in classes))
     rows = []
     for name, row in zip(classes, counts.tolist(), strict=True):
         shades = (f"background: rgb(59 118 196 / {0.7 * count / max(sum(row), 1):.2f})" for count in row)
@@ -44,11 +52,25 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> Html:
             page.tag("td", f"{count:,}" if count else "", style=shade) for count, shade in zip(row, shades, strict=True)
         )
         rows.append(page.tag("tr", page.tag("th", name), *cells))
-    return page.tag("div", page.tag("table", head, *rows, class_="matrix"), class_="scrolls")
+    digits = [len(f"{most:,}") for most in counts.max(0).tolist()]
+    ems = (
+        1 + 0.6 * max(*map(len, classes), len(CORNER)) + sum(max(0.65 * count, 1.5) + 0.7 for count in digits)
+    )  # the row names, and each column with its padding
+    return page.tag("div", page.tag("table", head, *rows, class_="matrix", style=f"--ems: {ems:.0f}"), class_="scrolls")
+
+
+def plots(figures: Iterable["Figure"], alt: str) -> Html:
+    """Matplotlib's figures, as many to a row as fit. Each should have one panel, so that a phone can show it."""
+    return page.tag("div", *(page.picture(png(figure), alt, "png") for figure in figures), class_="plots")
+
+
+def png(figure: "Figure") -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
 
 
 def curves(lines: Mapping[str, Sequence[tuple[int, float]]], x_name: str, y_name: str) -> Html:
-    """The first few of these lines, each of at least one point, in one chart over its legend."""
+    """One chart and its legend, for as many of these lines as there are COLOURS. Each has at least one point."""
     shown = list(zip(lines.items(), COLOURS, strict=False))
     xs, ys = np.array([point for (_, points), _ in shown for point in points]).T
     last, low, high = max(xs.max(), 1), np.floor(ys.min()), np.floor(ys.max()) + 1
@@ -65,11 +87,9 @@ def curves(lines: Mapping[str, Sequence[tuple[int, float]]], x_name: str, y_name
         places = [at(*point) for point in points]
         marks.append(_path(places, class_="line", style=f"stroke: {colour}"))
         marks += [page.tag("circle", cx=x, cy=y, r=2, style=f"fill: {colour}") for x, y in places]
-    size = f"0 0 {MARGIN + WIDTH + 16} {TOP + HEIGHT + 20}"
+    size = f"0 0 {MARGIN + WIDTH + 26} {TOP + HEIGHT + 20}"
     chart = page.tag("svg", *marks, viewBox=size, role="img", class_="chart", **{"aria-label": f"{y_name} by {x_name}"})
     legend = [page.tag("div", page.tag("span", "● ", style=f"color: {colour}"), name) for (name, _), colour in shown]
-    if len(shown) < len(lines):
-        legend.append(page.note(f"These are {len(shown)} of {len(lines):,}."))
     return page.tag("div", chart, page.tag("div", *legend), class_="curves")
 
 

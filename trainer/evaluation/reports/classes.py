@@ -9,8 +9,9 @@ import numpy as np
 from infra import page
 from infra.page import Html
 from pipeline.formats.attributes import value_of
+from trainer.evaluation.folder import PREDICTIONS
 from trainer.evaluation.reports import charts
-from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
+from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions, Worst
 from trainer.evaluation.scores import IGNORED, percent
 from trainer.evaluation.task import Split
 from trainer.model.classifier import Classifier
@@ -79,14 +80,16 @@ def _add_confusions(
     rivals[everyone, targets] = -np.inf
     lead = rivals.max(1) - values[everyone, targets]
     guesses = np.where(lead >= 0, rivals.argmax(1), targets)  # a tie is a miss, as in the metric
+    wrong = np.flatnonzero(lead >= 0)
     if len(classes) <= MATRIX_CLASSES:
         counts = np.bincount(targets * len(classes) + guesses, minlength=len(classes) ** 2).reshape(len(classes), -1)
         predictions.sections += [page.tag("h2", f"Confusion matrix{suffix}"), charts.confusion_matrix(counts, classes)]
-    else:
-        pairs = Counter(sorted(zip(targets[lead >= 0].tolist(), guesses[lead >= 0].tolist(), strict=True)))
+    elif len(wrong):
+        pairs = Counter(sorted(zip(targets[wrong].tolist(), guesses[wrong].tolist(), strict=True)))
         rows = [(classes[true], classes[guess], count) for (true, guess), count in pairs.most_common(CONFUSIONS_SHOWN)]
         predictions.sections += [
             page.tag("h2", f"Commonest confusions{suffix}"),
+            page.part_of(len(rows), len(pairs), "confusions", PREDICTIONS),
             page.table(["true", "predicted", "samples"], rows),
         ]
     if classifier.calibration:
@@ -94,14 +97,14 @@ def _add_confusions(
         card = page.card([curve], "The likeliest class's probability, calibrated on val.")
         predictions.sections += [page.tag("h2", f"Calibration{suffix}"), page.cards([card])]
 
-    worst = [at for at in np.argsort(-lead, kind="stable")[: 2 * MISTAKES_SHOWN] if lead[at] >= 0]
-    predictions.mistakes[f"The worst errors{suffix}"] = [
+    worst = [
         Mistake(
             int(samples[at]),
             [f"{classes[targets[at]]}, taken for {classes[guesses[at]]}", _value(classifier, values[at, guesses[at]])],
         )
-        for at in worst
+        for at in np.argsort(-lead, kind="stable")[: min(len(wrong), 2 * MISTAKES_SHOWN)]
     ]
+    predictions.mistakes[f"The worst errors{suffix}"] = Worst(worst, len(wrong), "errors")
 
 
 def _add_curves(
@@ -125,25 +128,29 @@ def _add_curves(
     numbers = {name: at for at, name in enumerate(classes)}
     shown = sorted((numbers[name] for name in counted), key=lambda at: -(targets[:, at] == 1).sum())[:CURVES_SHOWN]
     cards = [_curves(classes[at], values[:, at], targets[:, at], figures.get(classes[at])) for at in shown]
-    legend = []
-    if len(shown) < len(counted):
-        legend.append(f"These are the {len(shown)} classes with the most positives.")
+    predictions.sections += [
+        page.tag("h2", "ROC and calibration" if calibration else "ROC"),
+        page.part_of(len(shown), len(counted), "classes, those with the most positives", PREDICTIONS),
+    ]
     if calibration:
-        legend.append("Probabilities and thresholds (the dots on the left) were fitted on val.")
-        legend.append("A lower Brier score is better.")
-    predictions.sections += [page.tag("h2", "ROC and calibration" if calibration else "ROC")]
-    predictions.sections += [page.note(" ".join(legend)), page.cards(cards, large=True)]
+        legend = (
+            "Probabilities and thresholds (the dots on the left) were fitted on val. A lower Brier score is better."
+        )
+        predictions.sections.append(page.note(legend))
+    predictions.sections.append(page.cards(cards, large=True))
 
-    for title, label in (("Positives that score lowest", 1), ("Negatives that score highest", 0)):
+    for kind, end, label in (("Positive", "lowest", 1), ("Negative", "highest", 0)):
         ranked = []
         for at in shown:
             places = np.flatnonzero(targets[:, at] == label)
             order = places[np.argsort(values[places, at] * (1 if label else -1), kind="stable")]
             ranked += [(rank, at, place) for rank, place in enumerate(order[:MISTAKES_SHOWN])]
-        predictions.mistakes[title] = [
+        worst = [
             Mistake(int(samples.rows[place]), [classes[at], _value(classifier, values[place, at])])
             for _, at, place in sorted(ranked, key=lambda each: each[0])[:MISTAKES_SHOWN]  # each class's worst first
         ]
+        total = int((targets == label).sum())
+        predictions.mistakes[f"{kind}s that score {end}"] = Worst(worst, total, f"{kind.lower()} labels")
 
 
 def _figures(probabilities: np.ndarray, targets: np.ndarray, val: np.ndarray, threshold: float) -> dict[str, Any]:

@@ -9,14 +9,39 @@ from infra.spreadsheet import write_rows
 from infra.storage import Location
 from trainer.model.classifier import Classifier
 
-MISTAKES_SHOWN = 12
+MISTAKES_SHOWN, ANSWERS_SHOWN = 12, 3
+
+
+class Answer(NamedTuple):
+    """A picture that a query was ranked against: its sample's row in the data set, and the words below it."""
+
+    row: int
+    label: str
+    is_right: bool
 
 
 class Mistake(NamedTuple):
-    """One of the worst errors: a sample's row in the data set, or else a JPEG or no picture, with lines of text."""
+    """One of the worst errors.
+
+    Attributes:
+        picture: A sample's row in the data set, or else a JPEG or no picture.
+        lines: What went wrong. The first is its heading.
+        answers: For a query, what came back.
+        with_texts: Whether the sample's texts follow the lines.
+    """
 
     picture: int | bytes | None
     lines: list[str]
+    answers: Sequence[Answer] = ()
+    with_texts: bool = True
+
+
+class Worst(NamedTuple):
+    """The worst few of `total` errors. `what` names them all, as in "errors"."""
+
+    mistakes: list[Mistake]
+    total: int
+    what: str
 
 
 @dataclass
@@ -35,7 +60,7 @@ class Predictions:
 
     header: list[str]
     rows: Iterable[Sequence[object]]
-    mistakes: dict[str, list[Mistake]]
+    mistakes: dict[str, Worst]
     sections: list[Html] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)

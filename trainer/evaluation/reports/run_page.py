@@ -10,12 +10,12 @@ from infra.page import Html
 from trainer.evaluation.reports import charts
 from trainer.evaluation.reports.cards import PRIVATE
 from trainer.evaluation.reports.changes import change_sections
+from trainer.evaluation.reports.metric_names import metric_title
 from trainer.evaluation.reports.verdict import (
     BLIND,
     NO_VERDICT,
     Record,
     gap_cells,
-    metric_name,
     outcome_lines,
     watch_line,
 )
@@ -23,6 +23,8 @@ from trainer.evaluation.tasks.retrieval import Retrieval
 
 if TYPE_CHECKING:
     from trainer.evaluation.verdict import Verdict
+
+MODELS = ("start", "trained")
 
 
 class CandidateRow(NamedTuple):
@@ -74,19 +76,18 @@ def render_run_report(
         body += [
             page.tag("h2", "Validation"),
             charts.curves({name: drawn[name] for name in order}, "step", "val score"),
+            page.part_of(len(charts.COLOURS), len(drawn), "curves", "race.json"),
         ]
     changes = verdict.changes if verdict else []
-    body += [section for change in changes for section in change_sections(change, ("start", "trained"))]
+    body += [section for change in changes for section in change_sections(change, MODELS)]
     if any(isinstance(change.task, Retrieval) for change in changes):
         body.insert(0, page.note(PRIVATE))
     return page.render(title, *body)
 
 
 def _verdict(record: Record) -> list[Html]:
-    answer, *figures = outcome_lines(record)
-    paragraphs = [page.tag("p", line) for line in (page.tag("b", answer), *figures)]
     return [
-        page.tag("div", *paragraphs, class_="lead"),
+        page.lead(*outcome_lines(record)),
         _parts(record["parts"]),
         page.note(
             f"Scores are in percent, and chance is {BLIND}. An interval is paired, and shows the luck of the scored "
@@ -98,13 +99,13 @@ def _verdict(record: Record) -> list[Html]:
 def _parts(parts: Sequence[Record]) -> Html:
     has_start, rows = parts[0]["start"] is not None, []
     for part in parts:
-        row = [f"{part['data']} ({part['split']}), {metric_name(part['metric'])}", part["samples"]]
+        row = [f"{metric_title(part['metric'])} on {part['data']} ({part['split']})", part["samples"]]
         row += [part[key]["score"] for key in ("chance", "start", "trained") if part[key]]
         if gain := part["gain"]:
             row += gap_cells(gain)
         rows.append(row)
     figures = ["start", "trained", "gain", "95% interval"] if has_start else ["trained"]
-    return page.table(["data set", "samples", "chance", *figures], rows, figures_from=1)
+    return page.table(["metric", "samples", "chance", *figures], rows, figures_from=1)
 
 
 def _candidates(candidates: Sequence[CandidateRow]) -> Html:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from infra import console
 from infra.wording import plural
 from trainer.evaluation.folder import RESULTS
+from trainer.evaluation.reports.metric_names import metric_name
 from trainer.evaluation.reports.verdict import by_sign, gap_cells, in_points
 from trainer.evaluation.task import FrozenTask, Task
 from trainer.evaluation.tasks.classification import Classification
@@ -28,18 +29,22 @@ class Summary:
     Attributes:
         title: The task and the data.
         scope: How many samples were scored, and by which of their images.
+        main: The metrics that stand for the whole task.
         header: The table's columns.
         rows: All of its rows.
         short_rows: Those that fit a screen.
+        gaps: With --against, sentences on how the two models compare.
         notes: Sentences to go below it.
         subgroups: With --by, their table.
     """
 
     title: str
     scope: str
+    main: list[str]
     header: list[str]
     rows: list[list[Any]]
     short_rows: list[list[Any]]
+    gaps: list[str]
     notes: list[str]
     subgroups: SubgroupTable | None
 
@@ -70,21 +75,22 @@ class Summary:
             short = [row for row in short if row[0].count("/") < 2]
 
         scope = f"{protocol['samples']:,} samples in {protocol['groups']:,} groups"
-        notes = [*_against_notes(task, results), *leak_notes(results), *task.notes(results)]
+        notes = [*leak_notes(results), *task.notes(results)]
         if several := int((split.image_counts()[task.places] > 1).sum()):
             scope += ", each by the mean of its images" if split.views == "all" else ", each by its first image"
             if split.views == "first":
                 notes.append(f"{several:,} samples have more images, which --views all scores too.")
         title = f"{protocol['task']} on {split.dataset.name} ({split.name})"
         subgroups = _subgroup_table(**results["subgroups"]) if "subgroups" in results else None
-        return cls(title, scope, header, rows, short, notes, subgroups)
+        main, gaps = main_metrics(task, results), _gap_notes(task, results)
+        return cls(title, scope, main, header, rows, short, gaps, notes, subgroups)
 
     def print(self) -> None:
         console.say(f"{self.title}: {self.scope}")
         console.table(self.header, self.short_rows)
         if len(self.short_rows) < len(self.rows):
             console.say(f"Every class's score is in {RESULTS}.")
-        for note in self.notes:
+        for note in [*self.gaps, *self.notes]:
             console.say(note)
         if self.subgroups:
             console.say(f"\n{self.subgroups.caption}")
@@ -110,12 +116,15 @@ def gap_note(metric: str, gap: dict[str, float]) -> str:
     return f"In {metric}, the model is {standing} the other: {in_points(gap)}."
 
 
-def _against_notes(task: Task, results: dict[str, Any]) -> list[str]:
+def _gap_notes(task: Task, results: dict[str, Any]) -> list[str]:
     if not (against := results.get("against")):
         return []
-    notes = [f"The other model is {short_name(against['model'])}, on the same samples. A gap's interval is paired."]
     gaps = against["gaps"]
-    return notes + [gap_note(name, gaps[name]) for name in main_metrics(task, results) if name in gaps]
+    notes = [gap_note(metric_name(name), gaps[name]) for name in main_metrics(task, results) if name in gaps]
+    return [
+        *notes,
+        f"The other model is {short_name(against['model'])}, on the same samples. A gap's interval is paired.",
+    ]
 
 
 def short_name(model: str) -> str:
@@ -165,7 +174,7 @@ def _subgroup_table(column: str, reference: str, rows: list[dict[str, Any]]) -> 
 
 
 def format_interval(ends: list[float] | None) -> str:
-    return "{:.1f} to {:.1f}".format(*ends) if ends else TOO_FEW
+    return "{:z.1f} to {:z.1f}".format(*ends) if ends else TOO_FEW
 
 
 def format_count(positives: float | list[int] | None) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from infra.wording import plural
+from trainer.evaluation.reports.metric_names import metric_name
 
 Record = Mapping[str, Any]
 
-METRICS = {"mean_recall": "mean recall", "zero_shot/accuracy": "accuracy", "zero_shot/auc": "mean AUC"}
 SAMPLES = {"test": "test sample", "val": "held-out val sample"}
 BLIND = "a guess that ignores the pictures"
 NO_VERDICT = "There is no verdict, since no test split can be scored, and no part of val was held out that can."
@@ -29,7 +29,8 @@ def outcome_lines(verdict: Record) -> list[str]:
     if start is None:
         answer = "beats chance" if lead["low"] > 0 else "does not measurably beat chance"
         return [
-            f"The model {answer}. No start could be scored untrained, so it is compared with {BLIND}.",
+            f"The model {answer}.",
+            f"No start could be scored untrained, so it is compared with {BLIND}.",
             f"{figure}, against {chance:.1f} for that guess: {in_points(lead)}.",
         ]
     answer = by_sign(gain, "helped", "did not measurably help", "made the model worse")
@@ -59,10 +60,6 @@ def _described(verdict: Record) -> str:
     """The metric's name, and for a mean what it is made of."""
     parts = dict.fromkeys(metric_name(part["metric"]) for part in verdict["parts"])
     return f"score (from {' and '.join(parts)})" if verdict["metric"] == "score" else metric_name(verdict["metric"])
-
-
-def metric_name(metric: str) -> str:
-    return METRICS.get(metric, metric)
 
 
 def _signed(points: float) -> str:

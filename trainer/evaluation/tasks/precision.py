@@ -18,7 +18,7 @@ from pipeline.formats.images import load_image
 from trainer.evaluation.intervals import effective_groups
 from trainer.evaluation.labels import require_classes
 from trainer.evaluation.queries import PrecisionQuery, own_queries, read_queries
-from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
+from trainer.evaluation.reports.predictions import ANSWERS_SHOWN, MISTAKES_SHOWN, Answer, Mistake, Predictions, Worst
 from trainer.evaluation.scores import Scores, percent
 from trainer.evaluation.task import SPACES, FrozenTask, Space, Unsupported, in_space
 
@@ -97,11 +97,14 @@ class Precision(FrozenTask):
     def score(self, cache: FeatureCache, images: Tensor) -> Scores:
         import torch
 
-        counts = {}
+        counts, firsts = {}, []
         groups: list[str] = []
         for way, queries in self._ways().items():
-            shares = torch.cat([shares_of_hits(*tile) for tile in self._tiles(cache, images, way)]).numpy()
-            counts[way] = slice(len(groups), len(groups) + len(queries)), shares
+            shares = []
+            for tile in self._tiles(cache, images, way):
+                shares.append(shares_of_hits(*tile))
+                firsts += first_answers(*tile)
+            counts[way] = slice(len(groups), len(groups) + len(queries)), torch.cat(shares).numpy()
             groups += map(self._group, queries)
 
         def measure(weights: np.ndarray) -> dict[str, float]:
@@ -113,7 +116,8 @@ class Precision(FrozenTask):
             return precisions | {"mean_precision": sum(precisions.values()) / len(precisions)}
 
         chance = {way: self.chance()[f"{way}/precision_{DEPTHS[0]}"] for way in counts}
-        return Scores(groups, measure, {"chance": chance}, np.concatenate([shares for _, shares in counts.values()]))
+        items = np.concatenate([shares for _, shares in counts.values()]), firsts
+        return Scores(groups, measure, {"chance": chance}, items)
 
     def by_sample(self, cache: FeatureCache, images: Tensor) -> Scores:
         """The same figures, with the gallery's samples as the items, so that a resample draws patients anew."""
@@ -142,16 +146,25 @@ class Precision(FrozenTask):
 
     def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
         queries = [query for own in self._ways().values() for query in own]
+        shares, firsts = scores.items
         rows = [
-            [self._own("id", query), query.class_id, query.text, *(100 * shares).tolist()]
-            for query, shares in zip(queries, scores.items, strict=True)
+            [self._own("id", query), query.class_id, query.text, *(100 * own).tolist()]
+            for query, own in zip(queries, shares, strict=True)
         ]
-        worst = []
-        for at in np.argsort(scores.items[:, 1], kind="stable")[:MISTAKES_SHOWN]:
-            query, heading = queries[at], f"{queries[at].class_id}: {scores.items[at, 1]:.0%} at {DEPTHS[1]}"
-            worst.append(Mistake(query.row if query.row >= 0 else query.image or None, [heading, query.text]))
+        mistakes = []
+        for at in np.argsort(shares[:, 1], kind="stable")[:MISTAKES_SHOWN]:
+            query, heading = queries[at], f"{queries[at].class_id}: {shares[at, 1]:.0%} right in the first {DEPTHS[1]}"
+            answers = [self._answer(place, query) for place in firsts[at]]
+            picture = query.row if query.row >= 0 else query.image or None
+            mistakes.append(Mistake(picture, [heading, query.text], answers))
         header = ["id", "class", "text", *(f"precision_{depth}" for depth in DEPTHS)]
-        return Predictions(header, rows, {"The queries with the lowest precision": worst})
+        worst = Worst(mistakes, len(queries), "queries")
+        return Predictions(header, rows, {"The queries with the lowest precision, and what came first": worst})
+
+    def _answer(self, place: int, query: PrecisionQuery) -> Answer:
+        classes = self.labels[place]
+        row = int(self.split.rows[self.places[place]])
+        return Answer(row, ", ".join(classes) or "no class", query.class_id in classes)
 
     def chance(self) -> dict[str, float]:
         levels = {name: 100 * float((right / size).mean()) for name, (right, size) in self._galleries.items()}
@@ -234,3 +247,11 @@ def shares_of_hits(cosines: Tensor, relevant: Tensor, left_out: Tensor) -> Tenso
     hits = top_hits(cosines.masked_fill(left_out, -torch.inf), relevant & ~left_out, max(DEPTHS)).double()
     sizes = (~left_out).sum(1)
     return torch.stack([hits[:, :depth].sum(1) / sizes.clamp(max=depth) for depth in DEPTHS], dim=1)
+
+
+def first_answers(cosines: Tensor, relevant: Tensor, left_out: Tensor) -> list[list[int]]:
+    """For each row of `exact` cosines, the columns of the few answers that a report shows."""
+    from trainer.evaluation.ranking import top_items
+
+    nearest = top_items(cosines.masked_fill(left_out, -np.inf), relevant, ANSWERS_SHOWN)
+    return [own[~mask[own]].tolist() for own, mask in zip(nearest, left_out, strict=True)]

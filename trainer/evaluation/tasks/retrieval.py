@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
+from trainer.evaluation.reports.predictions import ANSWERS_SHOWN, MISTAKES_SHOWN, Answer, Mistake, Predictions, Worst
 from trainer.evaluation.scores import Measure, Scores, percent
 from trainer.evaluation.task import FrozenTask, TextUnit, Unsupported
 
@@ -29,6 +29,16 @@ UNITS = {
     "whole": "all of a sample's texts, joined",
 }
 SHARED = 1.5  # right images for the mean query, from which shared texts raise recall enough to say so
+
+
+class Ranked(NamedTuple):
+    """What `ranks` gave, and what it was given."""
+
+    image_ranks: np.ndarray
+    text_ranks: np.ndarray
+    images: Tensor
+    texts: Tensor
+    biases: tuple[Tensor, Tensor] | None
 
 
 @dataclass
@@ -99,27 +109,61 @@ class Retrieval(FrozenTask):
             of_images, of_texts = biases or (left.new_zeros(len(left)), right.new_zeros(len(right)))
             biases = of_images, of_texts.double() + TIE_BREAK * of_texts.double().new_tensor(_earlier_equals(texts))
         ranked = ranks(left, right, pairs, biases)
-        return Scores(self.split.groups(self.places), recall(*ranked, pairs), items=ranked)
+        return Scores(
+            self.split.groups(self.places), recall(*ranked, pairs), items=Ranked(*ranked, left, right, biases)
+        )
 
     def predictions(self, cache: FeatureCache, scores: Scores) -> Predictions:
-        (texts, pairs), (image_ranks, text_ranks) = self.pairing, scores.items
-        samples = self.split.part(self.places)
-        ids = samples.column("id")
-        rows = [[ids[at], texts[text], int(text_ranks[text]) + 1, int(image_ranks[at]) + 1] for at, text in pairs]
-        owners = dict(pairs[:, ::-1].tolist())
-        worst = [
-            Mistake(int(samples.rows[owners[text]]), [f"Rank {text_ranks[text] + 1:,} of {len(ids):,}", texts[text]])
-            for text in np.argsort(-text_ranks, kind="stable")[:MISTAKES_SHOWN]
-            if text_ranks[text]
-        ]
+        from trainer.evaluation.ranking import nearest_wrong
+
+        (texts, pairs), ranked = self.pairing, scores.items
+        image_bias, text_bias = ranked.biases or (None, None)
+        wrong_images = nearest_wrong(ranked.texts, ranked.images, pairs[:, ::-1], image_bias, ANSWERS_SHOWN)
+        wrong_texts = nearest_wrong(ranked.images, ranked.texts, pairs, text_bias, 1)[:, 0]
+        ids = self.split.part(self.places).column("id")
+
+        def row(image: int, text: int) -> list[object]:
+            text_rank, image_rank = int(ranked.text_ranks[text]), int(ranked.image_ranks[image])
+            instead = [ids[wrong_images[text, 0]] if text_rank else "", texts[wrong_texts[image]] if image_rank else ""]
+            return [ids[image], texts[text], text_rank + 1, image_rank + 1, *instead]
+
         tokenize = cache.model.tokenize
         cut = sum(int(tokenize(texts[start : start + 256]).cut) for start in range(0, len(texts), 256))
         return Predictions(
-            ["id", "text", "text_to_image_rank", "image_to_text_rank"],
-            rows,
-            {"Texts whose image ranks lowest": worst},
+            ["id", "text", "text_to_image_rank", "image_to_text_rank", "id_instead", "text_instead"],
+            (row(image, text) for image, text in pairs),
+            {
+                "The worst misses from a text": self._missed_images(ranked.text_ranks, wrong_images),
+                "The worst misses from a picture": self._missed_texts(ranked.image_ranks, wrong_texts),
+            },
             details={"cut_texts": {"texts": cut, "max_tokens": tokenize.max_tokens}},
         )
+
+    def _missed_images(self, ranks: np.ndarray, wrong: np.ndarray) -> Worst:
+        """The texts whose own picture ranks lowest, each with the pictures that came first."""
+        (texts, pairs), rows = self.pairing, self.split.rows[self.places].tolist()
+        owners, mistakes = dict(pairs[:, ::-1].tolist()), []
+        for text in _worst(ranks):
+            ahead = wrong[text, : ranks[text]]
+            answers = [Answer(rows[image], f"rank {rank}", False) for rank, image in enumerate(ahead, 1)]
+            answers.append(Answer(rows[owners[text]], f"rank {ranks[text] + 1:,}", True))
+            first = texts[pairs[pairs[:, 0] == ahead[0], 1][0]]
+            mistakes.append(Mistake(None, [texts[text], f"✗ The first has the text: {first}"], answers))
+        return Worst(mistakes, np.count_nonzero(ranks), "texts whose own picture did not come first")
+
+    def _missed_texts(self, ranks: np.ndarray, wrong: np.ndarray) -> Worst:
+        """The pictures whose own texts rank lowest, each with the text that came first."""
+        (texts, pairs), rows = self.pairing, self.split.rows[self.places].tolist()
+        mistakes = []
+        for image in _worst(ranks):
+            own = texts[pairs[pairs[:, 0] == image, 1][0]]
+            lines = [
+                f"Rank {ranks[image] + 1:,} of {len(texts):,}",
+                f"✗ Came first: {texts[wrong[image]]}",
+                f"✓ A right one: {own}",
+            ]
+            mistakes.append(Mistake(rows[image], lines, with_texts=False))
+        return Worst(mistakes, np.count_nonzero(ranks), "pictures whose own text did not come first")
 
     def chance(self) -> dict[str, float]:
         texts, _ = self.pairing
@@ -169,6 +213,11 @@ def pair_up(texts_of_samples: Sequence[Sequence[str]]) -> tuple[list[str], np.nd
     numbers = {text: number for number, text in enumerate(texts)}
     pairs = [(sample, numbers[text]) for sample, own in enumerate(texts_of_samples) for text in dict.fromkeys(own)]
     return texts, np.array(pairs)
+
+
+def _worst(ranks: np.ndarray) -> list[int]:
+    """The queries with the most wrong answers before a right one."""
+    return [query for query in np.argsort(-ranks, kind="stable")[:MISTAKES_SHOWN].tolist() if ranks[query]]
 
 
 def _earlier_equals(texts: Sequence[str]) -> list[int]:

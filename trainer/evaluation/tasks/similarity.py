@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from infra import page
 from pipeline.dataset.reader import DataSet
 from trainer.data.prompts import prompts_for
 from trainer.evaluation.labels import find_classes
-from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions
+from trainer.evaluation.reports import charts
+from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions, Worst
 from trainer.evaluation.scores import Measure, Scores, percent, prefixed
 from trainer.evaluation.task import Split, Task, Unsupported
 from trainer.model.prompts import prompt
@@ -132,11 +132,10 @@ class Similarity(Task):
             for at in np.argsort(table[:, 0], kind="stable")[:MISTAKES_SHOWN]
             if not math.isnan(table[at, 0])
         ]
-        drawn = io.BytesIO()
-        figure({f"{samples.dataset.name} ({samples.name})": scores.details["histograms"]}).savefig(drawn, format="png")
-        sections = [page.tag("h2", "Histograms"), page.picture(drawn.getvalue(), "Histograms of cosines", "png")]
-        mistakes = {"The samples farthest from their positives": worst}
-        return Predictions(["id", *columns], rows, mistakes, sections, files={HISTOGRAMS: drawn.getvalue()})
+        named = {f"{samples.dataset.name} ({samples.name})": scores.details["histograms"]}
+        sections = [page.tag("h2", "Histograms"), plots(named)]
+        mistakes = {"The samples farthest from their positives": Worst(worst, len(rows), "samples")}
+        return Predictions(["id", *columns], rows, mistakes, sections, files={HISTOGRAMS: charts.png(figure(named))})
 
 
 def histograms(cache: FeatureCache, dataset: DataSet, rows: np.ndarray) -> Histograms:
@@ -146,12 +145,18 @@ def histograms(cache: FeatureCache, dataset: DataSet, rows: np.ndarray) -> Histo
     return Similarity(Split(dataset, "the chosen samples", rows)).run(cache, SavedWork()).details["histograms"]
 
 
+def plots(named: Mapping[str, Histograms]) -> page.Html:
+    """The panels of `figure`, for a page."""
+    panels = (figure({name: {way: own[way]}}) for way in TITLES for name, own in named.items() if way in own)
+    return charts.plots(panels, "Histograms of the cosines of positive and negative pairs")
+
+
 def figure(named: Mapping[str, Histograms]) -> Figure:
     """A row of panels for each of the named results. Positives and negatives each have an area of one."""
     from matplotlib.figure import Figure
 
     ways = [way for way in TITLES if any(way in own for own in named.values())]
-    drawing = Figure(figsize=(5 * len(ways), 2.9 * len(named)), dpi=130, layout="constrained")
+    drawing = Figure(figsize=(4.2 * len(ways), 2.9 * len(named)), dpi=170, layout="constrained")
     edges = np.linspace(-1, 1, BINS + 1)
     for (name, own), panels in zip(named.items(), drawing.subplots(len(named), len(ways), squeeze=False), strict=True):
         for way, panel in zip(ways, panels, strict=True):
@@ -161,7 +166,7 @@ def figure(named: Mapping[str, Histograms]) -> Figure:
                     label = f"{total:,} {kind} pairs"
                     panel.stairs(density, edges, fill=True, alpha=0.6, color=COLOURS[kind], label=label)
             panel.axvline(0, color="grey", linewidth=0.6)
-            panel.set(xlim=(-1, 1), xlabel="cosine", ylabel="density")
+            panel.set(xlim=(-1, 1), xticks=np.linspace(-1, 1, 5), xlabel="cosine", ylabel="density")
             panel.set_title(f"{TITLES[way]}: {name}", fontsize=10, parse_math=False)
             panel.spines[["top", "right"]].set_visible(False)
             if way in own:

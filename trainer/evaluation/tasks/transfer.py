@@ -210,14 +210,16 @@ class Transfer(Classification):
     def notes(self, results: dict[str, Any]) -> list[str]:
         notes, undefined = [f"The classifier reads {SPACES[self.features]}."], self.labels.undefined(self.targets)
         for name, choice in results["selection"].items():
+            share = _share_of_labels(name)
             if scored := [each["score"] for each in choice.get("draws", [])]:
-                notes.append(f"{name} is the mean of {len(scored)} draws, from {min(scored):.1f} to {max(scored):.1f}.")
+                ends = f"from {min(scored):.1f} to {max(scored):.1f}"
+                notes.append(f"The score with {share} is the mean of {len(scored)} draws, {ends}.")
             if missed := sorted(set(choice["not_learned"]).difference(undefined)):
-                who = f"a draw of {name}" if scored else name
-                notes.append(f"Scored, although {who} has nothing to learn them from: {some_of(missed)}.")
+                who = "a draw" if scored else "the draw"
+                notes.append(f"Scored, although {who} of {share} has nothing to learn them from: {some_of(missed)}.")
         if len(self.drawn) > 1 or self.draws > 1:
-            last = self.prefixes[-1]
-            if len(self.drawn[last]) > 1:
+            last = _share_of_labels(self.prefixes[-1])
+            if len(self.drawn[self.prefixes[-1]]) > 1:
                 last = f"the last draw of {last}"
             notes.append(f"The stored classifier, its predictions and its curves are those of {last}.")
         if self.draws == 1 and self.fractions[0] < 100:
@@ -271,3 +273,7 @@ def _checked(fractions: Sequence[float]) -> list[float]:
     if max(fractions) <= 1:
         console.warn(f"--fractions takes percentages, so this uses at most {max(fractions):g}% of the labels.")
     return sorted(set(fractions))
+
+
+def _share_of_labels(prefix: str) -> str:
+    return f"{prefix.removeprefix('labels_')}% of the labels"
