@@ -23,6 +23,8 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "UNIRECO_CACHE"):
     os.environ.pop(name, None)
 # Lines of progress come by the clock, so they would make what a test reads depend on the machine.
 console.SECONDS_BETWEEN_LINES = console.SECONDS_OF_SILENCE = 1e6
+# The tests write tens of thousands of files, and none of them cuts the power.
+os.fsync = lambda descriptor: None
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.register_profile(
