@@ -91,13 +91,13 @@ def is_old(record: Mapping[str, Any]) -> bool:
     return record.get("format", 1) < FORMAT
 
 
-def data_set_settings(settings: Record, record: Mapping[str, Any]) -> Record:
-    """The settings that a data set was made with. `record` is the file that holds them."""
+def data_set_settings(settings: Record) -> Record:
+    """The settings that a data set was made with."""
     return _filled(settings, DATA_SET_KEYS | SOURCE_KEYS.get(str(settings.get("source")), {}))
 
 
-def run_config(config: Record, record: Mapping[str, Any]) -> Record:
-    """The content of a run's config.yaml. `record` is its run.json."""
+def run_config(config: Record) -> Record:
+    """The content of a run's config.yaml."""
     return _filled(config, TRAINING_KEYS)
 
 

@@ -54,7 +54,7 @@ def read_manifest(folder: Location, fingerprint: str | None = None) -> dict:
         raise damaged(file, "its entries do not agree with each other")
     if fingerprint_of(manifest) != manifest["fingerprint"]:
         console.warn(f"{file} does not match its fingerprint. Unless you edited it, it is damaged. {CURE}")
-    return manifest | {"settings": upgrade.data_set_settings(manifest["settings"], manifest)}
+    return manifest | {"settings": upgrade.data_set_settings(manifest["settings"])}
 
 
 def fingerprint_of(manifest: dict) -> str:

@@ -63,8 +63,7 @@ class DataSetFolder(StoredFolder):
     def read(self) -> upgrade.Record | None:
         """Empty if any settings may carry on: after a failure, or when the manifest is lost."""
         if self.is_finished():
-            manifest = self.read_last(self.cure)
-            return upgrade.data_set_settings(manifest["settings"], manifest)
+            return upgrade.data_set_settings(self.read_last(self.cure)["settings"])
         begun = self.location / self.FIRST
         if not begun.is_file():
             return {} if _has_our_index(self.location) else None
@@ -78,7 +77,7 @@ class DataSetFolder(StoredFolder):
             return {}  # the receipts show that the folder is ours, and each holds only for its own settings
         if not {"source", "input"} <= stored.keys():
             return None
-        return upgrade.data_set_settings({key: value for key, value in stored.items() if key != "format"}, stored)
+        return upgrade.data_set_settings({key: value for key, value in stored.items() if key != "format"})
 
     def allow_any_settings(self) -> None:
         """Keep the folder ours after a failure, so that the corrected command may use it."""

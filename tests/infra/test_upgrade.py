@@ -6,7 +6,7 @@ from trainer.config import Config, DataConfig, flatten
 
 def test_a_run_gets_the_old_value_of_each_absent_key_and_keeps_the_others():
     stored = {"data": [{"path": "a"}, {"path": "b", "prompt_share": 0.5}], "model": {"lora": 4}, "inputs": {}}
-    config = upgrade.run_config(stored, {"format": 1})
+    config = upgrade.run_config(stored)
     assert [entry["prompt_share"] for entry in config["data"]] == [None, 0.5]
     assert (config["model"]["lora"], config["inputs"]["views"], config["fp32_features"]) == (4, "all", True)
     assert stored["inputs"] == {}

@@ -1,14 +1,13 @@
 """From data and a time limit to a finished run with its verdict."""
 
 import signal
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from infra import cluster, console
+from infra import cluster, console, signals
 from infra.home import output, warn_if_fleeting
 from infra.wording import plural
 from trainer.auto import budget, top_layers
@@ -19,7 +18,7 @@ from trainer.auto.record import RaceRecord, with_earlier_keys
 from trainer.auto.workload import Workload
 from trainer.config import MACHINE_KEYS, Config, DataConfig, Layers, flatten
 from trainer.data.pinned import PinnedDataSets
-from trainer.data.suited_keys import dicom_of
+from trainer.encoding.features import FeatureCache
 from trainer.evaluation.reports.run_page import CandidateRow
 from trainer.evaluation.validation import Validator
 from trainer.evaluation.verdict import Judge
@@ -42,7 +41,7 @@ def run_auto(config: Config) -> dict[str, Any]:
     workload = Workload(config, pinned)
     data = {name: dataset.fingerprint for name, dataset in zip(workload.samples, workload.datasets, strict=True)}
     options = encoding_options(config)
-    executor = options.executor()
+    executor, planner = options.executor(), Planner(config, workload, record)
 
     with run.claim() as earlier, _stopping_at_signals(record):
         record.read()
@@ -62,12 +61,12 @@ def run_auto(config: Config) -> dict[str, Any]:
                     _announce(record, workload)
                     if mirror:
                         mirror.wait_for_first_pass()
-                plan = record.decide("plan", lambda: Planner(config, workload, record).plan(executor))
+                plan = record.decide("plan", lambda: planner.plan(executor))
                 job = Job(_planned(plan["config"], config), keep_checkpoints=False)
                 results = _run_winner(job, record, plan)
             if not is_done:
                 with with_workers(options, executor) as encoders:
-                    _judge(job, record, plan, config, encoders)
+                    _judge(job, planner, plan, encoders)
     for note in plan["notes"]:
         console.say(note)
     return results | {"verdict": run.verdict_file.read_json() if run.verdict_file.exists() else None}
@@ -76,15 +75,11 @@ def run_auto(config: Config) -> dict[str, Any]:
 @contextmanager
 def _stopping_at_signals(record: RaceRecord) -> Iterator[None]:
     """End at Ctrl-C or SIGTERM with a cure that names the run folder. All that was decided is saved already."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
-        yield
+        with signals.handled_by(signal.default_int_handler):
+            yield
     except KeyboardInterrupt:
         raise record.stopped() from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _with_samples_for_a_verdict(config: Config, pinned: PinnedDataSets) -> Config:
@@ -136,14 +131,16 @@ def _run_winner(job: Job, record: RaceRecord, plan: Choice) -> dict[str, Any]:
     if winner and winner.kind == "layers":
         top_layers.adopt(job)
     top_layers.discard(job.run)
+    if results := job.run.results():
+        return results | {"out": job.config.out}
     here = cluster.LocalExecutor(gpus_per_worker=0 if job.config.gpus_per_worker == 0 else None)
     with console.quiet():
         return run_job(job, track=False, executor=here if can_cache(job.config, job.mix) else None)
 
 
-def _judge(job: Job, record: RaceRecord, plan: Choice, asked: Config, encoders: Encoders) -> None:
+def _judge(job: Job, planner: Planner, plan: Choice, encoders: Encoders) -> None:
     """Write the verdict and the report, on as many samples as there is time for."""
-    config, run = job.config, job.run
+    config, run, asked, record = job.config, job.run, planner.config, planner.record
 
     def samples() -> int:
         prompts, a_sample = plan["verdict_seconds"]
@@ -153,10 +150,8 @@ def _judge(job: Job, record: RaceRecord, plan: Choice, asked: Config, encoders: 
 
     judge, verdict = Judge(config, job.pinned, record.decide("verdict samples", samples)), None
     if judge.can_judge or config.watch:
-        dicom, baseline = dicom_of([member.dataset for member in job.mix.members]), plan["baseline"]
         with console.progress("Scoring the verdict"):
-            start = (baseline["name"], encoders.open(_planned(baseline["config"], asked), dicom)) if baseline else None
-            verdict = judge.verdict(encoders.open(config.changed({"model.init": str(run.model)}), dicom), start)
+            verdict = judge.verdict(_trained(job, planner, encoders), _start(job, planner, plan, encoders))
     else:
         console.say("There is no verdict, since no test or val split has enough samples with texts or classes.")
     rows, curves = [], {}
@@ -165,3 +160,19 @@ def _judge(job: Job, record: RaceRecord, plan: Choice, asked: Config, encoders: 
         rows.append(CandidateRow(name, each.start, each.samples, each.score, each.status, number == plan["winner"]))
         curves[name] = [(line["step"], line[config.val.metric]) for line in each.lines] if len(each.lines) > 2 else []
     write_verdict(run, verdict, sorted(rows, key=lambda row: -(row.score or 0)), curves, plan["notes"])
+
+
+def _trained(job: Job, planner: Planner, encoders: Encoders) -> FeatureCache:
+    """The features of the run's model. If only its heads trained, they are the leader's."""
+    if planner.leader and job.config.model.freeze == "both":
+        return encoders.take_over(planner.leader).with_heads_of(job.load_saved(job.run.model).eval())
+    return encoders.open(job.config.changed({"model.init": str(job.run.model)}), job.dicom)
+
+
+def _start(job: Job, planner: Planner, plan: Choice, encoders: Encoders) -> tuple[str, FeatureCache] | None:
+    """The name and the features of the start to beat. It is loaded only if an earlier command made the plan."""
+    if not (baseline := plan["baseline"]):
+        return None
+    if planner.baseline:
+        return baseline["name"], encoders.take_over(planner.baseline)
+    return baseline["name"], encoders.open(_planned(baseline["config"], planner.config), job.dicom)

@@ -42,6 +42,12 @@ class Encoders:
             handle.fix_precision(precisions.pop() if len(precisions) == 1 else "fp32")
         return _PoolFeatures(handle)
 
+    def take_over(self, features: FeatureCache) -> FeatureCache:
+        """Features that `open` gave on earlier workers, now computed by these."""
+        if isinstance(features, _PoolFeatures):
+            vars(features.handle).update(allocation=self.allocation, pool=self.pool)
+        return features
+
 
 def encoding_options(config: Config) -> EncodingOptions:
     """Unless the user has set `workers`, encoding takes all that fit."""

@@ -22,6 +22,7 @@ from trainer.auto.record import RaceRecord
 from trainer.auto.screening import first_score, first_stage, screen
 from trainer.auto.workload import Workload
 from trainer.config import Config
+from trainer.encoding.features import FeatureCache
 
 HOPELESS = 5.0  # points behind the leader, from which a start gets no more samples
 PASSES = 2  # over the moves. A later pass tries each one on the best of the pass before.
@@ -45,11 +46,16 @@ class Planner:
         config: What the user asked for.
         workload: Its data.
         record: Its decisions so far, and its clock.
+
+    Attributes:
+        leader, baseline: Once it has planned, the features of those starts, which the verdict can use.
     """
 
     def __init__(self, config: Config, workload: Workload, record: RaceRecord) -> None:
         self.config, self.workload, self.record = config, workload, record
         self.contenders: dict[str, Contender] = {}
+        self.leader: FeatureCache | None = None
+        self.baseline: FeatureCache | None = None
 
     def plan(self, executor: cluster.Executor) -> Choice:
         """Go through the stages. The towers run on `executor`."""
@@ -65,7 +71,10 @@ class Planner:
             leader = self._leader()
             seconds = record.left - self._to_finish(leader)
             top_layers.try_within(seconds, leader, record, self.config, executor, encoders.allocation)
-        return self._choice()
+        choice, baseline = self._choice(), self._baseline()
+        self.leader, self.baseline = self._leader().features, baseline.features if baseline else None
+        self.contenders.clear()  # which frees the other models, and all training features
+        return choice
 
     def _race(self, racing: list[Contender]) -> None:
         if "raced" in self.record.decisions:
@@ -125,11 +134,8 @@ class Planner:
             keys = leader.first_keys(leader.first_moves()[0].kind)
         else:
             keys = leader.first_keys("untrained") if winner.kind == "untrained" else winner.keys
-        config, (prompts, each), notes = (
-            leader.config_with(keys),
-            self._verdict_seconds(leader),
-            self._more_time(leader),
-        )
+        config, notes = leader.config_with(keys), self._more_time(leader)
+        prompts, each = self._verdict_seconds(leader)
         if winner and winner.kind == "layers":
             each += self.workload.test.seconds_each(leader.pace) if leader is baseline else 0
         elif leader.must_augment:

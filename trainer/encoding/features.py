@@ -4,7 +4,9 @@ A feature is found by its tower, its precision and the content that it was made 
 the work, as do all runs that train heads on the same frozen encoders, whatever the data set, split or labels.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -67,6 +69,12 @@ class FeatureCache:
 
     def text_embeddings(self, texts: Sequence[str]) -> Tensor:
         return self.model.project(self.model.text_head, self.texts(texts))
+
+    def with_heads_of(self, model: DualEncoder) -> Self:
+        """The cache of a model that has the same towers. They are neither moved nor hashed again."""
+        cache = copy.copy(self)
+        cache.model = model
+        return cache
 
     def width(self, side: Side) -> int:
         return self.model.image_width if side == "image" else self.model.text_width

@@ -1,14 +1,13 @@
 """From a Config to a finished run: check all that can be checked, then train here or on Ray, mirrored to MLflow."""
 
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
-from infra import console
+from infra import console, signals
 from infra.cluster import Executor
 from infra.errors import Damaged, Stopped
 from infra.home import warn_if_fleeting
@@ -33,6 +32,8 @@ def run_manual(config: Config) -> dict[str, Any]:
     """Train with these keys as they are, or carry on the run in `config.out`. Returns what `train` does."""
     job = Job(config)
     judge = Judge(job.config, job.pinned) if job.config.watch else None  # which refuses a bad set before training
+    for warning in job.pinned.left_out("run"):
+        console.warn(warning)
     with job.run.claim():
         # Again, since another command may have written here before we held the lease.
         job.run.require_same_run(job.config, job.fingerprints, job.samples)
@@ -52,8 +53,6 @@ def run_job(
         executor: Default: the one that its keys ask for.
     """
     config, run = job.config, job.run
-    for warning in job.pinned.left_out("run") if job.keep_checkpoints else ():  # a sweep warns once for its trials
-        console.warn(warning)
     if (results := run.results()) and _has_its_model(job):
         console.say(f"The run in {run.location} is complete.")
         with _mirror(job, track, status="FINISHED"):
@@ -92,8 +91,6 @@ def run_job(
 
 def _has_its_model(job: Job) -> bool:
     """Whether a complete run's model/ is sound. If it is not, the last checkpoint can give it again."""
-    if not job.keep_checkpoints:  # a sweep's trial, whose model the sweep keeps or deletes
-        return True
     try:
         if not ModelFolder(job.run.model).is_finished():
             raise Damaged(job.run.model / CONFIG, "it is missing")
@@ -191,10 +188,5 @@ def _stop_requests(began: float, max_minutes: float | None) -> Iterator[Callable
             raise Stopped("Stopped before the first step.")
         asked = True
 
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
-    try:
+    with signals.handled_by(on_signal):
         yield should_stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

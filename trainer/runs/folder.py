@@ -90,7 +90,7 @@ class RunFolder(StoredFolder):
             stored = parse_yaml(self.config_file.read_text(), self.config_file)
             if not isinstance(stored, dict) or "data" not in stored:
                 raise UserError("it does not hold a run's settings")
-            stored = upgrade.run_config(stored, self.record)
+            stored = upgrade.run_config(stored)
             return Config.of(stored | {"loss": LossConfig.of_stored(stored.get("loss", {}))})
         except StorageError:
             raise
@@ -164,15 +164,10 @@ class RunFolder(StoredFolder):
             self.record["val_data"] = others
         if pinned.exclusions:
             self.record["exclusions"] = pinned.exclusions
-        # The version in run.json says how config.yaml is read, so it rises only once that file is written again.
-        is_old = "format" in earlier and upgrade.is_old(earlier)
-        if not is_old:
-            self.begin(self.record)
+        self.begin(self.record)
         self.take_lease()
         self.stop_file.remove()
         self.config_file.write_text(yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True))
-        if is_old:
-            self.begin(self.record)
 
     def _has_other_val_keys(self, config: Config) -> bool:
         before, now = (self.config() if self.config_file.exists() else config).val, config.val

@@ -59,7 +59,8 @@ def run_trial(spec: TrialSpec, report: ReportScore) -> dict[str, Any]:
 
     try:
         job = Job(_config_of(spec), keep_checkpoints=False, pinned=spec.pinned)
-        run_job(job, track=False, on_line=on_line)
+        if not run.is_finished():  # the study may have deleted a finished trial's model
+            run_job(job, track=False, on_line=on_line)
         if spec.resamples:
             heldout.resample(run, spec.pinned).write(run)
     except Stopped:

@@ -19,6 +19,8 @@ from trainer.auto import driver, planner, screening, starts, top_layers
 from trainer.auto.entry import is_auto
 from trainer.auto.record import RaceRecord
 from trainer.config.flags import layers_from
+from trainer.encoding import features
+from trainer.model.tokens import TextTokenizer
 from tune import sweep_lambda
 from unireco.cli import dispatch
 
@@ -186,6 +188,27 @@ def test_a_temperature_alone_and_an_augmentation_are_held_too(captioned, tmp_pat
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert (config["loss"]["tau"], config["inputs"]["augment"]) == (0.05, "crop")
     assert "The winner was then trained with it" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("short_race")
+def test_the_plan_s_work_is_not_done_again(captioned, tmp_path, monkeypatch):
+    """Pieces of encoding divide each text once, and the verdict loads no start, nor hashes the winner's towers."""
+    divided, hashed, judge = [], [], driver._judge
+    parts, name = TextTokenizer.parts, features.tower_name
+    monkeypatch.setattr(TextTokenizer, "parts", lambda self, text: divided.append((self, text)) or parts(self, text))
+
+    def watched(*arguments):
+        monkeypatch.setattr(features, "tower_name", lambda *given: hashed.append(given) or name(*given))
+        judge(*arguments)
+
+    monkeypatch.setattr(driver, "_judge", watched)
+    verdict = train(data=captioned, out=tmp_path, **HERE)["verdict"]
+    assert not hashed
+    first_start = [text for owner, text in divided if owner is divided[0][0] and "number" in text]
+    assert len(first_start) == len(set(first_start)) == 48
+
+    (tmp_path / "report.html").unlink()
+    assert train(data=captioned, out=tmp_path, **HERE)["verdict"] == verdict and hashed
 
 
 def test_a_start_with_mlp_heads_is_not_solved_by_cca():

@@ -19,7 +19,7 @@ from trainer.encoding.features import FeatureCache
 from trainer.evaluation.leaks import find_leaks, training_sets
 from trainer.evaluation.task import Split
 from trainer.inference.embeddings import stored_embeddings
-from trainer.launch.driver import run_job
+from trainer.launch.driver import run_job, run_manual
 from trainer.launch.job import Job
 from trainer.model.fingerprint import fingerprint
 from trainer.model.loading import load_model
@@ -96,7 +96,7 @@ def test_a_run_carries_on_with_the_samples_that_it_began_with(growing, tiny_conf
         run_job(Job(config.changed({"max_minutes": 1e-6})), track=False)
     latest, _ = change(growing), scored.append()
 
-    assert run_job(Job(config), track=False)["metrics"] == whole["metrics"]
+    assert run_manual(config)["metrics"] == whole["metrics"]
     said = capsys.readouterr().err
     assert (said.count("9 samples were appended"), said.count("set was updated")) == (1, 0 if fold else 1)
     assert runs.log(tmp_path / "run") == runs.log(tmp_path / "whole")
