@@ -1,5 +1,6 @@
 import gc
 import os
+import sqlite3
 from contextlib import closing
 from pathlib import Path
 
@@ -23,8 +24,17 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "UNIRECO_CACHE"):
     os.environ.pop(name, None)
 # Lines of progress come by the clock, so they would make what a test reads depend on the machine.
 console.SECONDS_BETWEEN_LINES = console.SECONDS_OF_SILENCE = 1e6
-# The tests write tens of thousands of files, and none of them cuts the power.
+
+
+def connect_without_syncing(*arguments, **options):
+    connection = sqlite3.connect(*arguments, **options)
+    connection.execute("PRAGMA synchronous = OFF")
+    return connection
+
+
+# The tests write tens of thousands of files and MLflow rows, and none of them cuts the power.
 os.fsync = lambda descriptor: None
+sqlite3.dbapi2.connect = connect_without_syncing  # the name that SQLAlchemy calls
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.register_profile(

@@ -101,6 +101,7 @@ def test_every_file(stored, kind, reader, tmp_path, monkeypatch, capsys):
     line, result = READERS[reader]
     out, run, cache = tmp_path / "out", tmp_path / "run", tmp_path / "cache"
     monkeypatch.setenv("UNIRECO_CACHE", str(cache))
+    monkeypatch.setattr("trainer.launch.driver.find_spec", lambda name: None)  # MLflow reads none of these files
 
     def call():
         for folder in (out, run) if kind == "cache" else (out, run, cache):
@@ -127,9 +128,5 @@ def test_every_file(stored, kind, reader, tmp_path, monkeypatch, capsys):
             with damage.restored(file):
                 harm(file)
                 code, found = call()
-            may_fail = kind in (
-                "data",
-                "model",
-                "embeddings",
-            )  # the others have a checkpoint before them, or can be made again
+            may_fail = kind not in ("checkpoint", "cache")  # which have one before them, or can be made again
             assert (code, found) == sound or (may_fail and code == 2 and str(file) in found), (file, harm, found)

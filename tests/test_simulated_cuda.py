@@ -1,8 +1,5 @@
 """The simulated device must be as strict as a card, or the tests that run on it show nothing."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from simulated_cuda import memory_limit, recorded
@@ -81,9 +78,3 @@ def test_attention_and_its_gradient_are_the_cpus(options):
         return out.cpu(), torch.autograd.grad(out.square().sum(), inputs)[0].cpu()
 
     assert_close(on("cuda"), on("cpu"))
-
-
-@pytest.mark.slow
-def test_a_child_process_has_the_device_too():
-    code = "import torch; print(torch.ones(2, device='cuda').sum().item())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2.0\n"

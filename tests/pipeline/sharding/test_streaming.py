@@ -129,7 +129,7 @@ def test_many_tasks_update_as_one_does(tmp_path, shard, call_it_large):
 
 
 @pytest.mark.ray
-def test_ray_shards_appends_and_updates_the_same_bytes(tmp_path, shard, call_it_large):
+def test_ray_shards_and_updates_the_same_bytes(tmp_path, shard, call_it_large):
     jobs = [
         (source, make(write(tmp_path / kind, {"README": ""})), more)
         for kind, (source, make, more) in INPUTS.items()
@@ -141,12 +141,11 @@ def test_ray_shards_appends_and_updates_the_same_bytes(tmp_path, shard, call_it_
     with cluster.connect():
         on_ray = [shard(source, origin, local=False, **options) for source, origin, options in jobs]
         assert [contents(dataset.location.path) for dataset in on_ray] == here
-        grown = messy_table(tmp_path / "table", 2 * ROWS)
+        # An update takes the steps of an append, and also cuts samples out of their shards.
+        fewer, options = messy_table(tmp_path / "table", ROWS // 2), jobs[0][2] | {"update": True, "max_removed": 1}
         shutil.copytree(on_ray[0].location.path, tmp_path / "here")
         for out, local in ((on_ray[0].location, False), (tmp_path / "here", True)):
-            assert len(shard("table", grown, out, append=True, local=local, **jobs[0][2])) > len(on_ray[0])
-        assert contents(on_ray[0].location.path) == contents(tmp_path / "here")
-        fewer, options = messy_table(tmp_path / "table", ROWS // 2), jobs[0][2] | {"update": True, "max_removed": 1}
-        for out, local in ((on_ray[0].location, False), (tmp_path / "here", True)):
-            assert len(shard("table", fewer, out, local=local, **options)) < len(on_ray[0])
+            updated = shard("table", fewer, out, local=local, **options)
+            assert len(updated) < len(on_ray[0])
+            assert len(updated.manifest["shards"]) > len(on_ray[0].manifest["shards"])  # with the corrected samples
     assert contents(on_ray[0].location.path) == contents(tmp_path / "here")
