@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from infra import console
-from infra.wording import plural
+from infra.wording import first_few, plural
 from pipeline.dataset.manifest import REJECTED, SPLITS
 from pipeline.dataset.reader import DataSet
 from pipeline.formats.attributes import value_of
@@ -61,8 +61,7 @@ def print_summary(dataset: DataSet) -> None:
     values = {f"Classes of {name}": list(map(value_of, own)) for name, own in dataset.attributes.items()}
     for title, names in (values or {"Classes": list(dataset.classes)}).items():
         if names:
-            more = ", …" if len(names) > CLASSES_TO_PRINT else ""
-            console.say(f"{title} ({len(names):,}): {', '.join(names[:CLASSES_TO_PRINT])}{more}")
+            console.say(f"{title} ({len(names):,}): {first_few(names, CLASSES_TO_PRINT)}")
     console.say(f"Read {manifest['read']:,} samples: kept {manifest['kept']:,}, rejected {manifest['rejected']:,}.")
     for reason, count in manifest["reasons"].items():
         console.say(f"  {count:,} {reason}")

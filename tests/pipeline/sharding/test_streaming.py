@@ -135,10 +135,12 @@ def test_ray_shards_and_updates_the_same_bytes(tmp_path, shard, call_it_large):
         for kind, (source, make, more) in INPUTS.items()
         if kind != "parquet"
     ]
-    jobs.append(("mimic-cxr", layouts.mimic(tmp_path / "mimic"), {"shard_size": 1}))
     here = [contents(shard(source, origin, **options).location.path) for source, origin, options in jobs]
-    call_it_large()
     with cluster.connect():
+        mimic = layouts.mimic(tmp_path / "mimic")  # a small input, whose reports the workers parse
+        small = [contents(shard("mimic-cxr", mimic, local=local).location.path) for local in (True, False)]
+        assert small[0] == small[1]
+        call_it_large()
         on_ray = [shard(source, origin, local=False, **options) for source, origin, options in jobs]
         assert [contents(dataset.location.path) for dataset in on_ray] == here
         # An update takes the steps of an append, and also cuts samples out of their shards.
