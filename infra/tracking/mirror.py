@@ -23,6 +23,7 @@ SECONDS_BETWEEN_PASSES = 5
 PATIENCE_SECONDS = 20  # at the end, for a store that does not answer
 METRICS_A_REQUEST, LONGEST_VALUE, LONGEST_NAME = 1000, 5000, 200
 MODEL = "model"  # the name of a run's logged model, which makes its address runs:/RUN_ID/model
+FIRST_SECTION = "0-main"  # MLflow sorts its charts by the prefix of their names, and those without one come last
 DIGEST_LENGTH = 12  # of a data set's fingerprint
 
 
@@ -48,6 +49,7 @@ class Run:
     status: str = "RUNNING"  # or FINISHED, KILLED, FAILED
     files: Sequence[Location] = ()  # sent when it is not running
     parent: str | None = None  # the id of a run that comes earlier in the list
+    main_metrics: Sequence[str] = ()  # they are also charted in FIRST_SECTION
     inputs: Sequence[Input] = ()
     model: Callable[[Path], None] | None = None  # writes an MLflow model into a new folder; sent with the files
 
@@ -167,7 +169,7 @@ class Mirror:
             self._client.log_inputs(sent.run_id, list(map(_dataset_input, run.inputs)))
             sent.inputs = run.inputs
         self._set_tags(sent, _texts(run.tags))
-        for lines in _requests([line for line in run.lines if line["step"] > sent.step]):
+        for lines in _requests([_with_main(line, run) for line in run.lines if line["step"] > sent.step]):
             self._client.log_batch(sent.run_id, metrics=[metric for line in lines for metric in _metrics(line)])
             sent.step, self._answered_at = int(lines[-1]["step"]), time.monotonic()
         if run.status == "RUNNING" and sent.status != run.status:
@@ -289,6 +291,11 @@ def _dataset_input(data: Input) -> Any:
     source, profile = json.dumps({"uri": data.place.uri}), json.dumps({"num_rows": data.samples})
     dataset = Dataset(data.name, data.fingerprint[:DIGEST_LENGTH], kind, source, profile=profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", data.context)])
+
+
+def _with_main(line: Mapping[str, float], run: Run) -> dict[str, float]:
+    main = {f"{FIRST_SECTION}/{name.replace('/', '_')}": line[name] for name in run.main_metrics if name in line}
+    return {**main, **line}
 
 
 def _metrics(line: Mapping[str, float]) -> list[Any]:

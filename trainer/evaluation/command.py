@@ -17,12 +17,13 @@ from trainer.data.preview import is_grey, warn_if_enlarged
 from trainer.encoding.features import FeatureCache
 from trainer.encoding.workers import ModelHandle
 from trainer.evaluation.classifiers.stored import CLASSIFIER, ClassifierOrigin, save_classifier
-from trainer.evaluation.folder import PRECISIONS, PREDICTIONS, REPORT, EvaluationFolder
+from trainer.evaluation.folder import PRECISIONS, REPORT, EvaluationFolder
 from trainer.evaluation.identity import digest, identity_of
 from trainer.evaluation.intervals import RESAMPLES
 from trainer.evaluation.leaks import find_leaks, training_sets
 from trainer.evaluation.reports.changes import CHANGES, Change, change_sections, changes_csv
 from trainer.evaluation.reports.page import render_report
+from trainer.evaluation.reports.predictions import PREDICTIONS
 from trainer.evaluation.reports.summary import Summary
 from trainer.evaluation.saved_work import SavedWork
 from trainer.evaluation.scores import Scores

@@ -11,7 +11,7 @@ from infra.stored_folder import StoredFolder, remove_own
 from infra.upgrade import Record
 from trainer.evaluation.saved_work import SavedWork
 
-RESULTS, PREDICTIONS, REPORT, HISTOGRAMS = "results.json", "predictions.csv", "report.html", "similarity.png"
+RESULTS, REPORT, HISTOGRAMS = "results.json", "report.html", "similarity.png"
 BEGUN, CHECKPOINTS = "unfinished.json", "unfinished"
 PRECISIONS = ("precision", "text_precision")  # the keys of an identity that the hardware may decide
 SHAREABLE = (RESULTS, HISTOGRAMS)  # the files that hold no sample's id, text or picture, and so may go to MLflow

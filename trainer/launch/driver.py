@@ -21,6 +21,7 @@ from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
 from trainer.launch.progress import ProgressPrinter
 from trainer.launch.verdict import judge_run
+from trainer.launch.worker import remove_unkept
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CONFIG, ModelFolder
 from trainer.runs import lineage
@@ -55,6 +56,7 @@ def run_job(
     config, run = job.config, job.run
     if (results := run.results()) and _has_its_model(job):
         console.say(f"The run in {run.location} is complete.")
+        remove_unkept(job)  # a kill may have come just before that
         with _mirror(job, track, status="FINISHED"):
             return results | {"out": config.out}
 

@@ -24,6 +24,7 @@ class MirroredRun:
         config, data = folder.config(), folder.record["data"]
         lasting = lasting_settings(config)
         self.model, self.inputs = model_writer(folder, config.log_model), list(_inputs(folder, config))
+        self.main_metrics = ["loss", config.val.metric]
         self.params = lasting | {f"data.{n}.fingerprint": fingerprint for n, fingerprint in enumerate(data.values())}
         self.tags = {key: value for key, value in flatten(config.to_dict()).items() if key not in lasting}
         self.tags["data"] = ", ".join(data)
@@ -39,6 +40,7 @@ class MirroredRun:
             lines=self.log.lines(),
             status=status,
             files=[folder.config_file, folder.log_file, folder.results_file],
+            main_metrics=self.main_metrics,
             inputs=self.inputs,
             model=self.model if status == "FINISHED" else None,
         )

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # told apart by the colour-blind too
+SHADES = ("#0072b2", "#cc79a7", "#e69f00")  # from low to high; each shows on a light page and on a dark one
 LABEL_WIDTH = 32  # characters
 LOG_RATIO = 10  # values that span more get a log scale
 
@@ -67,7 +68,7 @@ def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> page.Html:
         if shades := [curve.shade for curve in own if curve.shade]:
             values = [value for _, value in shades]
             norm = (colors.LogNorm if _wants_log(values) else colors.Normalize)(min(values), max(values))
-            scale = cm.ScalarMappable(norm, "viridis")
+            scale = cm.ScalarMappable(norm, colors.LinearSegmentedColormap.from_list("shades", SHADES))
             bar = panel.figure.colorbar(scale, ax=panel)
             bar.ax.set_title(symbol(shades[0][0]), fontsize=9, parse_math=False)
             if _wants_log(values):
@@ -83,6 +84,7 @@ def curves(groups: Mapping[str, Sequence[Curve]], metric: str) -> page.Html:
             )
         panel.set_title(name, fontsize=10, parse_math=False)
         panel.set_xlabel("step")
+        panel.locator_params(axis="x", integer=True, nbins=5)
     return _embedded(panels, "The score against the step")
 
 

@@ -52,7 +52,9 @@ def findings(plan: StudyPlan, folder: StudyFolder) -> list[str]:
             if is_range(values) and len(values) > 2 and trial.params[key] in (min(values), max(values)):
                 line += f" That {symbol(key)} is at the edge of those tried, so a better one may lie beyond."
         lines.append(line)
-    caveat = "Each score comes from one seed, so the best is partly luck. `unireco compare` measures that noise."
+    caveat = (
+        "Each score comes from one seed, so the best is partly luck. The command unireco compare measures that noise."
+    )
     return [*lines, caveat]
 
 

@@ -106,19 +106,21 @@ def test_the_model_is_the_best_candidate_on_val(run):
     assert results["metrics"]["val/score"] == pytest.approx(max(each["score"] for each in scored))
 
 
-def test_the_verdict_is_on_test_against_the_untrained_start(run):
+def test_the_verdict_is_on_test_against_the_untrained_start(run, browser):
     verdict = read(run / "verdict.json")
     assert (verdict["split"], verdict["samples"], verdict["start"]["name"]) == ("test", 24, "joint")
     assert verdict["gain"]["value"] == pytest.approx(verdict["trained"]["score"] - verdict["start"]["score"])
     assert verdict["gain"]["low"] > 0
-    assert "Training helped" in (run / "report.html").read_text()
+    assert "Training helped" in browser.check(run / "report.html")
 
 
 def test_every_candidate_is_a_child_run_in_mlflow(run):
     client, experiment = Store.from_environment().open()
     (parent,) = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{read(run / 'run.json')['id']}'")
     children = client.search_runs([experiment], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")
-    assert parent.info.status == "FINISHED"
+    assert parent.info.status == "FINISHED" and "loss.name" in parent.data.params
+    assert len(parent.inputs.dataset_inputs) == 2 and len(parent.outputs.model_outputs) == 1
+    assert list(run.rglob("model.safetensors")) == [run / "model/model.safetensors"]
     assert len(children) == len(read(run / "race.json")["candidates"])
     assert all("val/score" in child.data.metrics for child in children)
 

@@ -42,6 +42,8 @@ def test_mlflow_has_the_settings_data_curves_scores_and_model(trained, captioned
     assert run.data.params["loss.name"] == "unicl"
     assert run.data.params["data.0.fingerprint"] == json.loads((captioned / "manifest.json").read_text())["fingerprint"]
     assert CURVES | {"val/score"} <= set(run.data.metrics)
+    first, second, *_ = sorted(run.data.metrics.items())  # the order of MLflow's charts
+    assert (first[1], second[1]) == (run.data.metrics["loss"], run.data.metrics["val/score"])
     assert sorted((m.step, m.value) for m in history) == [(line["step"], line["loss"]) for line in runs.log(trained)]
     files = {file.path for file in client.list_artifacts(run.info.run_id)}
     assert files == {"config.yaml", "metrics.jsonl", "results.json"}  # the weights are in the logged model alone

@@ -9,9 +9,8 @@ import numpy as np
 from infra import page
 from infra.page import Html
 from pipeline.formats.attributes import value_of
-from trainer.evaluation.folder import PREDICTIONS
 from trainer.evaluation.reports import charts
-from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, Mistake, Predictions, Worst
+from trainer.evaluation.reports.predictions import MISTAKES_SHOWN, PREDICTIONS, Mistake, Predictions, Worst
 from trainer.evaluation.scores import IGNORED, percent
 from trainer.evaluation.task import Split
 from trainer.model.classifier import Classifier

@@ -6,10 +6,9 @@ from typing import Any
 from infra import page
 from infra.page import Html
 from pipeline.dataset.reader import DataSet
-from trainer.evaluation.folder import PREDICTIONS
 from trainer.evaluation.reports.cards import PRIVATE, mistake_card
 from trainer.evaluation.reports.metric_names import metric_title
-from trainer.evaluation.reports.predictions import Predictions
+from trainer.evaluation.reports.predictions import PREDICTIONS, Predictions
 from trainer.evaluation.reports.summary import Summary, format_interval, short_name
 
 

@@ -9,6 +9,7 @@ from infra.spreadsheet import write_rows
 from infra.storage import Location
 from trainer.model.classifier import Classifier
 
+PREDICTIONS = "predictions.csv"
 MISTAKES_SHOWN, ANSWERS_SHOWN = 12, 3
 
 
