@@ -26,7 +26,7 @@ def render_report(
         body.append(
             page.folded(f"All {len(summary.rows):,} scores, with every class", _metrics(summary.header, summary.rows))
         )
-    body.append(page.tag("p", " ".join(summary.notes)))
+    body += [page.tag("p", note) for note in summary.notes]
     if by := summary.subgroups:
         body += [page.tag("h2", "Subgroups"), page.note(by.caption), _metrics(by.header, by.rows, names=2)]
     body += predictions.sections

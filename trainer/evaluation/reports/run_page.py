@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from trainer.evaluation.verdict import Verdict
 
 MODELS = ("start", "trained")
+CANDIDATES_SHOWN = 8  # the others are folded away
 
 
 class CandidateRow(NamedTuple):
@@ -69,7 +70,10 @@ def render_run_report(
         body += [page.tag("h2", "Watched data sets"), *(page.tag("p", watch_line(each)) for each in watched)]
         body.append(_parts([part for each in watched for part in each["parts"]]))
     if candidates:
-        body += [page.tag("h2", "Candidates"), page.note("They were compared on val alone."), _candidates(candidates)]
+        best, rest = candidates[:CANDIDATES_SHOWN], candidates[CANDIDATES_SHOWN:]
+        body += [page.tag("h2", "Candidates"), page.note("They were compared on val alone."), _candidates(best)]
+        if rest:
+            body.append(page.folded(f"The other {len(rest):,} of {len(candidates):,}", _candidates(rest)))
     if drawn := {name: points for name, points in (curves or {}).items() if points}:
         chosen = {candidate.name for candidate in candidates if candidate.is_chosen}
         order = sorted(drawn, key=lambda name: (name not in chosen, -max(score for _, score in drawn[name])))
