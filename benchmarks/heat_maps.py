@@ -1,7 +1,7 @@
 """Heat maps on 2×2 mosaics of four classes: how often the hottest quarter is the named one, beside other methods.
 
     python -m benchmarks.heat_maps CIFAR10 WORK --split val
-    python -m benchmarks.heat_maps CIFAR10 WORK --split test --mosaics 50 --methods "windows 1/3" Grad-CAM
+    python -m benchmarks.heat_maps CIFAR10 WORK --split test --mosaics 50 --methods windows Grad-CAM
 
 CIFAR10 is any data set with one class a picture. WORK keeps the models: the `align` recipe's linear heads on a frozen
 ResNet-18 and DINOv2-small, trained on single pictures. In an even mosaic the quarters meet at the centre. That favours
@@ -31,7 +31,7 @@ from trainer.launch.driver import run_job
 from trainer.launch.job import Job
 from trainer.losses import normalize
 from trainer.model.dual_encoder import DualEncoder
-from trainer.model.heat_maps import spread, window_grid
+from trainer.model.heat_maps import Regions, window_grid
 from trainer.model.preprocess import Box, stack
 
 SIZE = 112
@@ -62,12 +62,17 @@ def grad_cam(model: DualEncoder, picture: Image.Image, queries: Tensor, layer: s
 
 def occlusion(model: DualEncoder, picture: Image.Image, queries: Tensor) -> Tensor:
     """Zeiler and Fergus 2014: how far the cosine falls when a window is greyed out."""
-    rows, columns = window_grid(picture.size, 1 / 3)
+    rows, columns = window_grid(picture.size)
     covered = []
     for (top, bottom), (left, right) in product(rows, columns):
         covered.append(picture.copy())
         covered[-1].paste("grey", (left, top, right, bottom))
-    return spread(-(queries @ model.embed_images(covered).T).unflatten(1, (len(rows), len(columns))), rows, columns)
+    falls = -(queries @ model.embed_images(covered).T).unflatten(1, (len(rows), len(columns)))
+    return torch.stack(list(map(Regions(falls, rows, columns, picture.size).heat_map, range(len(queries)))))
+
+
+def windows(model: DualEncoder, picture: Image.Image, queries: Tensor) -> Tensor:
+    return torch.stack(list(map(model.score_regions(picture, queries).heat_map, range(len(queries)))))
 
 
 def by_class(dataset: DataSet, split: str) -> dict[str, list[bytes]]:
@@ -119,7 +124,7 @@ def main() -> None:
     parser.add_argument("--split", default="val")
     parser.add_argument("--mosaics", type=int, default=15, help="of each kind; each is asked for its four classes")
     parser.add_argument("--towers", nargs="+", choices=TOWERS, default=list(TOWERS))
-    parser.add_argument("--methods", nargs="+", default=["windows 1/3", "windows 1/2", "Grad-CAM", "occlusion"])
+    parser.add_argument("--methods", nargs="+", default=["windows", "Grad-CAM", "occlusion"])
     args = parser.parse_args()
 
     dataset, rows = DataSet(args.dataset), []
@@ -128,12 +133,7 @@ def main() -> None:
         layer, count = TOWERS[tower]
         model = trained(dataset, tower, count, args.work.absolute())
         queries = dict(zip(pictures, model.embed_texts([f"a photo of a {name}." for name in pictures]), strict=True))
-        methods = {
-            "windows 1/3": partial(DualEncoder.heat_maps, window=1 / 3),
-            "windows 1/2": partial(DualEncoder.heat_maps, window=1 / 2),
-            "Grad-CAM": partial(grad_cam, layer=layer),
-            "occlusion": occlusion,
-        }
+        methods = {"windows": windows, "Grad-CAM": partial(grad_cam, layer=layer), "occlusion": occlusion}
         for name in args.methods:
             began, shares = time.process_time(), []
             for even in (True, False):

@@ -35,7 +35,10 @@ def test_no_command_prints_a_text_or_sends_one_to_mlflow(reports, tiny_config, h
     config.write_text(yaml.safe_dump(keys.to_dict()))
     queries = tmp_path / "queries.csv"
     queries.write_text(layouts.as_csv(("class", "text"), ("red", f"{MARKER} red")))
+    boxes = [(f"{number}.png", "red", 0, 0, 0.5, 0.5) for number in range(100)]
+    (tmp_path / "boxes.csv").write_text(layouts.as_csv(("id", "class", "x", "y", "w", "h"), *boxes))
     flags = {"precision": ["--queries", queries], "probe": ["--fractions", 100]}
+    flags["grounding"] = ["--boxes", tmp_path / "boxes.csv"]
     flags["finetune"] = ["--fractions", 100, "--steps", 1, "--batch_size", 4]
 
     def call(command, *words):

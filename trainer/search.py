@@ -23,7 +23,7 @@ def search(
     out: Annotated[str | None, "PAGE.html"] = None,
     embeddings: Annotated[str | None, "DIR"] = None,
     hubness: bool = False,
-    top_maps: int = 10,
+    top_maps: int | None = None,
     **options: Any,
 ) -> None:
     """List the nearest samples, with their columns and texts. Standard output gets only the hits, for piping.
@@ -42,6 +42,7 @@ def search(
         embeddings: What `unireco embed` wrote for this model and data. Default: compute them.
         hubness: With --text, lower the score of pictures that lie near to many texts of the train split.
         top_maps: How many of the best hits get a heat map of --text on the page. Each costs 25 embeddings.
+            Default: 10, but none for X-rays or from a model with an image_grid.
         options: The fields of EncodingOptions.
     """
     if (text is None) == (image is None):
@@ -50,7 +51,7 @@ def search(
         raise UserError("--text is empty. Give the words to look for.")
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
-    if top_maps < 0:
+    if top_maps is not None and top_maps < 0:
         raise UserError(f"--top_maps must be at least 0, not {top_maps}.")
     if hubness and text is None:
         raise UserError("--hubness corrects a search by --text. Leave it out with --image.")

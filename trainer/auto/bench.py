@@ -77,6 +77,8 @@ class Bench:
 
     def _model(self, config: Config) -> DualEncoder:
         architecture = replace(self.architecture, head=config.model.head, dim=config.model.dim)
+        if not config.model.init:
+            architecture = replace(architecture, text_landmarks=config.model.landmarks())
         with seeded(config.seed):
             model = DualEncoder(architecture, nn.Identity(), nn.Identity(), Tokenizer(models.BPE()), self.widths)
         model.defaults = self.defaults

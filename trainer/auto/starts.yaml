@@ -10,6 +10,13 @@
 - name: DINOv2-small in a grid, with MiniLM
   recipe: chest
   needs: grey
+  keys:
+    model.image: facebook/dinov2-small
+
+- name: DINOv2-base in a grid, with MiniLM
+  recipe: chest
+  needs: grey
+  optional: true
 
 - name: DINOv2-small with MiniLM
   keys:

@@ -12,7 +12,7 @@ from infra.home import home
 from infra.storage import Location
 from trainer.config.checks import ConfigGroup
 
-MAX_GRID = 8
+MAX_GRID, MAX_LANDMARKS = 8, 8192
 
 Default = Literal["default"]  # "the loss's own", apart from None, which means something to reference_batch
 
@@ -80,6 +80,8 @@ class ModelConfig(ConfigGroup):
         cca_image_ridge: What CCA adds to the image features' covariance, in units of its mean eigenvalue.
         cca_text_ridge: The same for the text features.
         cca_gap: Above 0, CCA sets images and texts this far apart, so that cosines keep each embedding's length.
+        cca_landmarks: Above 0, CCA reads a text by its likeness to this many typical texts, and not linearly. That
+            tells a finding from its negation.
         probe: Before the first step, correct the image head by logistic regression on the labels, with this penalty.
         dim: The size of the shared space. Default: 256 between two frozen encoders, and otherwise 512.
         image_grid: Keep where things are: pool a transformers image encoder's patches in this many cells a side.
@@ -116,6 +118,7 @@ class ModelConfig(ConfigGroup):
     cca_gap: float = 0.0
     as_published: bool = True
     probe: float | None = None
+    cca_landmarks: int = 0
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -125,10 +128,15 @@ class ModelConfig(ConfigGroup):
         self._check_range(1, MAX_GRID, "image_grid")
         self._check_range(0, math.inf, "cca_image_ridge", "cca_text_ridge", "probe", above=True)
         self._check_range(0, 100, "cca_gap")
+        self._check_range(0, MAX_LANDMARKS, "cca_landmarks")
         if self.cca_gap and self.dim < 3:
             raise UserError("model.cca_gap takes two dimensions of the shared space. Set model.dim to 3 or more.")
         self._set(image=image_encoder_name(self.image), text=absolute_if_there(self.text))
         self._set(init=self.init and absolute_if_there(self.init))
+
+    def landmarks(self) -> int | None:
+        """How many a new text head has. Only CCA places them."""
+        return self.cca_landmarks if self.cca_landmarks and self.head_init == "cca" else None
 
     def solves_heads(self) -> bool:
         """Whether the heads are fitted to the training samples before the first step."""

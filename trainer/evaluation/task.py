@@ -174,6 +174,10 @@ class Task(ABC):
         """The groups (patients) that the score depends on."""
         return set(self.split.groups(self.places))
 
+    def main_metrics(self) -> list[str]:
+        """The few metrics that stand for the whole task, if any do."""
+        return []
+
     def chance(self) -> dict[str, float]:
         """What random scores would give, by metric."""
         return {}
@@ -219,6 +223,9 @@ class FrozenTask(Task):
     @abstractmethod
     def score(self, cache: FeatureCache, images: Tensor) -> Scores:
         """Score the model of `cache`. `images` is `split.encode(cache)`, which several tasks can share."""
+
+    def main_metrics(self) -> list[str]:
+        return self.names[-1:]
 
     def by_sample(self, cache: FeatureCache, images: Tensor) -> Scores:
         """`score`, for a task whose items are the split's samples. Any other makes them so here."""

@@ -21,6 +21,7 @@ from trainer.model import pretrained, towers
 from trainer.model.architecture import TowerSpec
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CARD
+from trainer.model.heads import Landmarks
 from trainer.model.options import configuration, describe
 from trainer.runs.model_card import Usage, bare_card
 
@@ -144,9 +145,9 @@ def _own_model(model: Any, tau: float, bias: float) -> Any:
 
 def _tower(spec: TowerSpec, encoder: Any, pooling: str, head: Any) -> dict[str, Any]:
     """One side, as config.json describes it to the file of code."""
-    layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear)]
-    widths = [layers[0].in_features, *(layer.out_features for layer in layers)]
-    activation = type(head[1]).__name__ if len(layers) > 1 else None
+    weights = [layer.weight for layer in head.modules() if isinstance(layer, nn.Linear | Landmarks)]
+    widths = [weights[0].shape[1], *map(len, weights)]
+    activation = type(head[-2]).__name__ if len(weights) > 1 else None
     tower = asdict(spec) | {"pooling": pooling, "head": {"widths": widths, "activation": activation}}
     if spec.library == "transformers":
         config = configuration(spec.name, spec.options)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-import torch
 from PIL import Image
 
 from infra import console, upgrade
@@ -14,13 +13,11 @@ from infra.errors import UserError
 from infra.storage import Location
 from infra.stored_folder import StoredFolder
 from trainer.encoding.features import FeatureCache
-from trainer.evaluation.task import in_space
-from trainer.inference.overlays import overlay
 from trainer.model.classifier import Classifier
-from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
+from trainer.model.overlays import overlay
 
 SIZE = 512  # the most pixels on an overlay's short side
-MOST_CLASSES = 16  # for one picture: of more, those whose best window scores highest
+MOST_CLASSES = 16  # for one picture: of more, those whose best region scores highest
 LONGEST_NAME = 200  # bytes; file systems allow 255
 
 
@@ -59,19 +56,16 @@ def write_maps(
     pictures: Iterable[tuple[str, Image.Image]],
     total: int,
 ) -> None:
-    """Draw where the classifier finds each class, by scoring windows of each (id, picture). `total` is their number."""
+    """Draw where the classifier finds each class, in each (id, picture). `total` is their number."""
     if (count := len(classifier.classes)) > MOST_CLASSES:
         console.say(f"Each picture gets heat maps for the {MOST_CLASSES} of the {count:,} classes that fit it best.")
     with console.progress("Drawing heat maps", total) as report:
         for done, (name, picture) in enumerate(pictures, 1):
-            rows, columns = window_grid(picture.size, WINDOW)
-            windows = window_features(features.encoder, picture, rows, columns)
-            vectors = in_space(features.model, windows, classifier.space)
-            scores = torch.from_numpy(classifier.scores(vectors)).float().T
-            for number in scores.amax(1).argsort(descending=True)[:MOST_CLASSES].tolist():
-                heat = spread(scores[number].view(1, len(rows), len(columns)), rows, columns)[0]
+            regions = features.model.score_regions(picture, classifier.weight, classifier.space, features.encoder)
+            best = regions.scores.amax((1, 2)) + classifier.bias
+            for number in best.argsort(descending=True)[:MOST_CLASSES].tolist():
                 file = folder / file_name(classifier.classes[number]) / f"{file_name(name)}.jpg"
-                file.write_bytes(overlay(picture, heat, SIZE, with_scale=True))
+                file.write_bytes(overlay(picture, regions.heat_map(number), SIZE, with_scale=True))
             report(done)
 
 

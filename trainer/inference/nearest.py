@@ -16,11 +16,10 @@ from trainer.data.preview import is_grey
 from trainer.encoding.features import FeatureCache
 from trainer.evaluation.task import Split
 from trainer.inference.columns import Where
-from trainer.inference.overlays import overlay, scale_for_page
 from trainer.inference.searcher import OWN_COLUMNS, Hits, Searcher
-from trainer.model.heat_maps import has_heat_maps
+from trainer.model.overlays import overlay, scale_for_page
 
-THUMBNAIL, MOST_VIEWS = 256, 3
+THUMBNAIL, MOST_VIEWS, MAPS = 256, 3, 10
 TITLE = "Nearest to "
 
 
@@ -38,7 +37,7 @@ class Page(NamedTuple):
     """Where the hits are shown, and how many of the best get a heat map."""
 
     file: Location
-    maps: int
+    maps: int | None
 
 
 def search_samples(searcher: Searcher, query: SearchQuery, results: Page | None) -> None:
@@ -51,7 +50,7 @@ def search_samples(searcher: Searcher, query: SearchQuery, results: Page | None)
             console.say(f"No sample of {samples} passes --where.")
         if results:
             features = searcher.handle.features
-            mapped = hits.rows[: results.maps] if has_heat_maps(features.model.architecture) else []
+            mapped = hits.rows[: _usual_maps(features, samples.dataset) if results.maps is None else results.maps]
             overlays = _overlays(features, samples.dataset, mapped, query.text) if query.text else {}
             results.file.write_text(_render(samples, hits, overlays, wanted, query))
             console.say(f"Wrote {results.file}")
@@ -72,14 +71,20 @@ def _values(hits: Hits, at: int) -> list[str]:
     return [f"{name}={values[at]}" for name, values in hits.columns.items() if name not in OWN_COLUMNS and values[at]]
 
 
+def _usual_maps(features: FeatureCache, dataset: DataSet) -> int:
+    """None for X-rays, or from a grid: there a fixed map points better (docs/results.md)."""
+    return 0 if features.model.architecture.image.grid or is_grey(dataset) else MAPS
+
+
 def _overlays(features: FeatureCache, dataset: DataSet, rows: list[int], text: str) -> dict[int, bytes]:
     """For each of these samples, a JPEG of its picture under the text's heat map."""
     model, overlays = features.model, {}
-    wanted, model.precision = model.embed_texts([text]), features.precision
+    wanted = model.embed_texts([text])
     with console.progress("Drawing heat maps", len(rows)) as report:
         for row in rows:
             picture = load_image(dataset.read(row).images[0])
-            overlays[row] = overlay(picture, model.heat_maps(picture, wanted)[0], THUMBNAIL)
+            heat = model.score_regions(picture, wanted, encoder=features.encoder).heat_map(0)
+            overlays[row] = overlay(picture, heat, THUMBNAIL)
             report(len(overlays))
     return overlays
 

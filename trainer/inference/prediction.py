@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from infra import console
+from infra.commands import spelled
 from infra.errors import UserError
 from infra.spreadsheet import write_rows
 from infra.storage import Location
@@ -33,7 +34,6 @@ from trainer.inference.picture_files import decode_batches, file_names, picture_
 from trainer.inference.predictions_file import claim_predictions
 from trainer.model.backbone import is_backbone
 from trainer.model.classifier import Classifier
-from trainer.model.heat_maps import require_heat_maps
 from trainer.model.predictor import UNLIKE, Predictor, Rows
 from trainer.model.prompts import Prompts, prompts_for_names
 
@@ -71,8 +71,12 @@ def write_predictions(
 
     handle = ModelHandle(model, options, origin.backbone if origin and is_backbone(model) else None)
     dicom = origin.dicom if origin else handle.model.architecture.preprocess.dicom
-    if maps:
-        require_heat_maps(handle.model.architecture)
+    if maps and handle.model.architecture.image.grid:
+        handle.model.usual_features()  # to refuse before the work
+        console.warn(
+            "On chest X-rays, the maps of a model with an image_grid point at a finding less often than a fixed map "
+            f"does. Check this one's with `{spelled('evaluate', 'grounding')}` before you rely on them."
+        )
     if samples:
         warn_if_enlarged(samples.dataset, handle.model.architecture.preprocess.size)
     if stored and origin:

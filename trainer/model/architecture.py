@@ -32,6 +32,7 @@ class Architecture:
     # If set, that side's head is open_clip's instead: two layers with a GELU of this width between them.
     image_hidden: int | None = None
     text_hidden: int | None = None
+    text_landmarks: int | None = None  # model.cca_landmarks
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Architecture":

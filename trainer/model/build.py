@@ -41,7 +41,7 @@ def build_model(config: ModelConfig, inputs: InputsConfig, dicom: str = "window"
     architecture = Architecture(
         image_spec, text_spec, config.head, config.dim, config.text_pooling, inputs.max_tokens, preprocess
     )
-    model = DualEncoder(architecture, image, text, tokenizer)
+    model = DualEncoder(replace(architecture, text_landmarks=config.landmarks()), image, text, tokenizer)
     model.defaults = Defaults(revisions=hub.revisions(_image_repository(config, image_spec, image), config.text))
     return model
 

@@ -28,7 +28,8 @@ SPARE_BYTES = 2**28  # for the buffers that a tower computes and does not store
 def check_architecture(architecture: Architecture, trust_code: bool) -> None:
     """Raise a UserError if a value is one that no run could have stored."""
     preprocess = architecture.preprocess
-    widths = [width for width in (architecture.image_hidden, architecture.text_hidden) if width is not None]
+    hidden = architecture.image_hidden, architecture.text_hidden, architecture.text_landmarks
+    widths = [width for width in hidden if width is not None]
     if not all(type(number) is int for number in (preprocess.size, architecture.dim, architecture.max_tokens, *widths)):
         raise UserError("Its image size, dim, max_tokens and hidden widths must be whole numbers.")
     # Making the config's groups checks each value against the limits and choices of its key.

@@ -21,7 +21,8 @@ from trainer.model.architecture import Architecture, Defaults
 from trainer.model.classifier import Classifier
 from trainer.model.devices import autocast
 from trainer.model.encoder import Encoder, Side, by_length
-from trainer.model.heat_maps import WINDOW, spread, window_features, window_grid
+from trainer.model.heads import new_head
+from trainer.model.heat_maps import Regions, score_cells, score_windows
 from trainer.model.pooling import POOLINGS
 from trainer.model.predictor import Predictor
 from trainer.model.preprocess import stack
@@ -79,8 +80,9 @@ class DualEncoder(nn.Module):
             self.features_of_images([Image.new("RGB", (8, 8))]).shape[1],
             self.features_of_texts(["a"]).shape[1],
         )
-        self.image_head = _head(architecture.head, self.image_width, architecture.dim, architecture.image_hidden)
-        self.text_head = _head(architecture.head, self.text_width, architecture.dim, architecture.text_hidden)
+        kind, dim = architecture.head, architecture.dim
+        self.image_head = new_head(kind, self.image_width, dim, architecture.image_hidden)
+        self.text_head = new_head(kind, self.text_width, dim, architecture.text_hidden, architecture.text_landmarks)
 
     @property
     def device(self) -> torch.device:
@@ -191,13 +193,26 @@ class DualEncoder(nn.Module):
         """
         if not isinstance(phrase, str) or not phrase.strip():
             raise UserError(f"phrase is {phrase!r}. Give the words to look for, such as 'a red bus'.")
-        return self.heat_maps(self._decode(image), self.embed_texts([phrase]))[0]
+        return self.score_regions(self._decode(image), self.embed_texts([phrase])).heat_map(0)
 
-    def heat_maps(self, picture: Image.Image, queries: Tensor, window: float = WINDOW) -> Tensor:
-        """As `heat_map`, for a decoded picture and unit embeddings [Q, dim]: [Q, height, width]."""
-        rows, columns = window_grid(picture.size, window)
-        windows = self.project(self.image_head, window_features(self.encoder, picture, rows, columns))
-        return spread((queries @ windows.T).unflatten(1, (len(rows), len(columns))), rows, columns)
+    def score_regions(
+        self, picture: Image.Image, weights: Tensor, space: str = "embedding", encoder: Encoder | None = None
+    ) -> Regions:
+        """What heat maps are made from, for `weights` [Q, width] on the embedding or on the "backbone"."""
+        head, encoder = self.image_head if space == "embedding" else None, encoder or self.encoder
+        with self.inference():
+            if not self.architecture.image.grid:
+                return score_windows(encoder, picture, head, weights.float())
+            return score_cells(encoder, picture, head, weights.float(), self.usual_features())
+
+    def usual_features(self) -> Tensor:
+        """The mean of the training pictures' unit features. Raises UserError if the model's folder has none."""
+        if not (self.predictor and self.predictor.outliers):
+            raise UserError(
+                "This model has no heat maps. With an image_grid they need a summary of its training pictures, which "
+                "its folder lacks. Ask for no maps, or train it again on data with a val split."
+            )
+        return self.predictor.outliers.mean
 
     def features_of_images(self, images: Sequence[Any]) -> Tensor:
         """The image tower's output [N, width], for images as in `embed_images`."""
@@ -276,11 +291,3 @@ class DualEncoder(nn.Module):
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
-
-
-def _head(kind: str, width: int, dim: int, hidden: int | None) -> nn.Module:
-    if hidden:
-        return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, dim))
-    if kind == "linear":
-        return nn.Linear(width, dim)
-    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, dim))

@@ -20,6 +20,7 @@ from infra.errors import UserError
 from trainer.config import Config
 from trainer.data.mix import Mix
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.heads import without_landmarks
 from trainer.model.tensors import snapshot
 from trainer.training.cached import MAX_FEATURES, CachedBatches, count_features
 from trainer.training.loop import Callback, TrainState
@@ -40,7 +41,8 @@ class Variates(NamedTuple):
 
 def check_cca(model: DualEncoder, mix: Mix) -> None:
     """Raise UserError if CCA cannot solve this model's heads from this data."""
-    if not all(isinstance(head, nn.Linear) and head.bias is not None for head in (model.image_head, model.text_head)):
+    heads = model.image_head, without_landmarks(model.text_head)[1]
+    if not all(isinstance(head, nn.Linear) and head.bias is not None for head in heads):
         raise UserError("model.head_init cca needs linear heads. Set model.head linear, or model.head_init random.")
     if (width := max(model.image_width, model.text_width)) > MAX_WIDTH:
         raise UserError(
@@ -59,10 +61,15 @@ def solve_by_cca(model: DualEncoder, batches: CachedBatches, config: Config) -> 
     keys, basis = config.model, row_space(batches.images)
     # The ridge is in units of the mean eigenvalue, which the directions that were left out would have lowered.
     ridges = keys.cca_image_ridge * basis.shape[1] / len(basis), keys.cca_text_ridge
-    image, text = cca(batches.images @ basis, batches.texts, _pairs(batches, config), ridges)
+    texts, (landmarks, text_head) = batches.texts, without_landmarks(model.text_head)
+    if landmarks:
+        landmarks.place(texts)
+        with model.inference():
+            texts = torch.cat([landmarks(part.to(model.device)).cpu() for part in texts.split(ROWS_AT_ONCE)])
+    image, text = cca(batches.images @ basis, texts, _pairs(batches, config), ridges)
     image = image._replace(weight=image.weight @ basis.double().T, mean=basis.double() @ image.mean)
     _set_head(model.image_head, image, keys.cca_gap, -2)  # type: ignore[arg-type]
-    _set_head(model.text_head, text, keys.cca_gap, -1)  # type: ignore[arg-type]
+    _set_head(text_head, text, keys.cca_gap, -1)  # type: ignore[arg-type]
 
 
 def row_space(features: Tensor) -> Tensor:

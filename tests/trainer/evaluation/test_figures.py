@@ -277,18 +277,20 @@ class Elements(HTMLParser):
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_writes_its_scores_and_a_page_that_keeps_markup_as_text(model, studies, browser, tmp_path, task):
     (queries := tmp_path / "q.csv").write_text(f"class,text,image\nred,{MARKUP},57\n")
-    more = {"precision": ["--queries", queries], "finetune": ["--steps", 1, "--batch_size", 4]}.get(task, [])
+    (boxes := tmp_path / "b.csv").write_text(f"id,class,x,y,w,h\n57,{MARKUP},1,1,9,9\n58,=red,1,1,9,9\n")
+    flags = {"precision": ["--queries", queries], "finetune": ["--steps", 1, "--batch_size", 4]}
+    more = (flags | {"grounding": ["--boxes", boxes]}).get(task, [])
     main([*map(str, (task, model, studies, *more, "--out", tmp_path / "out"))])
 
     rows = list(csv.reader((tmp_path / "out/predictions.csv").read_text().splitlines()))
-    assert len(rows) - 1 == {"retrieval": 56, "precision": 2}.get(task, 28)
+    assert len(rows) - 1 == {"retrieval": 56, "precision": 2, "grounding": 2}.get(task, 28)
     assert rows[0][0] == "id" and not any(cell.startswith("=") for row in rows for cell in row)
     page = Elements((tmp_path / "out/report.html").read_text())
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
     assert sources and all(source.startswith("data:image/") for source in sources)
     assert "script" not in dict(page.tags) and MARKUP in page.text
     results = (tmp_path / "out/results.json").read_text()  # which goes to MLflow
-    assert "script" not in results
+    assert "script" not in results or task == "grounding"  # where the markup is a class's name
     assert f"{next(iter(json.loads(results)['metrics'].values())):.1f}" in page.text
     shown = browser.check(tmp_path / "out/report.html").partition("The protocol")[0]
     assert not any(key.partition("/")[0] in shown for key in json.loads(results)["metrics"])

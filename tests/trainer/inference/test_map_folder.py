@@ -9,7 +9,7 @@ from infra.errors import UserError
 from pipeline import DataSet
 from trainer import evaluate, predict
 from trainer.inference import map_folder
-from trainer.inference.overlays import SCALE_HEIGHT
+from trainer.model.overlays import SCALE_HEIGHT
 
 
 @pytest.fixture

@@ -6,14 +6,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.nn import functional as F
 
 from infra.errors import UserError
 from infra.storage import Location
 from trainer import load_model, search
-from trainer.inference.overlays import overlay
 from trainer.model import heat_maps
 from trainer.model.build import build_model
 from trainer.model.folder import save_model
+from trainer.model.outliers import OutlierDetector
+from trainer.model.overlays import overlay
+from trainer.model.predictor import Predictor
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def test_a_phrase_is_one_text_with_words(model, phrase):
 
 @given(st.integers(1, 20_000), st.integers(1, 20_000))
 def test_windows_cover_any_picture_at_a_bounded_cost(width, height):
-    rows, columns = heat_maps.window_grid((width, height), heat_maps.WINDOW)
+    rows, columns = heat_maps.window_grid((width, height))
     assert len(rows) * len(columns) <= 48
     for spans, length in ((rows, height), (columns, width)):
         starts, ends = zip(*spans, strict=True)
@@ -69,10 +72,23 @@ def test_an_overlay_is_lightest_where_it_is_hottest():
     assert drawn.size == (100, 50) and lightness == sorted(set(lightness))
 
 
-def test_a_model_that_reads_by_place_draws_no_maps(tiny_config, dinov2, labelled, tmp_path):
+@pytest.mark.parametrize(("resize", "size", "centre"), [("squash", (90, 60), (15, 67)), ("crop", (120, 60), (15, 75))])
+def test_a_model_with_a_grid_maps_what_each_cell_adds_to_the_usual_picture(tiny_config, dinov2, resize, size, centre):
+    config = tiny_config({"model.image": str(dinov2), "model.image_grid": 2, "inputs.resize": resize})
+    model, picture = build_model(config.model, config.inputs), tiny.draw("red", "square", 0).resize(size)
+    phrase, usual = model.embed_texts("red"), F.normalize(model.features_of_images([picture]))
+    slope = torch.autograd.functional.jacobian(model.image_head, model.features_of_images([picture])[0]).T @ phrase[0]
+    usual.view(-1, 2, 2)[:, 0, 1] -= slope.view(-1, 2, 2)[:, 0, 1]  # so only the top right cell is unusual
+    model.predictor = Predictor(None, OutlierDetector(usual[0], None, None, 0))
+    hottest = divmod(int(model.heat_map(picture, "red").argmax()), size[0])
+    assert hottest == pytest.approx(centre, abs=8)
+
+
+def test_a_model_with_a_grid_draws_no_maps_unless_asked(tiny_config, dinov2, labelled, tmp_path):
     config = tiny_config({"model.image": str(dinov2), "model.image_grid": 2})
-    save_model(model := build_model(config.model, config.inputs), Location(tmp_path / "model"))
-    with pytest.raises(UserError, match="has no heat maps"):
-        model.heat_map(Image.new("RGB", (40, 40)), "red")
-    search.main([str(tmp_path / "model"), str(labelled), "--text", "red", "--out", str(tmp_path / "hits.html")])
+    save_model(build_model(config.model, config.inputs), Location(tmp_path / "model"))
+    words = [str(tmp_path / "model"), str(labelled), "--text", "red", "--out", str(tmp_path / "hits.html")]
+    search.main(words)
     assert "heat map" not in (tmp_path / "hits.html").read_text()
+    with pytest.raises(UserError, match="has no heat maps"):  # since no run has summarised its pictures
+        search.main([*words, "--top_maps", "1"])

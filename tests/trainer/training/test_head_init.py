@@ -9,9 +9,11 @@ from torch.testing import assert_close
 
 from infra.errors import Stopped, UserError
 from trainer.encoding.features import FeatureCache
+from trainer.evaluate import score
 from trainer.launch.driver import run_job
 from trainer.launch.heads import solve_on_rank_0
 from trainer.launch.job import Job
+from trainer.model.heads import Landmarks
 from trainer.training.distributed import World
 from trainer.training.head_init import cca
 
@@ -71,6 +73,29 @@ def test_with_a_gap_cosines_rank_as_the_products_of_the_variates(tiny_config, ca
 
     plain = embeddings(0, 6)
     assert agreement(*embeddings(10, 8)) > 0.99 > agreement(*plain)
+
+
+def test_landmarks_let_a_head_tell_apart_what_no_linear_one_can():
+    """Two findings, each stated and negated, in a space where negating always adds the same vector."""
+    generator, head = torch.Generator().manual_seed(0), Landmarks(8, 16)
+    kinds = torch.cartesian_prod(torch.tensor([-1.0, 1]), torch.tensor([-1.0, 1])).repeat_interleave(50, 0)
+    texts = F.pad(kinds, (0, 6), value=0.5) + 0.1 * torch.randn(200, 8, generator=generator)
+    images = kinds.prod(1, keepdim=True)  # one finding is there, and the other is not
+    head.place(texts)
+
+    def correlation(features):
+        return cca(images, features, torch.arange(200).repeat(2, 1), (1e-3, 1e-3))[0].variances.sqrt().item()
+
+    assert correlation(texts) < 0.4 < 0.9 < correlation(head(texts).detach())
+    assert (F.normalize(texts) @ head.weight.T).max() < 0.9999  # no landmark is a text
+
+
+def test_a_model_with_landmarks_is_stored_whole_and_random_heads_have_none(tiny_config, labelled, tmp_path):
+    keys = CCA | {"model.image": "test_vit", "model.cca_landmarks": 32}
+    results = run_job(Job(tiny_config(keys, data=[labelled], out=tmp_path, steps=2)), track=False)
+    again = score("zero-shot", tmp_path / "model", labelled, split="val")["metrics"]["zero_shot/accuracy"]
+    assert again == results["metrics"]["labelled/val/zero_shot/accuracy"] > 70
+    assert Job(tiny_config(keys | {"model.head_init": "random"})).model_at(0).architecture.text_landmarks is None
 
 
 def test_a_resumed_run_does_not_solve_its_heads_again(tiny_config, tmp_path):

@@ -6,6 +6,7 @@ KEY = re.compile(
     r"((?P<data>[^/]+)/)??((?P<split>val|test)/)?("
     r"(?P<mean>score|mean_recall|mean_precision)"
     r"|(?P<way>(text|image)_to_(text|image))/(?P<measure>\w+)"
+    r"|(?P<pointer>pointing|fixed_map)(/(?P<boxed>.+))?"
     r"|(zero_shot|labels_(?P<share>[^/]+))/(?P<kind>accuracy|auc|score)(/(?P<part>.+))?)",
     re.DOTALL,
 )
@@ -35,6 +36,9 @@ def metric_title(key: str) -> str:
 def _own_name(found: re.Match[str]) -> str:
     if found["mean"]:
         return found["mean"].replace("_", " ")
+    if pointer := found["pointer"]:
+        name = "hits of the heat maps" if pointer == "pointing" else "hits of the fixed map"
+        return f"{name} for {found['boxed']}" if found["boxed"] else name
     if measure := found["measure"]:
         return f"{found['way'].replace('_', '-')} {COSINES.get(measure) or measure.replace('_', ' at ')}"
     if part := found["part"]:

@@ -8,8 +8,7 @@ from infra.wording import plural
 from trainer.evaluation.folder import RESULTS
 from trainer.evaluation.reports.metric_names import metric_name
 from trainer.evaluation.reports.verdict import by_sign, gap_cells, in_points
-from trainer.evaluation.task import FrozenTask, Task
-from trainer.evaluation.tasks.classification import Classification
+from trainer.evaluation.task import Task
 
 MOST_LINES = 60
 TOO_FEW = "too few"
@@ -99,9 +98,7 @@ class Summary:
 
 def main_metrics(task: Task, results: dict[str, Any]) -> list[str]:
     """The few metrics that stand for the whole task."""
-    if isinstance(task, Classification):
-        return task.means
-    return task.names[-1:] if isinstance(task, FrozenTask) else list(results["metrics"])
+    return task.main_metrics() or list(results["metrics"])
 
 
 def against_cells(against: dict[str, Any], metric: str) -> list[Any]:

@@ -108,6 +108,9 @@ class Classification(Task):
         classifier = replace(fitted.classifier, calibration=calibration)
         return class_predictions(samples, classifier, own, self.targets, targets, *shown)
 
+    def main_metrics(self) -> list[str]:
+        return self.means
+
     def chance(self) -> dict[str, float]:
         if not self.scored_attributes:
             return dict.fromkeys(self.positives(), 100 / len(self.labels.classes) if self.labels.exclusive else 50.0)

@@ -1,6 +1,7 @@
 """A heat map, drawn over its picture, and its colour scale."""
 
 import io
+from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
@@ -10,18 +11,24 @@ from pipeline.formats.images import load_image
 
 COLD, WARM, HOT = "#10104a", "#d8324a", "#fff028"  # each lighter than the last, so the order needs no colour vision
 OPACITY = 0.5
+BOX = "#40f0ff"
 ENDS = ("weakest", "strongest")  # each map is stretched to the whole scale, so its ends have no fixed values
 SCALE_HEIGHT = 16
 SCALE_WORDS_WIDTH = 100  # a narrower scale has no room for the words
 
 
-def overlay(picture: Image.Image, heat: Tensor, size: int, *, with_scale: bool = False) -> bytes:
+def overlay(
+    picture: Image.Image, heat: Tensor, size: int, *, with_scale: bool = False, boxes: Sequence[Sequence[float]] = ()
+) -> bytes:
     """A JPEG of the picture in grey under `heat` [height, width], with at most `size` pixels on its short side.
 
-    `with_scale` adds the colour scale below it.
+    `with_scale` adds the colour scale below it. `boxes` are outlined, and give their edges as shares of the sides.
     """
     grey = load_image(picture, size=size).convert("L")
     drawn = _coloured(grey, Image.fromarray((255 * heat).round().byte().numpy()))
+    for box in boxes:
+        edges = [share * side for share, side in zip(box, 2 * drawn.size, strict=True)]
+        ImageDraw.Draw(drawn).rectangle(edges, outline=BOX, width=2)
     if with_scale:
         drawn = ImageOps.expand(drawn, (0, 0, 0, SCALE_HEIGHT))
         drawn.paste(_scale(grey.width), (0, grey.height))
