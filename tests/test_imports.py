@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ["infra", "pipeline", "trainer", "tune", "unireco"]
 # In trainer/, each may import only those before it. The commands and __init__ come after all.
 CORE = ["losses", "config", "model", "data", "encoding", "training", "runs", "evaluation"]
-FOLDERS = [*CORE, "exports", "launch", "auto", "inference"]
+FOLDERS = [*CORE, "exports", "launch", "auto", "checking", "inference"]
 TREES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text("utf-8"))
     for package in PACKAGES

@@ -23,7 +23,7 @@ class Subcommand(NamedTuple):
 
 COMMANDS = {
     "shard": Subcommand("pipeline.shard", "Turn raw data into a data set of WebDataset shards"),
-    "check": Subcommand("pipeline.check", "Verify a data set, and write a page that shows it"),
+    "check": Subcommand("trainer.check", "Verify a data set, and show what is wrong with it"),
     "train": Subcommand("trainer.run", "Train a dual encoder, or resume a run; with no flags, the demo"),
     "evaluate": Subcommand("trainer.evaluate", "Score a model on a data set"),
     "predict": Subcommand("trainer.predict", "Score each picture for each class, into a CSV"),

@@ -2,41 +2,32 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from infra import page
 from infra.nesting import parse_json
 from infra.page import Html, tag
+from pipeline.checking.problem_cards import SCRIPT, problem_sections, shorten, thumbnail
+from pipeline.checking.problems import Findings
 from pipeline.dataset.manifest import REJECTED, SPLITS, damaged, locate
 from pipeline.dataset.reader import DataSet, Sample
 from pipeline.dataset.summary import SPLIT_HEADER, class_counts, describe_findings, split_counts
-from pipeline.formats.images import to_jpeg
 
 SAMPLES_TO_SHOW = {"train": 10, "val": 5, "test": 5}
-TWINS_TO_SHOW = 30
-CLASSES_TO_SHOW = 1000
-CHARACTERS_TO_SHOW = 400
-THUMBNAIL_SIZE = 192
+CLASSES_TO_SHOW, TEXTS_TO_SHOW, PICTURES_TO_SHOW = 1000, 10, 3
 WORD_BINS = (1, 3, 5, 10, 15, 20, 30, 50, 100, 200, 500)
 
 
-@dataclass
-class ScanResult:
-    """What a pass over all the shards found.
+def render_overview(dataset: DataSet, findings: Findings, listing: str | None, texts_by_words: Counter[int]) -> str:
+    """The page, as one self-contained HTML file.
 
-    Attributes:
-        texts_by_words: The number of texts of each length in words.
-        twins: For each image that is in several splits, its places: a sample's number and the image's in it.
+    Args:
+        dataset: The data set.
+        findings: Its problems, which come first.
+        listing: The name of the CSV that lists them all, if there is one.
+        texts_by_words: The number of its texts of each length in words.
     """
-
-    texts_by_words: Counter[int]
-    twins: list[list[tuple[int, int]]]
-
-
-def render_overview(dataset: DataSet, scanned: ScanResult) -> str:
-    """The page, as one self-contained HTML file."""
     manifest, settings = dataset.manifest, dataset.manifest["settings"]
     return page.render(
         dataset.name,
@@ -45,13 +36,15 @@ def render_overview(dataset: DataSet, scanned: ScanResult) -> str:
             f"Source {settings['source']}, short side at most {settings['size']} px, DICOM by {settings['dicom']}. "
             f"Fingerprint {dataset.fingerprint}."
         ),
+        *problem_sections(dataset, findings, listing),
+        tag("h2", "Splits"),
         page.table(SPLIT_HEADER, split_counts(dataset)),
         *(tag("p", line) for line in describe_findings(dataset)),
         *_samples(dataset),
         *_classes(dataset),
-        *_lengths(scanned.texts_by_words),
+        *_lengths(texts_by_words),
         *_rejections(dataset),
-        *_twins(dataset, scanned.twins),
+        script=SCRIPT if any(findings.problems.values()) else "",
     )
 
 
@@ -59,6 +52,7 @@ def _samples(dataset: DataSet) -> Iterator[Html]:
     for split, most in SAMPLES_TO_SHOW.items():
         if len(rows := dataset.rows(split)[:most]):
             yield tag("h2", f"Samples from {split}")
+            yield page.part_of(len(rows), dataset.manifest["samples"][split], "samples")
             yield page.cards(_card(dataset.read(row)) for row in rows)
 
 
@@ -67,8 +61,10 @@ def _card(sample: Sample) -> Html:
     if sample.classes is not None:
         labels = [*sample.classes, *(f"{name} (uncertain)" for name in sample.uncertain)]
         lines.append(tag("p", tag("b", ", ".join(labels) or "no class")))
-    lines += map(_shorten, sample.texts[:10])
-    return page.card((_thumbnail(image, sample.id) for image in sample.images[:3]), *lines)
+    lines += map(shorten, sample.texts[:TEXTS_TO_SHOW])
+    lines += [page.part_of(TEXTS_TO_SHOW, len(sample.texts), "texts")]
+    lines += [page.part_of(PICTURES_TO_SHOW, len(sample.images), "pictures")]
+    return page.card((thumbnail(image, sample.id) for image in sample.images[:PICTURES_TO_SHOW]), *lines)
 
 
 def _classes(dataset: DataSet) -> Iterator[Html]:
@@ -79,8 +75,7 @@ def _classes(dataset: DataSet) -> Iterator[Html]:
     yield tag("h2", "Classes")
     rows = [(name, dataset.classes[name][0], *each, page.bar(sum(each) / most)) for name, each in counts]
     yield page.table(("class", "name in prompts", *SPLITS, ""), rows[:CLASSES_TO_SHOW])
-    if len(rows) > CLASSES_TO_SHOW:
-        yield page.note(f"These are the {CLASSES_TO_SHOW:,} commonest of {len(rows):,}.")
+    yield page.part_of(CLASSES_TO_SHOW, len(rows), "classes, the commonest")
 
 
 def _lengths(texts_by_words: Counter[int]) -> Iterator[Html]:
@@ -106,35 +101,9 @@ def _rejections(dataset: DataSet) -> Iterator[Html]:
         for line in map(parse_json, file.read_bytes().splitlines() if file.is_file() else []):
             kind = line["reason"], "one image of a sample" if "image" in line else "the sample"
             counts[kind] += 1
-            examples.setdefault(kind, _shorten(f"{line['id']} ({line['detail']})"))
+            examples.setdefault(kind, shorten(f"{line['id']} ({line['detail']})"))
     except (ValueError, LookupError, TypeError):  # an early manifest has no checksum of this file
         raise damaged(file, "a line is no rejection") from None
     yield tag("h2", "Rejections")
     rows = [(*kind, count, examples[kind]) for kind, count in counts.most_common()]
     yield page.table(("reason", "left out", "count", "example"), rows) if rows else tag("p", "None.")
-
-
-def _twins(dataset: DataSet, twins: list[list[tuple[int, int]]]) -> Iterator[Html]:
-    yield tag("h2", "Identical images in two splits")
-    if not twins:
-        yield tag("p", "None.")
-        return
-    shown = f" The first {TWINS_TO_SHOW} are shown." if len(twins) > TWINS_TO_SHOW else ""
-    yield tag(
-        "p", f"{len(twins):,} found. Placeholders aside, scores leave out those that a model has trained on.{shown}"
-    )
-    cards = []
-    for places in twins[:TWINS_TO_SHOW]:
-        row, image = places[0]
-        sample = dataset.read(row)
-        lines = [f"{dataset.index['split'][row]}: {dataset.index['id'][row]}" for row, _ in places]
-        cards.append(page.card([_thumbnail(sample.images[image], sample.id)], *lines))
-    yield page.cards(cards)
-
-
-def _thumbnail(jpeg: bytes, name: str) -> Html:
-    return page.picture(to_jpeg(jpeg, size=THUMBNAIL_SIZE, dicom="window"), name)
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= CHARACTERS_TO_SHOW else f"{text[:CHARACTERS_TO_SHOW]}…"

@@ -61,7 +61,8 @@ def parse(line):
 def test_every_module_that_runs_as_a_command_is_listed():
     files = [file for package in PACKAGES for file in (layouts.REPOSITORY / package).glob("*.py")]
     runnable = {f"{file.parent.name}.{file.stem}" for file in files if "cli.run(main)" in file.read_text()}
-    assert runnable == {entry.module for entry in COMMANDS.values()}
+    # pipeline.check is `unireco check` without --model, which the package pipeline cannot load.
+    assert runnable == {entry.module for entry in COMMANDS.values()} | {"pipeline.check"}
     assert [command(name).name for name in COMMANDS] == list(COMMANDS)
 
 

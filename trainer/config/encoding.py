@@ -1,4 +1,4 @@
-"""The flags that `evaluate`, `embed`, `predict` and `search` share: how a model is opened, and where it runs."""
+"""The flags that all commands with a MODEL share: how it is opened, and where it runs."""
 
 import os
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class EncodingOptions:
         trust_code: Import the module:Class encoders that the model names.
         local: Run in this process, without Ray.
         workers: Encode on Ray, with this many copies of the model. Default: embed and predict take one for each GPU,
-            or else for every 4 CPUs; evaluate and search run in this process.
+            or else for every 4 CPUs; the others run in this process.
         cpus_per_worker: Default: an even share of a node, at most 12.
         gpus_per_worker: Default: 1 if there are GPUs.
         wait: Seconds to wait for a cluster to grow. Default: 0, unless it autoscales.

@@ -82,5 +82,5 @@ def read_exclusion(file: str, datasets: Mapping[str, DataSet]) -> Exclusion:
 
 def _plain(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Ids without what a spreadsheet adds or takes away: space, a ' before a formula, and a number's outer zeros."""
-    trimmed = pc.utf8_trim_whitespace(pc.utf8_ltrim(ids, "'"))
+    trimmed = pc.replace_substring_regex(pc.utf8_trim_whitespace(pc.utf8_ltrim(ids, "'")), r"\s+", " ")
     return pc.replace_substring_regex(trimmed, r"^0*(\d+)(\.0)?$", r"\1")

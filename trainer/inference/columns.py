@@ -47,7 +47,7 @@ class SampleFilter:
         self._places: dict[str, dict[str, np.ndarray]] = {}
 
     def passing(self, where: Where) -> np.ndarray:
-        """The places of the samples that have, in each of these columns, one of its values.
+        """Whether each sample has, in each of these columns, one of its values.
 
         A column or a value that is not found as it is written is looked for in any letter case.
         """
@@ -59,7 +59,7 @@ class SampleFilter:
                 for spelling in _spellings(as_text(value), places):
                     matches[places[spelling]] = True
             passes &= matches
-        return np.flatnonzero(passes)
+        return passes
 
     def _places_by_value(self, name: str) -> dict[str, np.ndarray]:
         if not (found := _spellings(name, self.names)):

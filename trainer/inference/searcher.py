@@ -1,4 +1,4 @@
-"""Exact search of a data set's pictures, by a text or a picture."""
+"""Search of a data set's pictures, by a text or a picture."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from pipeline.formats.given_pictures import as_picture
 from pipeline.formats.images import load_image
 from trainer.config.encoding import AnyModel, EncodingOptions
 from trainer.data.preview import warn_if_enlarged
+from trainer.encoding.neighbours import CELLS_SEARCHED, NeighbourIndex
 from trainer.encoding.workers import ModelHandle
 from trainer.evaluation.hubness import Hubness
 from trainer.evaluation.task import Split, Views
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SAMPLES_AT_ONCE = 2**16  # whose features are in memory
+MOST_FOR_EXACT = 1_000_000  # samples that are held in memory
+CELL_SHARE = 8  # one in so many is searched, since a text lies far from all pictures
+SHORTLIST, LONGEST_SHORTLIST = 10, 10_000  # for each hit, and in all
 OWN_COLUMNS = ("id", "score", "texts")
 
 
@@ -49,7 +53,8 @@ class Hits(NamedTuple):
 class Searcher:
     """Searches the pictures of a data set. It loads the model and the embeddings once, for any number of queries.
 
-    It searches the data set as it was when it was made, so make a new one after an update.
+    It searches the data set as it was when it was made, so make a new one after an update. The search is exact up to a
+    million samples. Past that, `preload` also builds an index, which is quicker and may miss a few hits.
 
     Args:
         model: What `load_model` takes, or what it gave.
@@ -79,8 +84,12 @@ class Searcher:
         self.samples = Split.of(DataSet(dataset), split, views=views)
         self.handle = ModelHandle(model, EncodingOptions(**options).local_by_default())
         self._stored, self._filter = Location(embeddings) if embeddings else None, SampleFilter(self.samples)
-        # Stored by dimension, which halves the time of their product with a query.
-        self._held = [part.T.contiguous().T for part in self._read_embeddings()] if preload else None
+        self._held, self._index = None, None
+        if preload and len(self.samples.rows) > MOST_FOR_EXACT:
+            self._index = NeighbourIndex(torch.cat(list(self._read_embeddings())))
+            self._held = list(self._index.vectors.split(SAMPLES_AT_ONCE))
+        elif preload:  # stored by dimension, which halves the time of their product with a query
+            self._held = [part.T.contiguous().T for part in self._read_embeddings()]
 
     def search(
         self,
@@ -129,20 +138,36 @@ class Searcher:
             raise UserError(f"top must be at least 1, not {top}.")
         if hubness and not isinstance(query, str):
             raise UserError("hubness corrects a search by text. Leave it out with an image.")
-        places, bias = self._filter.passing(where or {}), self._hub_bias if hubness else 0
-        model = self.handle.features.model
+        passes, model = self._filter.passing(where or {}), self.handle.features.model
         (wanted,) = model.embed_texts([query]) if isinstance(query, str) else model.embed_images([query])
         require_finite(wanted[None])
-        cosines = torch.cat([part @ wanted for part in self._held or self._read_embeddings()])
-        scores = (cosines.numpy() - bias)[places]
-        near = (
-            np.flatnonzero(scores >= np.partition(scores, -top)[-top]) if top < len(scores) else np.arange(len(scores))
-        )
-        best = near[np.argsort(-scores[near], kind="stable")[:top]]
+        shortlist = None if hubness else self._from_index(wanted, top, passes)
+        places, scores = shortlist or self._exact(wanted, top, passes, hubness)
+        best = np.lexsort((places, -scores))[:top]
 
         found = self.samples.part(places[best])
         columns = {"id": found.column("id"), "score": scores[best].tolist(), "texts": found.texts}
         return Hits(found.rows.tolist(), columns | sample_columns(found.dataset, found.rows, OWN_COLUMNS))
+
+    def _exact(self, wanted: Tensor, top: int, passes: np.ndarray, hubness: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The places and scores of the best samples that pass, with all that tie for the last place."""
+        scores = np.concatenate([(part @ wanted).numpy() for part in self._held or self._read_embeddings()])
+        if hubness:
+            scores = scores - self._hub_bias
+        passing = scores if passes.all() else scores.compress(passes)
+        least = np.partition(passing, -top)[-top] if top < len(passing) else -np.inf
+        places = np.flatnonzero((scores >= least) & passes)
+        return places, scores[places]
+
+    def _from_index(self, wanted: Tensor, top: int, passes: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """As `_exact`, from the nearest of all samples. It is None if too few of those pass, or there is no index."""
+        count = SHORTLIST * top * len(passes) // max(int(np.count_nonzero(passes)), 1)
+        if self._index is None or count > LONGEST_SHORTLIST:
+            return None
+        found = self._index.search(wanted[None], count, max(self._index.cells // CELL_SHARE, CELLS_SEARCHED))
+        places, scores = found.places[0].numpy(), found.scores[0].numpy()
+        kept = np.isfinite(scores) & passes[places]
+        return (places[kept], scores[kept]) if kept.sum() >= top else None
 
     @cached_property
     def _hub_bias(self) -> np.ndarray:

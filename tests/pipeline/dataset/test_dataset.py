@@ -59,11 +59,12 @@ def test_the_page_shows_the_data_and_keeps_text_as_text(raw, shard, capsys, monk
     out = shard("table", raw / "t.csv").location.path
     check.main([str(out)])
     printed = capsys.readouterr()
-    assert "Read 4 samples: kept 3, rejected 1." in printed.out and "1 identical image" in printed.out
+    assert "Read 4 samples: kept 3, rejected 1." in printed.out and "Twins in two splits: 1" in printed.out
 
     html = (out / "check.html").read_text()
-    assert "<script" not in html and "&lt;script&gt;alert(1)&lt;/script&gt; [red]" in html
-    assert [source[:15] for source in re.findall(r'src="([^"]*)"', html)] == ["data:image/jpeg"] * 4
+    assert html.count("<script") == 1 and "&lt;script&gt;alert(1)&lt;/script&gt; [red]" in html
+    assert [source[:15] for source in re.findall(r'src="([^"]*)"', html)] == ["data:image/jpeg"] * 5
     words = " ".join(re.sub("<[^>]*>", " ", html).split())
-    for expected in ("cat cat 0 0 2", "the longest 4", "missing file the sample 1", "train: a.jpg test: copy.jpg"):
+    for expected in ("cat cat 0 0 2", "the longest 4", "missing file the sample 1", "a.jpg test One two"):
         assert expected in words
+    assert (out / "check.csv").read_text() == "id,problem,score,other\na.jpg,copy,1.0,copy.jpg\n"

@@ -47,7 +47,11 @@ def shop(tmp_path_factory):
     return make_dataset("table", table, raw / "set", shard_size=5, local=True, quiet=True, **columns)
 
 
-def test_a_filter_gives_exactly_the_best_of_the_samples_that_pass(trained, shop, monkeypatch):
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_filter_gives_exactly_the_best_of_the_samples_that_pass(trained, shop, monkeypatch, indexed):
+    if indexed:  # with a shortlist so short that a filter sometimes leaves too few
+        monkeypatch.setattr("trainer.inference.searcher.MOST_FOR_EXACT", 0)
+        monkeypatch.setattr("trainer.inference.searcher.SHORTLIST", 1)
     searcher = Searcher(load_model(trained / "model"), shop, precision="fp32")
     monkeypatch.delattr(ImageBatches, "__getitem__")
     every = searcher.search("a red bar", top=99)
