@@ -65,6 +65,7 @@ class Config(ConfigGroup):
         val: Validation during training: a ValConfig, or a mapping.
         watch: Data sets that are scored before and after but never trained on, to show what was forgotten.
         keep: Which step model/ holds: the one that validated best, which may be the start, or the last.
+            With last, a finished run also keeps best/ and its checkpoints.
         out: The run folder. Default: a new one in UNIRECO_HOME.
         local: Train in this process, without Ray.
         workers: Training processes.
@@ -81,7 +82,7 @@ class Config(ConfigGroup):
         max_minutes: Save and exit with 75 after this long.
         log_every: Steps between lines of metrics.jsonl.
         checkpoint_every: Steps between checkpoints. Default: every five minutes.
-        log_model: Upload the model's weights to MLflow. Default: to a store on this machine, and not to a server.
+        log_model: Log the model to MLflow, ready to serve. Default: to a store on this machine, and not to a server.
 
     Raises:
         ValueError: A key is unknown, a value is impossible, or two keys contradict each other.

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from infra.errors import UserError
 from pipeline import DataSet
@@ -47,6 +49,7 @@ class Guesser:
     """Stands for the cache of a model that names the class `guess(truth)` for a picture, of red and blue."""
 
     model = SimpleNamespace(defaults=SimpleNamespace(prompts=None), image_head=None, project=lambda head, rows: rows)
+    model.tokenize = SimpleNamespace(tokenizer=Tokenizer(BPE()))
 
     def __init__(self, guess):
         self.guess = guess

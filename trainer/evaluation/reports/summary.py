@@ -171,7 +171,7 @@ def _subgroup_table(column: str, reference: str, rows: list[dict[str, Any]]) -> 
 
 
 def format_interval(ends: list[float] | None) -> str:
-    return "{:z.1f} to {:z.1f}".format(*ends) if ends else TOO_FEW
+    return f"{ends[0]:z.1f} to {ends[1]:z.1f}" if ends else TOO_FEW
 
 
 def format_count(positives: float | list[int] | None) -> str:

@@ -149,7 +149,7 @@ class Retrieval(FrozenTask):
             answers.append(Answer(rows[owners[text]], f"rank {ranks[text] + 1:,}", True))
             first = texts[pairs[pairs[:, 0] == ahead[0], 1][0]]
             mistakes.append(Mistake(None, [texts[text], f"✗ The first has the text: {first}"], answers))
-        return Worst(mistakes, np.count_nonzero(ranks), "texts whose own picture did not come first")
+        return Worst(mistakes, int((ranks > 0).sum()), "texts whose own picture did not come first")
 
     def _missed_texts(self, ranks: np.ndarray, wrong: np.ndarray) -> Worst:
         """The pictures whose own texts rank lowest, each with the text that came first."""
@@ -163,7 +163,7 @@ class Retrieval(FrozenTask):
                 f"✓ A right one: {own}",
             ]
             mistakes.append(Mistake(rows[image], lines, with_texts=False))
-        return Worst(mistakes, np.count_nonzero(ranks), "pictures whose own text did not come first")
+        return Worst(mistakes, int((ranks > 0).sum()), "pictures whose own text did not come first")
 
     def chance(self) -> dict[str, float]:
         texts, _ = self.pairing
