@@ -20,22 +20,22 @@ def make_subset(name: str, raw: Path, out: Path) -> None:
         make_dataset("open-i", _frontal_films(folder, out.with_name("open-i-raw")), out, val=300, test=500, local=True)
         return
     if name == "flickr8k":
-        make_dataset("table", _captioned(folder), out, local=True)
+        make_dataset("table", captioned(folder, {"train": 400, "dev": 200, "test": 300}), out, local=True)
         return
     if name == "cifar100":
-        both = _evenly(folder / "train", 1000)
-        splits = {"train": both[:700], "val": both[700:], "test": _evenly(folder / "test", 500)}
+        both = evenly(folder / "train", 1000)
+        splits = {"train": both[:700], "val": both[700:], "test": evenly(folder / "test", 500)}
     elif name == "eurosat":
-        every = _evenly(folder, 1100)
+        every = evenly(folder, 1100)
         splits = {"train": every[:500], "val": every[500:700], "test": every[700:]}
     else:
         sizes = {"train": 500, "validation": 200, "test": 372}
-        splits = {split: _evenly(folder / split, size) for split, size in sizes.items()}
+        splits = {split: evenly(folder / split, size) for split, size in sizes.items()}
     rows = [(str(file), file.parent.name, split) for split, files in splits.items() for file in files]
     make_dataset("table", pd.DataFrame(rows, columns=["image", "label", "split"]), out, local=True)
 
 
-def _evenly(folder: Path, count: int) -> list[Path]:
+def evenly(folder: Path, count: int) -> list[Path]:
     """Random files, from each class's folder in turn."""
     by_class, rng = defaultdict(list), random.Random(0)
     for file in sorted(folder.glob("*/*"), key=str):
@@ -46,14 +46,14 @@ def _evenly(folder: Path, count: int) -> list[Path]:
     return list(filter(None, in_turn))[:count]
 
 
-def _captioned(folder: Path) -> pd.DataFrame:
+def captioned(folder: Path, sizes: dict[str, int]) -> pd.DataFrame:
     texts, captions = folder / "Flickr8k_text", defaultdict(list)
     for line in (texts / "Flickr8k.token.txt").read_text().splitlines():
         key, caption = line.split("\t")
         captions[key.partition("#")[0]].append(caption)
     rows = [
         (str(folder / "Flicker8k_Dataset" / file), captions[file], split)
-        for split, size in {"train": 400, "dev": 200, "test": 300}.items()
+        for split, size in sizes.items()
         for file in sorted((texts / f"Flickr_8k.{split}Images.txt").read_text().split())[:size]
     ]
     return pd.DataFrame(rows, columns=["image", "captions", "split"])

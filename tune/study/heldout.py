@@ -17,6 +17,7 @@ from trainer.encoding.features import FeatureCache
 from trainer.evaluation.intervals import RESAMPLES
 from trainer.evaluation.task import Split
 from trainer.evaluation.validation import SCORE, Validator, supported_tasks, unseen_by_run
+from trainer.launch.worker import FROZEN
 from trainer.model.loading import load_model
 from trainer.runs.folder import RunFolder
 
@@ -105,13 +106,13 @@ def fingerprints(entries: Sequence[DataConfig], pinned: PinnedDataSets) -> list[
 
 
 def features_of(run: RunFolder) -> FeatureCache:
-    """The feature cache of a run's final model. It stores features only if both towers were frozen."""
+    """The feature cache of a run's final model. It stores the features of the towers that were frozen."""
     config = run.config()
     settings, device = config.model, choose_device(0 if config.gpus_per_worker == 0 else None)
     named = plugins.is_plugin(settings.image) or plugins.is_plugin(settings.text)
     model = load_model(run.model, device=device, trust_code=named)
     precision = "fp32" if config.fp32_features and device.type == "cpu" else config.precision  # as in its validation
-    return FeatureCache(model, keep=settings.freeze == "both", precision=precision)
+    return FeatureCache(model, keep=FROZEN[settings.freeze], precision=precision)
 
 
 def split_of(name: str) -> str:
