@@ -52,7 +52,7 @@ def reco(raw: Path, sets: Path) -> Claim:
 def rsicd(raw: Path, sets: Path) -> Claim:
     claims_sets.rsicd(raw, sets)
     base = _recipe("rsicd", {"data": [str(sets / "rsicd")]})
-    return Claim([_loss("infonce", base, tau=[0.015, 0.04, 0.1]), _loss("reco", base, lam=[0.2, 0.6, 1.8])])
+    return Claim([_loss("infonce", base, tau=[0.015, 0.04, 0.1, 0.2]), _loss("reco", base, lam=[0.2, 0.6, 1.8, 5.4])])
 
 
 def unicl(raw: Path, sets: Path) -> Claim:

@@ -47,6 +47,7 @@ def moves_for(config: Config, *, has_labels: bool, has_both: bool, width: int, s
         if model.head_init == "cca"
     ]
     heads: list[Keys] = [
+        {"loss.name": "unireco" if has_labels else "reco", "loss.lam": 0.3},  # they won in docs/results.md
         *({"optim.head_lr": float(f"{factor * rate:.3g}")} for factor in (3, 1 / 3)),
         *_losses(config),
         *shares,

@@ -101,7 +101,9 @@ def test_the_model_is_the_best_candidate_on_val(run):
     scored = [each for each in race["candidates"] if each["status"] == "complete"]
     assert {each["start"] for each in scored} == {"joint", "pair"}
     assert {each["kind"] for each in scored} == {"untrained", "probe", "heads", "layers"}
-    assert {each["keys"].get("loss.name") for each in race["candidates"]} >= {"infonce", "unicl", "sigmoid", "reco"}
+    losses = [each["keys"].get("loss.name") for each in race["candidates"] if each["slot"][0] == "race"]
+    assert set(losses) >= {"infonce", "unicl", "sigmoid", "reco", "unireco"}
+    assert losses.index("unireco") < min(losses.index("infonce"), losses.index("reco"))
     assert any(each["status"] == "stopped early" for each in race["candidates"])
     assert results["metrics"]["val/score"] == pytest.approx(max(each["score"] for each in scored))
 
