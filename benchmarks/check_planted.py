@@ -3,7 +3,7 @@
     python -m benchmarks.check_planted PART [PART ...] MODEL SET WORK [--seeds 1 2 3]
 
 MODEL may be `align`, for that recipe's encoders as they are downloaded. cleanlab is no dependency: install it first.
-It gets out-of-fold probabilities from scikit-learn's logistic regression, at whichever of three penalties finds most.
+It gets out-of-fold probabilities from scikit-learn's logistic regression, at each of three penalties.
 """
 
 import argparse
@@ -59,11 +59,12 @@ def labels(frame: pd.DataFrame, model: str, work: Path, rng: np.random.Generator
 
     features = normalize(FeatureCache(load_model(model), keep=True).images(dataset, dataset.rows("all")).numpy())
     given = np.unique([own[0] for own in dataset.index["classes"].to_pylist()], return_inverse=True)[1]
-    is_planted, found = np.isin(dataset.index["id"].to_pylist(), list(planted)), []
+    is_planted, found = np.isin(dataset.index["id"].to_pylist(), list(planted)), {}
     for strength in (1, 10, 100):
         chances = cross_val_predict(LogisticRegression(C=strength), features, given, method="predict_proba")
-        found.append(is_planted[get_label_quality_scores(given, chances).argsort()[: len(planted)]].sum())
-    return counts(problems, "label", planted) | {"cleanlab": max(found)}
+        worst = get_label_quality_scores(given, chances).argsort()[: len(planted)]
+        found[f"cleanlab with C={strength}"] = is_planted[worst].sum()
+    return counts(problems, "label", planted) | found
 
 
 def captions(
@@ -80,7 +81,8 @@ def captions(
 
 def copies(frame: pd.DataFrame, model: str, work: Path, rng: np.random.Generator) -> dict[str, float]:
     """A copy is found if it is listed together with its own original."""
-    _, problems = checked(check_sets.with_near_copies(frame[["id", "image", "split"]], COPIES, rng), model, work)
+    pictures = frame[["id", "image", "split"]].assign(label="photo")  # so that nothing else is looked for
+    _, problems = checked(check_sets.with_near_copies(pictures, COPIES, rng), model, work)
     pairs = problems[["id", "other"]].to_numpy().tolist()
     found = Counter(name for pair in pairs for name in check_sets.EDITS if f"{name}:{min(pair, key=len)}" in pair)
     return {"found": found.total(), **{name: found[name] for name in check_sets.EDITS}, "flags": len(pairs)}
@@ -96,7 +98,7 @@ def training(frame: pd.DataFrame, model: str, work: Path, rng: np.random.Generat
     for name, exclude in (("everything", None), ("excluded", work / "page.csv")):
         with console.quiet():
             train("align", data=str(data.location), exclude=exclude, out=work / name, local=True)
-            accuracies[name] = score("zero-shot", work / name / "model", data)["metrics"]["accuracy"]
+            accuracies[name] = score("zero-shot", work / name / "model", data)["metrics"]["zero_shot/accuracy"]
     return accuracies
 
 

@@ -30,7 +30,7 @@ from trainer.evaluation.task import Split, Unsupported
 from trainer.model.backbone import Backbone
 from trainer.runs import lineage
 
-FOLDS = 5
+CAPTION_FOLDS = 5
 
 
 def add_problems(dataset: DataSet, handle: ModelHandle, findings: Findings) -> None:
@@ -47,8 +47,8 @@ def add_problems(dataset: DataSet, handle: ModelHandle, findings: Findings) -> N
     has_trained = any(each["fingerprint"] in dataset.fingerprints for run in trainings for each in run.data)
     if has_trained:
         findings.notes.append("The model was trained on this data. One that was not may find more.")
-    # A patient's samples, and the copies of a picture, are in one fold, so that they cannot vouch for each other.
-    folds = dataset.index["group"].combine_chunks().dictionary_encode().indices.to_numpy() % FOLDS
+    # A group stays in one fold, so that a patient's samples or a picture's copies cannot vouch for each other.
+    groups = dataset.index["group"].combine_chunks().dictionary_encode().indices.to_numpy()
 
     with handle.running(f"Comparing {len(rows):,} samples", dataset.location) as features:
         components = principal_components(len(rows), lambda part: features.images(dataset, rows[part]))
@@ -60,14 +60,14 @@ def add_problems(dataset: DataSet, handle: ModelHandle, findings: Findings) -> N
 
         near_rows = torch.empty(len(rows), NEIGHBOURS, dtype=torch.int64)
         near_rows[distinct] = torch.from_numpy(distinct)[neighbours.places]
-        pictures = LabelledPictures(torch.tensor(folds), components, near_rows[originals])
+        pictures = LabelledPictures(torch.tensor(groups), components, near_rows[originals])
         with suppress(Unsupported):  # it has no classes to tell apart
             choices = choices_of(Split.of(dataset, "all"))
             findings.problems[LABEL] = _surest(
                 each for choice in choices for each in find_wrong_labels(pictures, choice)
             )
 
-        rows = np.flatnonzero(dataset.column("texts"))
+        rows, folds = np.flatnonzero(dataset.column("texts")), groups % CAPTION_FOLDS
         if len(rows) and isinstance(features.model, Backbone):
             findings.notes.append("Captions were not checked, since the model has no text encoder.")
         elif len(rows) >= FEWEST_SAMPLES and len(set(folds[rows])) > 1:

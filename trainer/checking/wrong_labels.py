@@ -16,18 +16,33 @@ from trainer.evaluation.labels import Labels
 from trainer.evaluation.scores import IGNORED
 from trainer.evaluation.task import Split
 
-RIDGE = 1.0  # in units of the mean variance
+FOLDS = 10
+RIDGE = 0.3  # in units of the mean variance
 FEWEST_EXAMPLES = 3  # of a class in the other folds, for its labels to be judged
 FIRST_WEIGHTS = 1.0, 0.3, 1.0
 MOST_SCORES = 2**21  # samples × classes, at once
 
 
-class LabelledPictures(NamedTuple):
-    """For each sample: its fold, its picture's components, and the numbers of its nearest neighbours."""
+class LabelledPictures:
+    """What the classifiers of all choices share.
 
-    folds: Tensor
-    components: Tensor
-    neighbours: Tensor
+    Args:
+        groups: For each sample, the number of its group.
+        components: Those of its picture.
+        neighbours: The numbers of its nearest neighbours.
+    """
+
+    def __init__(self, groups: Tensor, components: Tensor, neighbours: Tensor) -> None:
+        self.folds, self.components, self.neighbours = groups % FOLDS, components, neighbours
+        self._grams = torch.stack([_gram(components[self.folds == fold]) for fold in range(FOLDS)])
+
+    def discriminant(self, fold: int, given: Tensor, classes: int) -> "_Discriminant":
+        """The classifier that the labelled samples of the other folds give."""
+        others, known = self.folds != fold, given != IGNORED
+        labels = given.where(others & known, classes)  # the rest go to one more class, which is dropped
+        sums = torch.zeros(classes + 1, self.components.shape[1]).index_add_(0, labels, self.components)
+        gram = self._grams.sum(0) - self._grams[fold] - _gram(self.components[others & ~known])
+        return _Discriminant(torch.bincount(labels, minlength=classes + 1)[:-1], sums[:-1], gram)
 
 
 class ClassChoice(NamedTuple):
@@ -58,9 +73,8 @@ def find_wrong_labels(pictures: LabelledPictures, choice: ClassChoice) -> Iterat
     given, folds = torch.from_numpy(choice.given).long(), pictures.folds
     known, classes = given != IGNORED, len(choice.classes)
     parts = []
-    for fold in folds[known].unique():
-        others, own = known & (folds != fold), torch.nonzero(known & (folds == fold))[:, 0]
-        classifier = _Discriminant(pictures.components[others], given[others], classes)
+    for fold in folds[known].unique().tolist():
+        classifier, own = pictures.discriminant(fold, given, classes), torch.nonzero(known & (folds == fold))[:, 0]
         parts.append((classifier, own[classifier.counts[given[own]] >= FEWEST_EXAMPLES]))
     if not (count := sum(len(own) for _, own in parts)):
         return
@@ -89,7 +103,8 @@ def find_wrong_labels(pictures: LabelledPictures, choice: ClassChoice) -> Iterat
             chances, likelier = doubts(_log_ratios(weights, evidence, labels), share), (evidence @ weights).argmax(1)
             for at in torch.nonzero((chances > 0) & (likelier != labels))[:, 0].tolist():
                 row, score = int(places[at]), float(chances[at])
-                yield Problem(row, score, given=choice.classes[labels[at]], likelier=choice.classes[likelier[at]])
+                label, other = choice.classes[int(labels[at])], choice.classes[int(likelier[at])]
+                yield Problem(row, score, given=label, likelier=other)
 
 
 def _log_ratios(weights: Tensor, evidence: Tensor, labels: Tensor) -> Tensor:
@@ -97,16 +112,17 @@ def _log_ratios(weights: Tensor, evidence: Tensor, labels: Tensor) -> Tensor:
     return ((evidence @ weights).log_softmax(1) - evidence[..., 0]).gather(1, labels[:, None])[:, 0]
 
 
+def _gram(features: Tensor) -> Tensor:
+    return features.T @ features
+
+
 class _Discriminant:
     """Gives each class's log-likelihood, up to a constant, for Gaussians that share a covariance."""
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int) -> None:
-        self.counts = torch.bincount(labels, minlength=classes)
-        self.log_prior = (self.counts / max(len(labels), 1)).clamp(min=1e-30).log()
-        means = torch.zeros(classes, features.shape[1]).index_add_(0, labels, features)
-        means /= self.counts.clamp(min=1)[:, None]
-        scatter = features.T @ features - (means.T * self.counts) @ means
-        covariance = scatter / max(len(labels), 1)
+    def __init__(self, counts: Tensor, sums: Tensor, gram: Tensor) -> None:
+        total, means = counts.sum().clamp(min=1), sums / counts.clamp(min=1)[:, None]
+        self.counts, self.log_prior = counts, (counts / total).clamp(min=1e-30).log()
+        covariance = (gram - sums.T @ means) / total
         covariance.diagonal().add_(max(RIDGE * float(covariance.diagonal().mean()), 1e-6))
         self.weight = torch.linalg.solve(covariance, means.T)
         self.bias = -(means * self.weight.T).sum(1) / 2

@@ -15,7 +15,7 @@ from infra import console
 MOST_FOR_ALL_PAIRS = 20_000  # up to which comparing all pairs takes seconds
 CELL_SIZE = 256  # the number of cells grows with the vectors, so that a query's work hardly does
 CELLS_SEARCHED = 64
-CANDIDATES = 4  # for each neighbour that is asked for
+CANDIDATES = 8  # for each neighbour that is asked for. With 4, a tenth are missed in dense clusters.
 TRAINING_VECTORS, TRAINING_ROUNDS = 40, 5  # of k-means, for each cell
 AT_ONCE = 2**14
 SCORES_AT_ONCE = 2**21

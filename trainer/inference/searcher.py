@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 SAMPLES_AT_ONCE = 2**16  # whose features are in memory
 MOST_FOR_EXACT = 1_000_000  # samples that are held in memory
 CELL_SHARE = 8  # one in so many is searched, since a text lies far from all pictures
-SHORTLIST, LONGEST_SHORTLIST = 10, 10_000  # for each hit, and in all
+SHORTLIST, LONGEST_SHORTLIST = 10, 3000  # for each hit, and in all
 OWN_COLUMNS = ("id", "score", "texts")
 
 

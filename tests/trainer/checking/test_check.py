@@ -151,7 +151,7 @@ def test_each_attribute_and_each_tag_is_judged(kind, tmp_path):
 
     components = features[ids] - features.mean(0)
     near = nearest_others(torch.nn.functional.normalize(components), 10).places
-    pictures, choices = LabelledPictures(torch.arange(120) % 5, components, near), choices_of(Split.of(dataset, "all"))
+    pictures, choices = LabelledPictures(torch.arange(120), components, near), choices_of(Split.of(dataset, "all"))
     found = {ids[each.row]: each for choice in choices for each in find_wrong_labels(pictures, choice)}
     assert found.keys() == {5, 9}
     names = ["b=low", "b=high"] if kind == "attributes" else ["", "b"]
