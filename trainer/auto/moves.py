@@ -47,7 +47,7 @@ def moves_for(config: Config, *, has_labels: bool, has_both: bool, width: int, s
         if model.head_init == "cca"
     ]
     heads: list[Keys] = [
-        {"loss.name": "unireco" if has_labels else "reco", "loss.lam": 0.3},  # they won in docs/results.md
+        {"loss.name": "unireco" if has_labels else "reco", "loss.lam": 0.3},  # docs/results.md has the evidence
         *({"optim.head_lr": float(f"{factor * rate:.3g}")} for factor in (3, 1 / 3)),
         *_losses(config),
         *shares,
@@ -68,12 +68,12 @@ def last_move(first: Keys) -> Move:
 
 def _losses(config: Config) -> list[Keys]:
     """Each loss, and then the λ and τ of whichever leads. A move that the leader has no option for is passed over."""
-    # A model that was trained with a temperature has low cosines, and so needs a low τ.
+    # A model that was trained with a temperature has low cosines, and so mostly needs a low τ. On RSICD 0.2 was best.
     tau, bias, taus = (0.03, -5.0, (0.05, 0.015)) if config.model.init else (0.07, -10.0, (0.12, 0.2, 0.04))
     return [
         {"loss.name": "unicl", "loss.tau": tau},
         {"loss.name": "sigmoid", "loss.tau": tau, "loss.bias": bias},
-        {"loss.name": "infonce", "loss.tau": tau},
+        {"loss.name": "infonce", "loss.tau": 0.2 if config.model.init else tau},
         *({"loss.name": "reco", "loss.lam": lam} for lam in (0.3, 0.05)),
         *({"loss.tau": each} for each in taus),
         {"loss.lam": 1.0},
