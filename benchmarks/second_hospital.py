@@ -34,7 +34,12 @@ OPEN_I_NAMES = {"Atelectasis": "Pulmonary Atelectasis", "Effusion": "Pleural Eff
 FEWEST_POSITIVES, SEEDS = 20, 3
 PENALTIES = (1e-4, 1e-3, 1e-2)  # scikit-learn's C
 # The recipe without its larger encoder and its landmarks.
-SMALL = {"model.image": "facebook/dinov2-small", "model.cca_image_ridge": 10, "model.cca_gap": 3}
+SMALL = {
+    "model.image": "facebook/dinov2-small",
+    "model.grid_margin": 0,
+    "model.cca_image_ridge": 10,
+    "model.cca_gap": 3,
+}
 LINEAR = {"model.cca_landmarks": 0}
 
 

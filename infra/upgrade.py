@@ -32,6 +32,7 @@ TRAINING_KEYS: Record = {
     "model.lora": 0,
     "model.probe": None,
     "model.image_grid": None,
+    "model.grid_margin": 0.0,
     "model.cca_image_ridge": 0.3,
     "model.cca_text_ridge": 0.3,
     "model.cca_gap": 0.0,
@@ -63,6 +64,8 @@ SOURCE_KEYS: dict[str, Record] = {"webdataset": {"label_separators": "|;"}}
 MODEL_KEYS: Record = {
     "blueprint.image.grid": None,
     "blueprint.text.grid": None,
+    "blueprint.image.margin": 0.0,
+    "blueprint.text.margin": 0.0,
     "blueprint.image.dense": None,
     "blueprint.text.dense": None,
     "blueprint.preprocess.crop_pct": 1.0,

@@ -85,6 +85,7 @@ class ModelConfig(ConfigGroup):
         probe: Before the first step, correct the image head by logistic regression on the labels, with this penalty.
         dim: The size of the shared space. Default: 256 between two frozen encoders, and otherwise 512.
         image_grid: Keep where things are: pool a transformers image encoder's patches in this many cells a side.
+        grid_margin: The share of the picture, at each edge, that lies outside that grid. The encoder still sees it.
         text_pooling: How a text's tokens become one vector. Default: the encoder's own, or else mean.
         frozen_image_layers: Freeze the image encoder's stem and this many stages or blocks.
         frozen_text_layers: Freeze the text encoder's embeddings and this many layers.
@@ -119,6 +120,7 @@ class ModelConfig(ConfigGroup):
     as_published: bool = True
     probe: float | None = None
     cca_landmarks: int = 0
+    grid_margin: float = 0.0
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -126,6 +128,7 @@ class ModelConfig(ConfigGroup):
         self._check_range(0, math.inf, "frozen_image_layers", "frozen_text_layers")
         self._check_range(0, 1024, "lora")
         self._check_range(1, MAX_GRID, "image_grid")
+        self._check_range(0, 0.25, "grid_margin")
         self._check_range(0, math.inf, "cca_image_ridge", "cca_text_ridge", "probe", above=True)
         self._check_range(0, 100, "cca_gap")
         self._check_range(0, MAX_LANDMARKS, "cca_landmarks")

@@ -119,7 +119,7 @@ def _own_model(model: Any, tau: float, bias: float) -> Any:
     architecture, image = model.architecture, model.image
     if isinstance(image, towers.TransformersImageTower):
         image_spec, image_pooling = (
-            replace(describe(image.encoder.config), grid=image.grid),
+            replace(describe(image.encoder.config), grid=image.grid, margin=image.margin),
             "cls" if image.has_class_token else "mean",
         )
         image_pooling = "cls and mean" if image_spec.name in towers.DINO_TYPES else image_pooling

@@ -81,7 +81,8 @@ class UnirecoModel(PreTrainedModel):
             if states.ndim == 3:
                 side = math.isqrt(states.shape[1] - first_patch)
                 states = states[:, -side * side :].mT.unflatten(2, (side, side))
-            return F.adaptive_avg_pool2d(states, grid).flatten(1)
+            edge = round(self.config.image_tower["margin"] * states.shape[2])
+            return F.adaptive_avg_pool2d(F.pad(states, [-edge] * 4), grid).flatten(1)
         if pooling == "cls and mean":
             return torch.cat([states[:, 0], states[:, first_patch:].mean(1)], dim=1)
         if (pooled := getattr(output, "pooler_output", None)) is not None:

@@ -16,6 +16,7 @@ class TowerSpec:
     options: dict[str, Any] = field(default_factory=dict)
     grid: int | None = None  # model.image_grid
     dense: dict[str, Any] | None = None  # the arguments of `pooling.Dense`, for a text encoder that ends in one
+    margin: float = 0.0  # model.grid_margin
 
 
 @dataclass(frozen=True)

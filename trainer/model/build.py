@@ -186,7 +186,7 @@ def image_tower(
     if is_transformers_image(config.image):
         spec, module = _transformers_image(config)
         towers.check_patches(module, inputs.image_size)
-        spec, own = replace(spec, grid=config.image_grid), pretrained.read_preprocess("model.image", config.image)
+        own = pretrained.read_preprocess("model.image", config.image)
     elif plugins.is_plugin(config.image):
         spec = TowerSpec("python", config.image, config.image_options)
         module = towers.rebuild(spec, towers.IMAGE_TOWERS)
@@ -198,7 +198,9 @@ def image_tower(
             own = replace(own, interpolation=published.interpolation, crop_pct=published.crop_pct)
     crop_pct = own.crop_pct if config.as_published and inputs.resize == "crop" else 1.0
     preprocess = replace(own, size=inputs.image_size, resize=inputs.resize, dicom=dicom, crop_pct=crop_pct)
-    return spec, towers.with_grid(module, config.image_grid), preprocess
+    if config.image_grid:
+        spec = replace(spec, grid=config.image_grid, margin=config.grid_margin)
+    return spec, towers.with_grid(module, spec), preprocess
 
 
 def _normalised_as(source: Any) -> Preprocess:

@@ -39,7 +39,8 @@ def check_architecture(architecture: Architecture, trust_code: bool) -> None:
         "max_tokens": architecture.max_tokens,
     }
     InputsConfig.of(inputs)
-    ModelConfig.of({"head": architecture.head, "dim": architecture.dim, "text_pooling": architecture.text_pooling})
+    keys = {"head": architecture.head, "dim": architecture.dim, "text_pooling": architecture.text_pooling}
+    ModelConfig.of(keys | {"grid_margin": architecture.image.margin})
     if architecture.max_tokens > MAX_TOKENS:
         raise UserError(f"max_tokens must be at most {MAX_TOKENS:,}.")
     for key, known in {

@@ -56,14 +56,15 @@ def score_cells(
 ) -> Regions:
     """As `score_windows`, for what each cell adds to the score of the `usual` picture, given as unit features."""
     architecture, device = encoder.model.architecture, encoder.model.device
-    preprocess, grid = architecture.preprocess, architecture.image.grid or 1
+    preprocess, grid, margin = architecture.preprocess, architecture.image.grid or 1, architecture.image.margin
     features = encoder.pixels(stack([preprocess.square(picture)]))
     slopes = weights @ torch.func.jacrev(head)(features[0].to(device)).cpu() if head else weights
     parts = (slopes * (F.normalize(features) - usual)).unflatten(1, (-1, grid, grid)).sum(1)
 
     def spans(length: int, resized: int, offset: int) -> Spans:
         """Each is twice as wide as its cell, so that they overlap as windows do."""
-        edges = [length / resized * ((cell - 0.5) * preprocess.size / grid - offset) for cell in range(grid + 2)]
+        shares = [margin + (1 - 2 * margin) * (cell - 0.5) / grid for cell in range(grid + 2)]
+        edges = [length / resized * (share * preprocess.size - offset) for share in shares]
         return [(math.floor(start), math.ceil(end)) for start, end in zip(edges, edges[2:], strict=False)]
 
     columns, rows = map(spans, picture.size, *preprocess.place(picture.size))

@@ -57,13 +57,14 @@ TEMPLATES = {
         "{} is noted on this study.",
         "The examination reveals {}.",
     ],
+    # Reports deny a finding in the course of calling the film normal, and so do most of these.
     "chest-pairs": [
         "{} | no {}",
-        "There is {}. | There is no {}.",
-        "{} is seen. | No {} is seen.",
-        "{} is present. | No {} is present.",
-        "Evidence of {}. | No evidence of {}.",
-        "Impression: {}. | Impression: no {}.",
+        "There is {}. | No {} or other acute abnormality.",
+        "{} is seen. | The lungs are clear, without {}.",
+        "{} is present. | Normal chest, with no {}.",
+        "Evidence of {}. | No acute disease or {}.",
+        "Impression: {}. | Negative for {}.",
     ],
 }
 
@@ -122,7 +123,8 @@ class Prompts:
         """
         from torch.nn import functional as F
 
-        are_chest_pairs = self.lines == TEMPLATES["chest-pairs"][: len(self.lines)]  # a short run keeps only some
+        known = Prompts.of("chest-pairs").templates[: len(self.lines)]  # a short run keeps only some
+        are_chest_pairs = self.are_pairs and self.templates == known
         is_normal = [are_chest_pairs and name.casefold() in NORMAL_NAMES for name in names]
         names = [DISEASE if normal else name for name, normal in zip(names, is_normal, strict=True)]
         sides = list(zip(*map(_sides, sorted(self.lines)), strict=True))

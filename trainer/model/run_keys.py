@@ -14,7 +14,8 @@ from trainer.model.best_keys import best_keys
 from trainer.model.build import is_transformers_image, read_init_config
 
 ARCHITECTURE_KEYS = tuple(
-    f"model.{name}" for name in ("image", "text", "pretrained", "head", "dim", "text_pooling", "image_grid")
+    f"model.{name}"
+    for name in ("image", "text", "pretrained", "head", "dim", "text_pooling", "image_grid", "grid_margin")
 )
 OPTIONS_KEYS = ("model.image_options", "model.text_options")
 # ReCo pulls each matching cosine to 1. A model that was trained with a temperature has far lower ones (SigLIP's are
@@ -94,6 +95,7 @@ def _architecture_keys(architecture: Architecture) -> dict[str, Any]:
         "model.dim": architecture.dim,
         "model.text_pooling": architecture.text_pooling,
         "model.image_grid": architecture.image.grid,
+        "model.grid_margin": architecture.image.margin,
         "model.image_options": {},
         "model.text_options": {},
     }

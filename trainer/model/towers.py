@@ -105,11 +105,12 @@ class TransformersImageTower(TransformersEncoder):
 
     DINOv2 and its kin give their class token beside their mean patch. Other models give their own pooled output or,
     if they have none, their class token or else their mean patch. With a `grid`, any model gives the mean patch of
-    each of its cells.
+    each of its cells, which lie inside the `margin`.
     """
 
     kind = "image"
     grid: int | None = None
+    margin = 0.0
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -135,7 +136,8 @@ class TransformersImageTower(TransformersEncoder):
             if states.ndim == 3:
                 side = math.isqrt(states.shape[1] - first_patch)
                 states = states[:, -side * side :].mT.unflatten(2, (side, side))
-            return F.adaptive_avg_pool2d(states, self.grid).flatten(1)
+            edge = round(self.margin * states.shape[2])
+            return F.adaptive_avg_pool2d(F.pad(states, [-edge] * 4), self.grid).flatten(1)
         if config.model_type in DINO_TYPES:
             return torch.cat([states[:, 0], states[:, first_patch:].mean(1)], dim=1)
         if (pooled := getattr(output, "pooler_output", None)) is not None:
@@ -254,7 +256,7 @@ def rebuild(tower: TowerSpec, builders: Builders) -> nn.Module:
     module = builders[tower.library](tower.name, tower.options)
     if tower.dense:
         module.dense = Dense(**tower.dense)
-    return with_grid(module, tower.grid)
+    return with_grid(module, tower)
 
 
 class ZeroWeights(TorchFunctionMode):
@@ -267,13 +269,13 @@ class ZeroWeights(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def with_grid(tower: nn.Module, grid: int | None) -> nn.Module:
-    """Make an image tower pool its patches in `grid` cells a side, if that is given."""
-    if grid is not None:
+def with_grid(tower: nn.Module, spec: TowerSpec) -> nn.Module:
+    """Make an image tower pool its patches in the grid of `spec`, if that has one."""
+    if (grid := spec.grid) is not None:
         if not (isinstance(tower, TransformersImageTower) and isinstance(grid, int) and 1 <= grid <= MAX_GRID):
             raise UserError(
                 f"model.image_grid takes 1 to {MAX_GRID}, and a vision model of transformers. Set it to null, or "
                 "choose one such as facebook/dinov2-small."
             )
-        tower.grid = grid
+        tower.grid, tower.margin = grid, spec.margin
     return tower

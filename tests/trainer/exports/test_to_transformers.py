@@ -27,7 +27,7 @@ from trainer.model.preprocess import Preprocess
 pytestmark = pytest.mark.slow
 
 TEXTS = ["A Red circle", "blue", "the bar is green . " * 20]
-LANDMARKS = {"head_init": "cca", "cca_landmarks": 5}
+AS_CHEST = {"grid_margin": 0.25, "head_init": "cca", "cca_landmarks": 5}
 # What each model must leave as.
 CLASSES = {
     "trained": "UnirecoModel",
@@ -105,7 +105,7 @@ def sources(trained, siglip, text_encoder, tmp_path_factory):
         "siglip": shaken(whole, spare=whole.image_head.weight),
         "trained siglip": shaken(open_model(siglip)),
         "dinov2": built(tiny.write_image_encoder(root / "dino", "dinov2_with_registers"), text_pooling="max"),
-        "dinov2 in a grid": built(root / "dino", image_grid=3, image_options={"num_hidden_layers": 1}, **LANDMARKS),
+        "dinov2 in a grid": built(root / "dino", image_grid=3, image_options={"num_hidden_layers": 1}, **AS_CHEST),
         "vit": built(tiny.write_image_encoder(root / "plain", "vit"), head="mlp", text_pooling="cls"),
         "timm with buffers": built("swin_tiny_patch4_window7_224", pretrained=False, image_options=swin),
     }

@@ -11,12 +11,13 @@ model:
   image: facebook/dinov2-base  # dinov2-small is three times as quick, and as good within one hospital
   image_options: {num_hidden_layers: 7}  # of 12. The upper layers know photos, and score films worse.
   image_grid: 4  # films are aligned, so a place means something: the heart's edge, the lung bases
+  grid_margin: 0.125  # the edges show arms, markers and the belly, which tell of the hospital and not the lungs
   text: sentence-transformers/all-MiniLM-L6-v2
   freeze: both
   head: linear
   dim: 128
   head_init: cca
-  cca_image_ridge: 5  # for 12,288 features and a few thousand studies. Try less with many more studies.
+  cca_image_ridge: 7  # for 12,288 features and a few thousand studies. Try less with many more studies.
   cca_text_ridge: 1
   cca_gap: 1
   cca_landmarks: 1024  # so that "effusion" and "no effusion" differ by more than the word "no"
