@@ -46,7 +46,7 @@ class Target:
     def covers(self, x: np.ndarray | float, y: np.ndarray | float) -> np.ndarray:
         """Whether each point lies in any of the boxes."""
         inside = [(left <= x) & (x <= right) & (top <= y) & (y <= bottom) for left, top, right, bottom in self.boxes]
-        return np.any(inside, axis=0)
+        return np.logical_or.reduce(inside)
 
 
 def read_targets(file: Location, split: Split) -> list[Target]:

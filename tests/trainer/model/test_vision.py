@@ -93,6 +93,10 @@ def test_a_grid_gives_each_cell_s_mean_patch_and_is_saved(folders, build, kind, 
     top_right = model.features_of_images(PICTURES).unflatten(1, (-1, 2, 2))[:, :, 0, 1]
     torch.testing.assert_close(top_right, patches[:, :, :2, 2:].mean((2, 3)), atol=1e-5, rtol=0)
 
+    model = build(folders[kind], image_grid=2, grid_margin=0.25)
+    top_right = model.features_of_images(PICTURES).unflatten(1, (-1, 2, 2))[:, :, 0, 1]
+    torch.testing.assert_close(top_right, patches[:, :, 1, 2], atol=1e-5, rtol=0)
+
     save_model(model, Location(tmp_path))
     assert torch.equal(load_model(tmp_path).embed_images(PICTURES), model.embed_images(PICTURES))
 
