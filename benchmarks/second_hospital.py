@@ -17,7 +17,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import chest_sets
-from infra import console, env
+from infra import console, env, upgrade
 from pipeline import DataSet, make_dataset
 from trainer import load_model, train
 from trainer.encoding.features import FeatureCache
@@ -33,19 +33,13 @@ OWN_FINDINGS = ["Cardiomegaly", "Pleural Effusion", "Pulmonary Atelectasis", "Op
 OPEN_I_NAMES = {"Atelectasis": "Pulmonary Atelectasis", "Effusion": "Pleural Effusion", "Infiltration": "Infiltrate"}
 FEWEST_POSITIVES, SEEDS = 20, 3
 PENALTIES = (1e-4, 1e-3, 1e-2)  # scikit-learn's C
-# The recipe without its larger encoder and its landmarks.
-SMALL = {
-    "model.image": "facebook/dinov2-small",
-    "model.grid_margin": 0,
-    "model.cca_image_ridge": 10,
-    "model.cca_gap": 3,
-}
 LINEAR = {"model.cca_landmarks": 0}
+SMALL = upgrade.RECIPE_KEYS["chest"] | {"model.image_options": {"num_hidden_layers": 7}}  # the recipe of 477af60
 
 
-def trained(recipe: str, open_i: DataSet, out: Path, keys: dict[str, Any] | None = None) -> Path:
-    keys = {"val.classes": OWN_FINDINGS, "log_model": False} | (keys or {})
-    train(recipe, data=[str(open_i.location)], out=str(out), local=True, **keys)
+def trained(recipe: str, open_i: DataSet, out: Path, keys: dict[str, Any]) -> Path:
+    usual = {"data": [str(open_i.location)], "val.classes": OWN_FINDINGS, "log_model": False}
+    train(recipe, out=str(out), local=True, **usual | keys)
     return out / "model"
 
 
@@ -100,7 +94,8 @@ def on_nih(open_i: DataSet, split: Split, work: Path) -> None:
         f"chest, seed {seed}": trained("chest", open_i, work / f"chest-{seed}", {"seed": seed}) for seed in range(SEEDS)
     }
     models["without landmarks"] = trained("chest", open_i, work / "linear", LINEAR)
-    models["and with DINOv2-small"] = trained("chest", open_i, work / "small", LINEAR | SMALL)
+    former = {"data": [{"path": str(open_i.location), "prompts": "chest-pairs"}]}
+    models["the recipe of 477af60"] = trained("chest", open_i, work / "small", SMALL | former)
     entrants = {name: zero_shot(model, split, findings) for name, model in (models | {"SigLIP 2": SIGLIP}).items()}
     entrants["probe"] = probe(work / "chest-0" / "model", open_i, split, findings)
 

@@ -50,6 +50,17 @@ TRAINING_KEYS: Record = {
     "val.hold_out": 0.0,
 }
 
+# The keys in which a recipe was different. An old run does not name its recipe, and is known by the encoder.
+RECIPE_KEYS: dict[str, Record] = {
+    "chest": {
+        "model.image": "facebook/dinov2-small",
+        "model.grid_margin": 0.0,
+        "model.cca_image_ridge": 10.0,
+        "model.cca_gap": 3.0,
+        "model.cca_landmarks": 0,
+    }
+}
+
 # The settings of a data set, and those that only one source has. A setting that is absent and not listed is unset.
 DATA_SET_KEYS: Record = {
     "encoding": "utf-8",
@@ -104,6 +115,13 @@ def data_set_settings(settings: Record) -> Record:
 def run_config(config: Record) -> Record:
     """The content of a run's config.yaml."""
     return _filled(config, TRAINING_KEYS)
+
+
+def recipe(name: str | None, keys: Mapping[str, Any], stored: Mapping[str, Any]) -> Record:
+    """A recipe's `keys`, as they were when the run or the study with these `stored` keys began."""
+    former = RECIPE_KEYS.get(name or "", {})
+    has_former_encoder = stored.get("model.image") == former.get("model.image")
+    return {**keys, **former} if has_former_encoder else dict(keys)
 
 
 def study(record: Record) -> Record:

@@ -31,8 +31,8 @@ def predict(
         out: The CSV to write.
         classes: Other classes, which get scores by their prompts and no probabilities. Default: the model's own, or
             those of a data set that has others.
-        prompts: photo, chest, chest-pairs, or a file with a template a line. Default: the model's own, or else
-            those that suit the data set or the class names.
+        prompts: photo, chest, chest-pairs, chest-reports, or a file with a template a line. Default: the model's own,
+            or else those that suit the data set or the class names.
         classifier: Instead of classes and prompts, the --out of a zero-shot, probe or finetune evaluation of this
             model. Its thresholds suit screening, so it names more rare classes than the model's own would.
         split: Of a data set: train, val, test or all. Default: all.

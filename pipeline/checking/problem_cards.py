@@ -10,6 +10,7 @@ from infra import page
 from infra.commands import spelled
 from infra.page import Html, tag
 from infra.spreadsheet import write_rows
+from infra.wording import shortened
 from pipeline.checking.problems import CAPTION, COPY, LABEL, NEAR_COPY, Findings, Problem, split_numbers
 from pipeline.dataset.reader import DataSet, Sample
 from pipeline.formats.images import to_jpeg
@@ -109,7 +110,7 @@ def thumbnail(jpeg: bytes, name: str) -> Html:
 
 
 def shorten(text: str) -> str:
-    return text if len(text) <= CHARACTERS_TO_SHOW else f"{text[:CHARACTERS_TO_SHOW]}…"
+    return shortened(text, CHARACTERS_TO_SHOW)
 
 
 def _section(dataset: DataSet, section: Section, listing: str | None) -> Html:

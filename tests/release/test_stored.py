@@ -11,9 +11,16 @@ from release import commands
 from release.commands import call
 from safetensors.torch import load_file
 
+from infra import upgrade
 from infra.errors import Stopped, UserError
 from pipeline import DataSet
 from trainer import load_model
+from trainer.config import Config
+from trainer.config.flags import config_from, read_settings
+from trainer.config.layers import nest
+from trainer.runs.folder import RunFolder
+from tune.study.driver import _as_begun
+from tune.study.plan import Arm
 
 
 @pytest.fixture(params=commands.RELEASES)
@@ -86,6 +93,21 @@ def test_a_stopped_run_ends_with_the_weights_that_its_own_release_gives(stored, 
     assert losses(half) == pytest.approx(losses(unbroken), rel=1e-3)
     assert read(half / "results.json")["best"] == pytest.approx(read(unbroken / "results.json")["best"])
     torch.testing.assert_close(weights(half / "model"), weights(unbroken / "model"), atol=1e-5, rtol=0)
+
+
+@only_477af60
+def test_a_run_and_a_sweep_of_chest_keep_the_recipe_that_they_began_with(stored):
+    then = read_settings("chest") | {"model.image": "facebook/dinov2-small", "model.cca_image_ridge": 10}
+    then = {key: value for key, value in then.items() if not key.endswith(("margin", "landmarks"))}
+    then["model.cca_gap"] = 3
+    asked, run = config_from("chest", {"data": [str(stored / "shapes")]}), RunFolder(stored / "half-heads")
+    run.config_file.write_text(yaml.safe_dump(nest(then) | {"data": [str(stored / "shapes")]}))
+    study = upgrade.study({"format": 1, "settings": then | {"losses": ["infonce"]}})
+
+    resumed = Config.of_layers(run.resumed(asked.layers)), _as_begun(Arm("infonce", asked, {}), study, False).config
+    for model in (config.model for config in resumed):
+        assert (model.image, model.image_options) == ("facebook/dinov2-small", {"num_hidden_layers": 7})
+        assert (model.cca_image_ridge, model.cca_gap, model.cca_landmarks, model.grid_margin) == (10, 3, 0, 0)
 
 
 @only_477af60

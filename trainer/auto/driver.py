@@ -23,7 +23,7 @@ from trainer.evaluation.reports.run_page import CandidateRow
 from trainer.evaluation.validation import Validator
 from trainer.evaluation.verdict import Judge
 from trainer.launch.attempt import shared_places
-from trainer.launch.driver import mirrored, run_job
+from trainer.launch.driver import mirrored, remove_unkept, run_job
 from trainer.launch.job import Job, new_run_folder
 from trainer.launch.verdict import write_verdict
 from trainer.runs.folder import AUTO, RunFolder
@@ -132,6 +132,7 @@ def _run_winner(job: Job, record: RaceRecord, plan: Choice) -> dict[str, Any]:
         top_layers.adopt(job)
     top_layers.discard(job.run)
     if results := job.run.results():
+        remove_unkept(job)
         return results | {"out": job.config.out}
     here = cluster.LocalExecutor(gpus_per_worker=0 if job.config.gpus_per_worker == 0 else None)
     with console.quiet():

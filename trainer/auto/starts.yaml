@@ -12,6 +12,7 @@
   needs: grey
   keys:
     model.image: facebook/dinov2-small
+    model.cca_image_ridge: 10
 
 - name: DINOv2-base in a grid, with MiniLM
   recipe: chest

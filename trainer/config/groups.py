@@ -25,8 +25,8 @@ class DataConfig(ConfigGroup):
         path: The folder that `unireco shard` wrote.
         name: Its name in the scores. Default: the folder's.
         share: Its share of each batch.
-        prompts: Templates for its class names: photo, chest, chest-pairs, or a file. Default: those of model.init, or
-            by what it holds.
+        prompts: Templates for its class names: photo, chest, chest-pairs, chest-reports, or a file. Default: those of
+            model.init, or by what it holds.
         queries: A table of queries, with which validation also scores its precision.
         prompt_share: How often a sample with both texts and classes gets a prompt. Default: inputs.prompt_share.
     """

@@ -36,7 +36,7 @@ def read_exclusion(file: str, datasets: Mapping[str, DataSet]) -> Exclusion:
     """Find the samples that a table names in its column `id`.
 
     Args:
-        file: The table. Where several data sets have an id, its column `data` says which is meant.
+        file: The table. Its column `data`, if it has one, names each id's data set.
         datasets: The run's, by name.
 
     Raises:
@@ -57,11 +57,9 @@ def read_exclusion(file: str, datasets: Mapping[str, DataSet]) -> Exclusion:
     rows: dict[str, set[int]] = {fingerprint: set() for fingerprint in distinct}
     unmatched = []
     for (name, data), key in zip(listed, keys.to_pylist(), strict=True):
-        similar = candidates[key]
+        meant = {each.fingerprint for own, each in datasets.items() if data in ("", own, each.name)}
+        similar = [match for match in candidates[key] if match.fingerprint in meant]
         matches = [match for match in similar if name in (match.id, guarded(match.id))] or similar
-        if len(matches) > 1:
-            meant = {each.fingerprint for own, each in datasets.items() if data in (own, each.name)}
-            matches = [match for match in matches if match.fingerprint in meant] or matches
         if len({match.fingerprint for match in matches}) > 1:
             raise UserError(
                 f"Several data sets have the id {name!r}. Give {file} a column data that names the one that is meant: "
@@ -74,7 +72,7 @@ def read_exclusion(file: str, datasets: Mapping[str, DataSet]) -> Exclusion:
     if listed and len(unmatched) == len(listed):
         raise UserError(
             f"No sample of {' or '.join(datasets)} has any of the ids in {file}, such as {first_few(unmatched, 2)}. "
-            "Give the ids that `unireco check` lists for this data."
+            "Give the ids that `unireco check` lists for this data, and in any column data the data set's name."
         )
     by_set = {fingerprint: sorted(own) for fingerprint, own in rows.items()}
     return Exclusion(file=file, sha256=sha256_of(Location(file)), rows=by_set, unmatched=len(unmatched))

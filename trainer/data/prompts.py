@@ -21,7 +21,7 @@ def default_prompts(dataset: DataSet) -> str:
     """Reports teach a model both "effusion" and "no effusion", so films that have reports are asked in such pairs."""
     if not is_chest(dataset):
         return "photo"
-    return "chest-pairs" if dataset.tally("all").texts.any() else "chest"
+    return "chest-reports" if dataset.tally("all").texts.any() else "chest"
 
 
 def prompts_by_source(dataset: DataSet) -> str:

@@ -16,7 +16,7 @@ from trainer.evaluation.queries import CLASS_COLUMNS
 from trainer.evaluation.task import Split
 
 ID_COLUMNS = ("id", "image", "image_index", "image_id", "filename", "file", "path")
-NAME_COLUMNS = (*CLASS_COLUMNS, "finding_label", "class_name", "phrase")
+NAME_COLUMNS = (*CLASS_COLUMNS, "finding_label", "class_name")
 # NIH ChestX-ray14's header is "Bbox [x,y,w,h]" without quotes, and its boxes are on pictures of this size.
 NIH_X, NIH_SIZE = "Bbox [x", (1024, 1024)
 LEFT, TOP = ("x", "x_min", "left", "x1", NIH_X), ("y", "y_min", "top", "y1")

@@ -21,10 +21,10 @@ from trainer.launch.job import Job
 from trainer.launch.mlflow_run import MirroredRun
 from trainer.launch.progress import ProgressPrinter
 from trainer.launch.verdict import judge_run
-from trainer.launch.worker import remove_unkept
 from trainer.model.dual_encoder import DualEncoder
 from trainer.model.folder import CONFIG, ModelFolder
 from trainer.runs import lineage
+from trainer.runs.folder import remove_saved
 from trainer.runs.log import Line
 from trainer.training.batch_norm import live_batch_norms
 
@@ -88,7 +88,16 @@ def run_job(
         except Stopped as stop:
             raise Stopped(f"{stop} To carry on, run the same command with --out {run.location}") from None
     assert results
+    remove_unkept(job)  # only now, since workers that Ray restarts at the last moment need a checkpoint
     return results | {"out": config.out}
+
+
+def remove_unkept(job: Job) -> None:
+    """Delete the weights that a finished run does not need. With `keep best`, that is all but model/."""
+    if job.config.keep == "best":
+        remove_saved(job.run.checkpoints, job.run.best)
+    elif not job.keep_checkpoints:
+        remove_saved(job.run.checkpoints)
 
 
 def _has_its_model(job: Job) -> bool:

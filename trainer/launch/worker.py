@@ -22,7 +22,6 @@ from trainer.model.dual_encoder import DualEncoder
 from trainer.runs import lineage
 from trainer.runs.best import BestModel
 from trainer.runs.checkpoints import Checkpointer
-from trainer.runs.folder import remove_saved
 from trainer.runs.log import Line
 from trainer.runs.logger import Logger
 from trainer.runs.model_card import write_card
@@ -78,17 +77,7 @@ def run_worker(
             callbacks += _callbacks(job, trainer, writer, start, on_line, reference) if first else []
             callbacks += head_callbacks + cache_callbacks + trainer.callbacks()
         fit(trainer.train_step, batches, TrainState(start, job.steps), callbacks, world, should_stop)
-    if first:
-        remove_unkept(job)
     return job.run.results() if first else None
-
-
-def remove_unkept(job: Job) -> None:
-    """Delete the weights that a finished run does not need. With `keep best`, that is all but model/."""
-    if job.config.keep == "best":
-        remove_saved(job.run.checkpoints, job.run.best)
-    elif not job.keep_checkpoints:
-        remove_saved(job.run.checkpoints)
 
 
 def _solve_heads(job: Job, model: DualEncoder, world: World) -> None:

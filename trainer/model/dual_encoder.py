@@ -137,8 +137,8 @@ class DualEncoder(nn.Module):
         Args:
             images: As in `embed_images`.
             classes: A name for each class. Default: the model's own, in the order of `defaults.classes`.
-            prompts: "photo", "chest", "chest-pairs", a file with one template a line, or a list of templates.
-                Default: the model's own, or else those that suit the names.
+            prompts: "photo", "chest", "chest-pairs", "chest-reports", a file with one template a line, or a list of
+                templates. Default: the model's own, or else those that suit the names.
 
         Raises:
             ValueError: An image cannot be read, a name is empty, or a template has no {}.

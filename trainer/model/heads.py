@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 SHARPNESS = 4.0  # stored weights depend on it, and so does the copy in exports/transformers_modeling.py
-MOST_NEIGHBOURS, TEXTS_A_NEIGHBOUR = 8, 64
+MOST_NEIGHBOURS, TEXTS_A_NEIGHBOUR = 8, 4
 
 
 class Landmarks(nn.Module):

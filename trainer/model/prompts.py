@@ -26,6 +26,7 @@ CHEST_SHARE = 0.2  # of the names or texts
 # A model reads "no normal" as one more sentence of a normal report. On Open-i's val split, the class normal has an AUC
 # of 26 by its own pairs, and of 75 as the opposite of a disease.
 NORMAL_NAMES, DISEASE = ("normal", "healthy", "no finding", "no findings"), "disease"
+CHEST_PAIRS = ("chest-pairs", "chest-reports")
 
 TEMPLATES = {
     "photo": [
@@ -57,8 +58,16 @@ TEMPLATES = {
         "{} is noted on this study.",
         "The examination reveals {}.",
     ],
-    # Reports deny a finding in the course of calling the film normal, and so do most of these.
     "chest-pairs": [
+        "{} | no {}",
+        "There is {}. | There is no {}.",
+        "{} is seen. | No {} is seen.",
+        "{} is present. | No {} is present.",
+        "Evidence of {}. | No evidence of {}.",
+        "Impression: {}. | Impression: no {}.",
+    ],
+    # Reports deny a finding in the course of calling the film normal, and so do most of these.
+    "chest-reports": [
         "{} | no {}",
         "There is {}. | No {} or other acute abnormality.",
         "{} is seen. | The lungs are clear, without {}.",
@@ -114,8 +123,8 @@ class Prompts:
         """float64 [classes, dim], whose product with an image's unit embedding is the image's score for each class.
 
         The score is the cosine with the mean embedding of a class's prompts. With pairs, the cosine with that of their
-        negations is subtracted, as in CheXzero (Tiu et al. 2022). With chest-pairs, a class such as "normal" is scored
-        as the opposite of "disease".
+        negations is subtracted, as in CheXzero (Tiu et al. 2022). With the built-in pairs, a class such as "normal" is
+        scored as the opposite of "disease".
 
         Args:
             names: A name for each class.
@@ -123,8 +132,8 @@ class Prompts:
         """
         from torch.nn import functional as F
 
-        known = Prompts.of("chest-pairs").templates[: len(self.lines)]  # a short run keeps only some
-        are_chest_pairs = self.are_pairs and self.templates == known
+        # A short run keeps only some lines.
+        are_chest_pairs = any(self.lines == TEMPLATES[name][: len(self.lines)] for name in CHEST_PAIRS)
         is_normal = [are_chest_pairs and name.casefold() in NORMAL_NAMES for name in names]
         names = [DISEASE if normal else name for name, normal in zip(names, is_normal, strict=True)]
         sides = list(zip(*map(_sides, sorted(self.lines)), strict=True))

@@ -103,6 +103,8 @@ class RunFolder(StoredFolder):
             return layers
         earlier = self.config()
         stored = {key: value for key, value in flatten(earlier.to_dict()).items() if key not in MACHINE_KEYS}
+        if upgrade.is_old(self.record):
+            layers = replace(layers, recipe=upgrade.recipe(layers.recipe_name, layers.recipe, stored))
         layers = layers.resuming(stored)
         if layers.recipe and not self._began_with_recipe(layers):  # then it wins, and a key that differs is refused
             layers = replace(layers, recipe={}, asked=(layers.recipe, *layers.asked))

@@ -144,6 +144,7 @@ def _as_begun(arm: Arm, record: Record, is_named: bool) -> Arm:
     """
     layers, known = arm.config.layers, lasting_settings(arm.config) | arm.config.val.scoring_rules()
     own = {key.removesuffix(f" of {arm.name}"): value for key, value in record["settings"].items()}
+    layers = replace(layers, recipe=upgrade.recipe(layers.recipe_name, layers.recipe, own))
     if not is_named:
         own = upgrade.former_defaults(own, record)
     stored = {

@@ -89,6 +89,8 @@ def test_an_id_that_two_data_sets_have_needs_its_data_set_named(tiny_config, cap
         Mix(config)
     file.write_text(f"id,data\n{DataSet(other).read(0).id},other\n")
     assert [len(member.train) for member in Mix(config).members] == [48, 11]
+    with pytest.raises(UserError, match="No sample of captioned has any"):  # though it has that id too
+        Mix(config.changed({"data": [captioned]}))
 
 
 def test_a_run_carries_on_exactly_when_its_file_has_changed_or_gone(tiny_config, captioned, listing, tmp_path, capsys):

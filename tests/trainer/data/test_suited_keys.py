@@ -53,7 +53,7 @@ def drawn(job, steps=8):
     ("rows", "mode", "prompts", "resize"),
     [
         ([("", "NORMAL"), ("", "PNEUMONIA")], "L", "chest", "squash"),
-        ([("The lungs are clear.", "a"), ("A small effusion.", "b")], "L", "chest-pairs", "squash"),
+        ([("The lungs are clear.", "a"), ("A small effusion.", "b")], "L", "chest-reports", "squash"),
         ([("", "lung cancer"), ("", "benign")], "RGB", "photo", "crop"),  # slides
         ([("", "coat"), ("", "chest")], "L", "photo", "squash"),
     ],

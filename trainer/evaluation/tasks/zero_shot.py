@@ -32,7 +32,7 @@ class ZeroShot(Classification, FrozenTask):
     """Classify by prompts made from the class names.
 
     Args:
-        prompts: photo, chest, chest-pairs, or a file with a template a line and {} for the name.
+        prompts: photo, chest, chest-pairs, chest-reports, or a file with a template a line and {} for the name.
             Default: the model's own, or else those that suit the data set.
     """
 
