@@ -13,7 +13,7 @@ from pipeline.dataset.index import Tally
 from trainer.data.exclusions import read_exclusion
 from trainer.data.mix import Mix
 from trainer.data.overview import describe_exclusion
-from trainer.launch.driver import run_job
+from trainer.launch.driver import run_job, run_manual
 from trainer.launch.job import Job
 from tune.study import driver
 from tune.study.coordinator import Coordinator
@@ -106,7 +106,7 @@ def test_a_run_carries_on_exactly_when_its_file_has_changed_or_gone(tiny_config,
     with pytest.raises(UserError, match="exclude was"):
         Job(config.changed({"exclude": None}))
     file.unlink()
-    run_job(Job(config), track=False)
+    run_manual(config)
     assert "out.csv was changed or removed" in capsys.readouterr().err
     runs.assert_same_weights(tmp_path / "run/model", tmp_path / "whole/model")
 
