@@ -1,4 +1,4 @@
-"""The fixed data sets of `benchmarks.second_hospital`, from three folders.
+"""The fixed data of `benchmarks.second_hospital`, from three folders.
 
 - open-i: as Kaggle has it.
 - nih: films of NIH ChestX-ray14 in images/ (ours are those of github.com/adleberg/medical-ai), with
@@ -30,12 +30,7 @@ def nih(raw: Path, out: Path) -> DataSet:
     return make_dataset("table", pd.DataFrame(rows).dropna(), out, id_column="id", keep_columns=["view"], local=True)
 
 
-def open_i_findings(raw: Path, open_i: DataSet, out: Path) -> DataSet:
-    """Each study's first film and report. Those that the papers' list lacks have no labels, and are only trained on."""
+def open_i_findings(raw: Path) -> pd.DataFrame:
+    """A column of 0 and 1 for each finding, by the id of each study in the papers' list."""
     films, labels = (pd.read_csv(raw / "open-i-findings" / f"test_{kind}.csv") for kind in ("input", "label"))
-    studies = labels.rename(columns=SPELLINGS).groupby(films["Path"].str.extract(r"CXR(\d+)_")[0]).max()
-    findings = {study: list(own.index[own == 1]) for study, own in studies.iterrows()}
-    samples = map(open_i.read, open_i.rows("all"))
-    rows = [(each.images[0], each.id, " ".join(each.texts), findings.get(each.id), each.group) for each in samples]
-    table = pd.DataFrame(rows, columns=["image", "id", "findings", "labels", "patient_id"])
-    return make_dataset("table", table, out, id_column="id", local=True)
+    return labels.rename(columns=SPELLINGS).groupby(films["Path"].str.extract(r"CXR(\d+)_")[0]).max().astype(int)

@@ -4,7 +4,7 @@
 
 - nih: zero-shot AUC on NIH ChestX-ray14, beside SigLIP 2 untrained and a probe on Open-i's labels.
 - grounding: the heat maps against NIH's boxes, beside those of the recipe align.
-- findings: Open-i's 18 findings, by cross-validation.
+- findings: four of Open-i's own headings and the papers' 18 findings, by cross-validation.
 
 RAW holds the folders that `benchmarks.chest_sets` names. No NIH film is trained on. Choose settings with --split val.
 """
@@ -14,27 +14,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import chest_sets
 from infra import console, env, upgrade
 from pipeline import DataSet, make_dataset
 from trainer import load_model, train
+from trainer.data.folds import Fold
+from trainer.data.prompts import prompts_for
 from trainer.encoding.features import FeatureCache
 from trainer.evaluate import score
 from trainer.evaluation.scores import Scores, auc
 from trainer.evaluation.task import Split
-from trainer.evaluation.tasks.zero_shot import ZeroShot
-from tune import compare
+from trainer.evaluation.tasks.zero_shot import zero_shot_classifier
 
 PARTS = ("nih", "grounding", "findings")
 SIGLIP = "google/siglip2-base-patch16-224"
 OWN_FINDINGS = ["Cardiomegaly", "Pleural Effusion", "Pulmonary Atelectasis", "Opacity"]
 OPEN_I_NAMES = {"Atelectasis": "Pulmonary Atelectasis", "Effusion": "Pleural Effusion", "Infiltration": "Infiltrate"}
-FEWEST_POSITIVES, SEEDS = 20, 3
+FEWEST_POSITIVES, SEEDS, FOLDS = 20, 3, 5
 PENALTIES = (1e-4, 1e-3, 1e-2)  # scikit-learn's C
 LINEAR = {"model.cca_landmarks": 0}
-SMALL = upgrade.RECIPE_KEYS["chest"] | {"model.image_options": {"num_hidden_layers": 7}}  # the recipe of 477af60
+FORMER = "the recipe of 477af60"
+
+
+def former_keys(open_i: DataSet) -> dict[str, Any]:
+    data = [{"path": str(open_i.location), "prompts": "chest-pairs"}]
+    return upgrade.RECIPE_KEYS["chest"] | {"model.image_options": {"num_hidden_layers": 7}, "data": data}
 
 
 def trained(recipe: str, open_i: DataSet, out: Path, keys: dict[str, Any]) -> Path:
@@ -62,10 +69,23 @@ def scored(split: Split, scores: np.ndarray, findings: list[str], view: str | No
 
 
 def zero_shot(model: Path | str, split: Split, findings: list[str]) -> np.ndarray:
-    """Each film's scores, as `unireco evaluate zero-shot` gives them."""
+    """Each film's scores, by the prompts that `unireco evaluate zero-shot` would take."""
     features = FeatureCache(load_model(model), keep=True)
-    task = ZeroShot(split, classes=findings)
-    return task.run(features, None).items[1]  # type: ignore[arg-type]
+    prompts = prompts_for(split.dataset, None, features.model.defaults.prompts)
+    return zero_shot_classifier(features, findings, findings, prompts).scores(split.embed(features))
+
+
+def show(title: str, entrants: dict[str, Scores]) -> None:
+    """A row for each, with the first one's lead over it."""
+    first, rows = next(iter(entrants.values())), []
+    for name, own in entrants.items():
+        interval = "{:.1f} to {:.1f}".format(*own.intervals()["auc"])
+        lead = "" if own is first else "{:+.1f} ({:+.1f} to {:+.1f})".format(*first.gaps(own.measure, {})["auc"])
+        mean, *by_finding = own.metrics().values()
+        rows.append([name, mean, interval, lead, *by_finding])
+    findings = [name.removeprefix("auc/")[:9] for name in first.metrics()][1:]
+    console.say(f"{title}: {len(first.groups):,} samples of {len(set(first.groups)):,} patients")
+    console.table(["model", "mean AUC", "95% interval", "the first's lead", *findings], rows)
 
 
 def probe(model: Path, open_i: DataSet, split: Split, findings: list[str]) -> np.ndarray:
@@ -94,22 +114,35 @@ def on_nih(open_i: DataSet, split: Split, work: Path) -> None:
         f"chest, seed {seed}": trained("chest", open_i, work / f"chest-{seed}", {"seed": seed}) for seed in range(SEEDS)
     }
     models["without landmarks"] = trained("chest", open_i, work / "linear", LINEAR)
-    former = {"data": [{"path": str(open_i.location), "prompts": "chest-pairs"}]}
-    models["the recipe of 477af60"] = trained("chest", open_i, work / "small", SMALL | former)
+    models[FORMER] = trained("chest", open_i, work / "small", former_keys(open_i))
     entrants = {name: zero_shot(model, split, findings) for name, model in (models | {"SigLIP 2": SIGLIP}).items()}
     entrants["probe"] = probe(work / "chest-0" / "model", open_i, split, findings)
 
     for view in (None, "PA"):
-        ours, rows = scored(split, entrants["chest, seed 0"], findings, view), []
-        for name, scores in entrants.items():
-            own = scored(split, scores, findings, view)
-            interval = "{:.1f} to {:.1f}".format(*own.intervals()["auc"])
-            lead = "{:+.1f} ({:+.1f} to {:+.1f})".format(*ours.gaps(own.measure, {})["auc"])
-            mean, *by_finding = own.metrics().values()
-            rows.append([name, mean, interval, lead, *by_finding])
-        console.say(f"{view or 'All'} films of {split}: {len(ours.groups):,}, of {len(set(ours.groups)):,} patients")
-        console.table(["model", "mean AUC", "95% interval", "lead of seed 0", *(name[:6] for name in findings)], rows)
-    score("zero-shot", work / "chest-0" / "model", open_i, classes=OWN_FINDINGS, against=work / "small" / "model")
+        scores = {name: scored(split, own, findings, view) for name, own in entrants.items()}
+        show(f"{view or 'All'} films of {split}", scores)
+
+
+def on_open_i(open_i: DataSet, labels: pd.DataFrame, work: Path) -> None:
+    """Each study is scored by the fold that holds it out, and the folds are pooled, since some findings are rare."""
+    whole, findings = Split.of(open_i, "all"), [*OWN_FINDINGS, *labels.columns]
+    entrants = {}
+    for name, keys in {"chest": {}, FORMER: former_keys(open_i)}.items():
+        entrants[name] = scores = np.zeros((len(open_i), len(findings)))
+        for number in range(1, FOLDS + 1):
+            fold = f"{number}/{FOLDS}"
+            model = trained("chest", open_i, work / "folds" / f"{name} {number}", keys | {"fold": fold})
+            held_out = Split.of(Fold(str(open_i.location), fold), "test")
+            scores[held_out.rows] = zero_shot(model, held_out, findings)
+
+    def pooled(places: np.ndarray, columns: slice, targets: np.ndarray) -> dict[str, Scores]:
+        measures = {name: auc(own[places, columns], targets, findings[columns]) for name, own in entrants.items()}
+        return {name: Scores(whole.groups(places), measure) for name, measure in measures.items()}
+
+    ids, count = pd.Index(whole.column("id")), len(OWN_FINDINGS)
+    coded, listed = np.flatnonzero([own is not None for own in whole.column("classes")]), ids.isin(labels.index)
+    show("Open-i's own headings", pooled(coded, slice(count), targets_of(whole, OWN_FINDINGS)[coded]))
+    show("The papers' findings", pooled(np.flatnonzero(listed), slice(count, None), labels.loc[ids[listed]].to_numpy()))
 
 
 @env.applied()
@@ -130,9 +163,7 @@ def main() -> None:
             model = trained(recipe, open_i, work / f"{recipe}-0", {"seed": 0})
             score("grounding", model, nih, split=args.split, boxes=str(raw / "nih" / "BBox_List_2017.csv"))
     if "findings" in args.only:
-        data = chest_sets.open_i_findings(raw, open_i, work / "open-i-findings").location
-        words = "--config chest --losses infonce --loss.tau 0.1 --val.min_positives 1 --folds 5 --seeds 1 --local"
-        compare.main([*words.split(), "--data", str(data), "--out", str(work / "folds")])
+        on_open_i(open_i, chest_sets.open_i_findings(raw), work)
 
 
 if __name__ == "__main__":
