@@ -19,6 +19,7 @@ from trainer.evaluation.validation import Validation
 from trainer.launch.heads import solve_on_rank_0, starting_callbacks
 from trainer.launch.job import Job
 from trainer.model.dual_encoder import DualEncoder
+from trainer.model.encoder import Side
 from trainer.runs import lineage
 from trainer.runs.best import BestModel
 from trainer.runs.checkpoints import Checkpointer
@@ -36,7 +37,8 @@ from trainer.training.sharded import make_trainer
 from trainer.training.shared_features import SharedFeatures
 from trainer.training.step import Trainer
 
-FROZEN = {"none": False, "image": "image", "text": "text", "both": True}  # whose features are kept, by model.freeze
+# Whose features are kept, by model.freeze.
+FROZEN: dict[str, bool | Side] = {"none": False, "image": "image", "text": "text", "both": True}
 
 
 def run_worker(
