@@ -45,8 +45,9 @@ class Target:
 
     def covers(self, x: np.ndarray | float, y: np.ndarray | float) -> np.ndarray:
         """Whether each point lies in any of the boxes."""
-        inside = [(left <= x) & (x <= right) & (top <= y) & (y <= bottom) for left, top, right, bottom in self.boxes]
-        return np.logical_or.reduce(inside)
+        left, top, right, bottom = np.array(self.boxes).T
+        x, y = np.asarray(x)[..., None], np.asarray(y)[..., None]
+        return ((left <= x) & (x <= right) & (top <= y) & (y <= bottom)).any(-1)
 
 
 def read_targets(file: Location, split: Split) -> list[Target]:
