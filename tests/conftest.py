@@ -1,7 +1,7 @@
 import gc
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -28,7 +28,8 @@ console.SECONDS_BETWEEN_LINES = console.SECONDS_OF_SILENCE = 1e6
 
 def connect_without_syncing(*arguments, **options):
     connection = sqlite3.connect(*arguments, **options)
-    connection.execute("PRAGMA synchronous = OFF")
+    with suppress(sqlite3.DatabaseError):  # a damaged file must fail where it would for a user
+        connection.execute("PRAGMA synchronous = OFF")
     return connection
 
 

@@ -52,7 +52,7 @@ def shown_flags(page):
 
 def parse(line):
     words = shlex.split(line)
-    names = {entry.module: name for name, entry in COMMANDS.items()}
+    names = {entry.module: name for name, entry in COMMANDS.items()} | {"pipeline.check": "check"}  # less --model
     name, *rest = words[1:] if words[0] == "unireco" else [names[words[2]], *words[3:]]
     given = command(name).given(rest)
     return flags.given_keys(given) if name in ("train", "sweep", "compare") else given

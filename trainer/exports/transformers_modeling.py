@@ -162,7 +162,7 @@ def _encoder(tower: dict[str, Any]) -> Any:
     return encoder.get_encoder() if config.is_encoder_decoder else encoder
 
 
-class Landmarks(nn.Linear):
+class UnirecoLandmarks(nn.Linear):
     """A text's likeness to each of some typical texts, by a Gaussian kernel on unit vectors."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -173,6 +173,6 @@ def _head(widths: list[int], activation: str | None) -> nn.Module:
     if activation is None:
         return nn.Linear(widths[0], widths[1])
     if activation == "Landmarks":
-        return nn.Sequential(Landmarks(widths[0], widths[1], bias=False), nn.Linear(widths[1], widths[2]))
+        return nn.Sequential(UnirecoLandmarks(widths[0], widths[1], bias=False), nn.Linear(widths[1], widths[2]))
     between = {"GELU": nn.GELU, "ReLU": nn.ReLU}[activation]()
     return nn.Sequential(nn.Linear(widths[0], widths[1]), between, nn.Linear(widths[1], widths[2]))
