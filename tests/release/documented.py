@@ -58,6 +58,7 @@ def _words(line):
         line = line.replace(old, new)
     for pattern, substitute in SUBSTITUTES.items():
         line = re.sub(pattern, substitute, line)
+    line = line.replace("python -m pipeline.check", "unireco check")  # which only adds --model
     for name, command in COMMANDS.items():
         line = line.replace(f"python -m {command.module}", f"unireco {name}")
     return [*(each for word in shlex.split(line)[1:] for each in _expanded(word)), "--local"]

@@ -54,7 +54,8 @@ def write_towers(root):
         shutil.copytree(bert, root / name)
     gpt2 = AutoConfig.for_model("gpt2", vocab_size=128, n_layer=1, n_inner=16, n_embd=16, n_head=2)
     gpt2.save_pretrained(root / "openai-community/gpt2")
-    tiny.write_image_encoder(root / "facebook/dinov2-small", num_hidden_layers=7)
+    for size in ("small", "base"):
+        tiny.write_image_encoder(root / f"facebook/dinov2-{size}", num_hidden_layers=7)
     tiny.write_siglip(root / "google/siglip2-base-patch16-224")
 
 
