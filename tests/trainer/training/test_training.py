@@ -45,7 +45,7 @@ def test_mlflow_has_the_settings_data_curves_scores_and_model(trained, captioned
     first, second, *_ = sorted(run.data.metrics.items())  # the order of MLflow's charts
     assert (first[1], second[1]) == (run.data.metrics["loss"], run.data.metrics["val/score"])
     assert sorted((m.step, m.value) for m in history) == [(line["step"], line["loss"]) for line in runs.log(trained)]
-    files = {file.path for file in client.list_artifacts(run.info.run_id)}
+    files = {file.path for file in client.list_artifacts(run.info.run_id)} - {"evaluations"}  # of other tests
     assert files == {"config.yaml", "metrics.jsonl", "results.json"}  # the weights are in the logged model alone
     [output] = client.get_run(run.info.run_id).outputs.model_outputs
     assert client.get_logged_model(output.model_id).status == "READY"
