@@ -8,7 +8,7 @@
 epochs: 1
 batch_size: 64
 model:
-  image: facebook/dinov2-base  # within one hospital dinov2-small is as good, but in another it is not
+  image: facebook/dinov2-base  # on val, 1.5 points above dinov2-small in another hospital, and level in its own
   image_options: {num_hidden_layers: 7}  # of 12. The upper layers know photos, and score films worse.
   image_grid: 4  # films are aligned, so a place means something: the heart's edge, the lung bases
   grid_margin: 0.125  # the edges show arms, markers and the belly, which tell of the hospital and not the lungs
