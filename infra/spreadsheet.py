@@ -23,3 +23,9 @@ def write_rows(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
         cells = (guarded(cell) if isinstance(cell, str) else cell for cell in row)
         csv.writer(line, lineterminator="\r\n").writerow(cells)
         file.write(line.getvalue().removesuffix("\r\n") + "\n")
+
+
+def csv_lines(rows: Iterable[Iterable[object]]) -> str:
+    """What `write_rows` would write."""
+    write_rows(text := io.StringIO(), rows)
+    return text.getvalue()

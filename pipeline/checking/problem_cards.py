@@ -1,7 +1,6 @@
 """The top of the page of `unireco check`: the problems as cards, with ticks that are saved for `train --exclude`."""
 
 import html
-import io
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from infra import page
 from infra.commands import spelled
 from infra.page import Html, tag
-from infra.spreadsheet import write_rows
+from infra.spreadsheet import csv_lines
 from infra.wording import shortened
 from pipeline.checking.problems import CAPTION, COPY, LABEL, NEAR_COPY, Findings, Problem, split_numbers
 from pipeline.dataset.reader import DataSet, Sample
@@ -144,9 +143,9 @@ def _card(dataset: DataSet, problem: Problem, key: str) -> Html:
 
 def _choice(dataset: DataSet, row: int, sample: Sample, image: int, is_suggested: bool, *lines: str) -> Html:
     """A sample's picture, id and `lines`, all of which tick it when clicked."""
-    write_rows(line := io.StringIO(), [(sample.id, dataset.name)])
+    line = csv_lines([(sample.id, dataset.name)])
     kind = "suggested" if is_suggested else "twin"
-    tick = Html(f'<input type="checkbox" class="{kind}" value="{html.escape(json.dumps(line.getvalue()))}">')
+    tick = Html(f'<input type="checkbox" class="{kind}" value="{html.escape(json.dumps(line))}">')
     split = tag("b", dataset.take("split", [row])[0].as_py())
     parts = [
         tag("span", tick, " ", split),

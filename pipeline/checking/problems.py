@@ -1,13 +1,12 @@
 """What `unireco check` finds wrong with samples, and the CSV that lists it."""
 
-import io
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from infra.spreadsheet import write_rows
+from infra.spreadsheet import csv_lines
 from pipeline.dataset.reader import DataSet
 
 COPY, NEAR_COPY, LABEL, CAPTION = "copy", "near-copy", "label", "caption"
@@ -97,8 +96,7 @@ def as_csv(dataset: DataSet, findings: Findings) -> str:
         (name, kind, round(problem.score, 4), problem.likelier if problem.twin is None else next(twins))
         for name, (kind, problem) in zip(ids, found, strict=True)
     )
-    write_rows(text := io.StringIO(), chain([HEADER], lines))
-    return text.getvalue()
+    return csv_lines(chain([HEADER], lines))
 
 
 def is_list_of_problems(head: bytes) -> bool:

@@ -6,14 +6,13 @@ saving the file from a spreadsheet.
 """
 
 import csv
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from infra.output_file import claim_file
-from infra.spreadsheet import write_rows
+from infra.spreadsheet import csv_lines
 from infra.storage import Location
 from trainer.model.classifier import GRID, Classifier
 from trainer.model.predictor import Predictor
@@ -22,10 +21,10 @@ from trainer.model.predictor import Predictor
 @contextmanager
 def claim_predictions(file: Location, header: list[str], predictor: Predictor) -> Iterator[None]:
     """Hold the file for the block. Raises UserError if it exists and is not what `predict` wrote under this header."""
-    write_rows(first_line := io.StringIO(), [header])
+    first_line = csv_lines([header]).encode()
 
     def is_ours(head: bytes) -> bool:
-        if not head.startswith(first_line.getvalue().encode()[: len(head)]):
+        if not head.startswith(first_line[: len(head)]):
             return False
         with file.local_file() as path, path.open(encoding="utf-8", newline="") as text:
             rows = csv.reader(text, strict=True)

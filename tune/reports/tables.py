@@ -1,12 +1,11 @@
 """A comparison's tables: for the terminal, and as Markdown, HTML and CSV."""
 
-import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from infra import console, page
 from infra.markdown import escape
-from infra.spreadsheet import write_rows
+from infra.spreadsheet import csv_lines
 from trainer.evaluation.reports.metric_names import metric_title
 from trainer.evaluation.validation import IN_SCORE, SCORE
 from tune.reports.estimates import CONFIDENCE, ComparisonRow, Estimate
@@ -75,8 +74,7 @@ def csv_text(rows: Sequence[ComparisonRow]) -> str:
             gap = estimate.difference
             paired = [row.against, gap.pairs, gap.mean, *(gap.interval or ("", "")), gap.verdict] if gap else [""] * 6
             lines.append([*cells, estimate.mean, estimate.standard_error, *paired])
-    write_rows(file := io.StringIO(), lines)
-    return file.getvalue()
+    return csv_lines(lines)
 
 
 def _main_tables(comparison: Comparison) -> list[ResultTable]:

@@ -1,6 +1,5 @@
 """The classes and the queries that gained and lost most from one model to another."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from infra import page
 from infra.page import Html
-from infra.spreadsheet import write_rows
+from infra.spreadsheet import csv_lines
 from trainer.evaluation.intervals import Gap
 from trainer.evaluation.reports.cards import mistake_card
 from trainer.evaluation.reports.metric_names import metric_name
@@ -42,9 +41,8 @@ def change_sections(change: Change, names: tuple[str, str]) -> list[Html]:
 
 def changes_csv(changes: Sequence[Change], names: tuple[str, str]) -> bytes:
     """The file CHANGES: both models' figures for every class and query, of which a report shows only some."""
-    text = io.StringIO()
-    write_rows(text, [["data", "measure", "item", *names], *(row for change in changes for row in _rows(change))])
-    return text.getvalue().encode()
+    rows = (row for change in changes for row in _rows(change))
+    return csv_lines([["data", "measure", "item", *names], *rows]).encode()
 
 
 def _rows(change: Change) -> Iterator[list[object]]:
